@@ -1,0 +1,139 @@
+"""How a reward function is called, and what it may return."""
+
+import asyncio
+import functools
+import inspect
+import math
+import reprlib
+import threading
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from rljax.errors import RljaxError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_IN_PROCESS = "_rljax_in_process"
+_this_thread = threading.local()
+_spare_thread = ThreadPoolExecutor(1, thread_name_prefix="rljax-async-reward")
+
+
+def in_process(function: Function) -> Function:
+    """Marks a reward function to run in the trainer's process, in order and with no time-out.
+
+    Use it for one that keeps state, uses the accelerator or cannot be pickled.
+    """
+    marked: Any = function
+    # Wrapping leaves the original unmarked, and bound methods take no attributes.
+    if inspect.isroutine(function) or not hasattr(function, "__dict__"):
+        marked = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+    set_attribute: Any = setattr if isinstance(marked, type) else object.__setattr__  # If frozen.
+    set_attribute(marked, _IN_PROCESS, True)
+    return marked
+
+
+def runs_in_process(function: Callable) -> bool:
+    return any(
+        hasattr(layer, _IN_PROCESS) or hasattr(type(layer).__call__, _IN_PROCESS)
+        for layer in _layers(function)
+    )
+
+
+def text_of(prompt_or_completion: str | Sequence[Mapping[str, Any]]) -> str:
+    """The string itself, or the content of the last message."""
+    if isinstance(prompt_or_completion, str):
+        return prompt_or_completion
+    content = prompt_or_completion[-1].get("content") if prompt_or_completion else None
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content)
+    return content or ""
+
+
+def check_arguments(name: str, function: Callable, available: Collection[str]) -> None:
+    """Raises if the function requires an argument that it would not be given."""
+    if not callable(function):
+        raise RljaxError(f"Reward {name!r} must be a function, not {reprlib.repr(function)}.")
+    for parameter in inspect.signature(function).parameters.values():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if variadic or parameter.default is not parameter.empty:
+            continue
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise RljaxError(f"Reward {name!r} must accept {parameter.name!r} by keyword.")
+        if parameter.name not in available:
+            raise RljaxError(
+                f"Reward {name!r} requires the argument {parameter.name!r}, but the data has no "
+                f"such column. Available: {', '.join(sorted(available))}."
+            )
+
+
+def wanted_arguments(function: Callable, arguments: Mapping[str, list]) -> dict[str, list]:
+    """Copies of the arguments that the function names, or of all if it has `**kwargs`."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    # A data column must not override a setting that `functools.partial` has bound.
+    partials = [layer for layer in _layers(function) if isinstance(layer, functools.partial)]
+    bound = {key for partial in partials for key in partial.keywords}
+    return {
+        key: list(column)
+        for key, column in arguments.items()
+        if (takes_all or key in parameters) and key not in bound
+    }
+
+
+def call(name: str, function: Callable, arguments: Mapping[str, list], count: int) -> list[float]:
+    """Scores `count` responses, with NaN for missing. A broken contract is an RljaxError."""
+    result = function(**{key: list(column) for key, column in arguments.items()})
+    if inspect.isawaitable(result):
+        result = _wait_for(result)
+    scores = _plain(result)
+    if not isinstance(scores, list | tuple) or len(scores) != count:
+        raise RljaxError(
+            f"Reward {name!r} must return a list with one score for each of its {count} "
+            f"responses, but returned {reprlib.repr(scores)}."
+        )
+    return [_as_float(name, _plain(score)) for score in scores]
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and their scalars, from any library, as Python values."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_float(name: str, score: Any) -> float:
+    if score is None:
+        return math.nan
+    try:
+        if not math.isinf(score):
+            return float(score)
+    except (TypeError, OverflowError):
+        pass
+    raise RljaxError(
+        f"Reward {name!r} returned the score {reprlib.repr(score)}. "
+        "A score is a finite number, a bool, or None for missing."
+    )
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """The function, then whatever it wraps."""
+    while function is not None:
+        yield function
+        is_partial = isinstance(function, functools.partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", None)
+
+
+def _wait_for(awaitable: Awaitable) -> Any:
+    if _loop_is_running():  # As in a notebook. Loops do not nest.
+        return _spare_thread.submit(_wait_for, awaitable).result()
+    # The loop is kept, because clients and semaphores stay bound to the first one they meet.
+    if not hasattr(_this_thread, "loop"):
+        _this_thread.loop = asyncio.new_event_loop()
+    return _this_thread.loop.run_until_complete(awaitable)
+
+
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

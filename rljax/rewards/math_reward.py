@@ -1,0 +1,78 @@
+"""The reward for a correct final answer."""
+
+import functools
+import math
+import numbers
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rljax.errors import RljaxError
+from rljax.rewards import math_text
+from rljax.rewards.contract import text_of
+from rljax.rewards.math_extraction import final_answer, last_box
+from rljax.rewards.worker import CallFailed, Worker
+
+COMPARISON_SECONDS = 3.0
+
+
+def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
+    """1.0 where a completion's final answer equals its reference, and 0.0 where it does not.
+
+    Completions are strings or message lists. References are strings or numbers, and one that is
+    None or empty gives None. Safe to call from any thread.
+
+    >>> math_answer(["23 + 45 = 68", r"\\boxed{\\frac38}", "Six."], [68, "0.375", None])
+    [1.0, 1.0, None]
+    """
+    if isinstance(completions, str) or isinstance(answer, str) or len(completions) != len(answer):
+        raise RljaxError("math_answer takes a list of completions and a list of as many answers.")
+    return [
+        float(_is_correct(text_of(completion), reference)) if reference else None
+        for completion, reference in zip(completions, map(_reference_text, answer), strict=True)
+    ]
+
+
+def _reference_text(reference: Any) -> str:
+    if reference is None:
+        return ""
+    if isinstance(reference, float):  # Fifteen digits drop the noise in 0.1 + 0.2.
+        return "" if math.isnan(reference) else f"{reference:.15g}"
+    if not isinstance(reference, str | numbers.Number):
+        raise RljaxError(f"A math answer must be a string or a number, not {reference!r}.")
+    text = str(reference)
+    return math_text.tidy(last_box(text) or text.rpartition("####")[2])
+
+
+def _is_correct(completion: str, reference: str) -> bool:
+    given = math_text.tidy(final_answer(completion, in_words=math_text.is_words(reference)))
+    verdict = math_text.compare(given, reference)
+    return _equal_symbolically(given, reference) if verdict is None else verdict
+
+
+@functools.lru_cache(maxsize=4096)  # The responses of a group often agree.
+def _equal_symbolically(given: str, reference: str) -> bool:
+    grader, lock = _grader(os.getpid())
+    with lock:
+        try:
+            grader.start()
+        except CallFailed as failure:
+            raise RljaxError(f"The math grader could not start: {failure}") from None
+        try:
+            return grader.call(given, reference, timeout=COMPARISON_SECONDS)
+        except CallFailed:
+            return False
+
+
+@functools.cache
+def _grader(process_id: int) -> tuple[Worker, threading.Lock]:
+    """One for each process, so that a forked child does not read its parent's replies."""
+    return Worker(_load_grader), threading.Lock()
+
+
+def _load_grader() -> Callable[[str, str], bool]:
+    from rljax.rewards import math_symbolic  # Only the grader's process imports sympy.
+
+    math_symbolic.prepare_process()
+    return math_symbolic.equal
