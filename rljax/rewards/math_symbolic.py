@@ -7,6 +7,7 @@ import resource
 from typing import Any
 
 import sympy
+import sympy.physics.units  # `simplify` needs it, and it cannot load once strings are refused.
 from latex2sympy2_extended.latex2sympy2 import NormalizationConfig, latex2sympy, normalize_latex
 from math_verify import grader
 from sympy.parsing import sympy_parser
@@ -17,6 +18,8 @@ MEMORY_BYTES = 2**30
 
 # Its list of units includes "c", "t" and "ab", which would make 2t equal to 2.
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
+# 1.5e-7 and 1e-07, but not 2e-1, where e may be Euler's number.
+_SCIENTIFIC = re.compile(r"(\.\d+|\d(?=e[-+]?\d\d))e([-+]?\d+)")
 
 
 def prepare_process() -> None:
@@ -45,6 +48,8 @@ def equal(given: str, reference: str) -> bool:
 
 def _parse(latex: str, is_real: bool) -> Any:
     # Not `math_verify.parse`, which settles for a part of an answer that it cannot read whole.
+    latex = _SCIENTIFIC.sub(r"\1 \\times 10^{\2}", latex)
+    latex = re.sub(r"\\(?:mathrm|text)\{([ei])\}", r" \1", latex)
     latex = normalize_latex(latex, _NORMALIZATION)
     return latex2sympy(latex, is_real=is_real, normalization_config=None)
 
