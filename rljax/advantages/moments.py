@@ -1,0 +1,47 @@
+"""Float32 statistics that skip missing (NaN) values and have finite gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+Axis = int | tuple[int, ...] | None
+EPS = 1e-6
+
+
+def as_float32(values: ArrayLike, name: str, *axes: str) -> jax.Array:
+    """`values` as float32, checked to have one dimension per name in `axes`. None becomes NaN."""
+    if not isinstance(values, jax.Array):
+        values = np.asarray(values, np.float32)
+    if values.ndim != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], not {list(values.shape)}")
+    return jnp.asarray(values, jnp.float32)
+
+
+def count(values: jax.Array, axis: Axis) -> jax.Array:
+    return jnp.sum(~jnp.isnan(values), axis, keepdims=True, dtype=jnp.float32)
+
+
+def deviations(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
+    """Values minus their weighted mean over `axis`, and 0 where missing."""
+    present = ~jnp.isnan(values)
+    weights = jnp.where(present, weights, 0.0)
+    # A mean of equal values can round to a different value. A mean of zeros can't.
+    largest = jnp.max(jnp.where(present, values, -jnp.inf), axis, keepdims=True)
+    shifted = jnp.where(present, values - jax.lax.stop_gradient(largest), 0.0)
+    total = jnp.sum(weights, axis, keepdims=True)
+    mean = jnp.sum(weights * shifted, axis, keepdims=True) / jnp.where(total > 0, total, 1.0)
+    return jnp.where(present, shifted - mean, 0.0)
+
+
+def std(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
+    """The standard deviation (ddof = 1) over `axis`, where a weight counts as repetitions."""
+    weights = jnp.where(jnp.isnan(values), 0.0, weights)
+    squares = jnp.sum(weights * deviations(values, axis, weights) ** 2, axis, keepdims=True)
+    variance = squares / jnp.maximum(jnp.sum(weights, axis, keepdims=True) - 1, 1)
+    return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
+
+
+def standardize(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
+    """Z-scores over `axis`, and 0 where missing."""
+    return deviations(values, axis, weights) / (std(values, axis, weights) + EPS)
