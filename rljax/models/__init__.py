@@ -1,0 +1,1 @@
+"""One decoder for sampling and training, and its exchange with Hugging Face checkpoints."""

@@ -1,0 +1,86 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import fnmatch
+import json
+import os
+import shutil
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rljax.errors import RljaxError
+
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+
+
+def locate(name: str | os.PathLike[str], *, weights: bool) -> Path:
+    """The folder of a model. Without `weights`, only its small files are downloaded."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(str(name), _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else []))
+    if not (folder / "config.json").is_file():
+        raise RljaxError(f"{name} has no config.json. Name a model saved by transformers.")
+    return folder
+
+
+def copy_description(source: Path, destination: Path) -> None:
+    """Copies the config and the tokenizer: all of a model but its weights."""
+    destination.mkdir(parents=True, exist_ok=True)
+    for file in source.iterdir():
+        if file.is_file() and any(fnmatch.fnmatch(file.name, p) for p in _DESCRIPTION_FILES):
+            shutil.copyfile(file, destination / file.name)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise RljaxError(f"Can't read {path}: {error}") from error
+
+
+def transformers() -> ModuleType:
+    """Imports transformers, which takes seconds, without its advice to install torch."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    return transformers
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):  # The run's own display says when it is downloading.
+        def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Silent))
+    except errors.HFValidationError as error:
+        raise RljaxError(f"There is no model folder {name}. Check the path.") from error
+    except errors.GatedRepoError as error:
+        raise RljaxError(
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from error
+    except Exception as error:
+        cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise RljaxError(
+                f"{name} is neither a folder nor a model that the Hub offers you (HTTP {status}). "
+                "Check the spelling; for a private model, run `hf auth login`."
+            ) from error
+        raise RljaxError(
+            f"Can't download {name} ({type(error).__name__}). "
+            "Check the network and the free disk space, or name a local folder."
+        ) from error

@@ -1,0 +1,77 @@
+"""Rotary position embeddings, with the scalings that checkpoints use."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rljax.errors import RljaxError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+    def tables(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Cosines and sines, [B, T, 1, head_dim / 2], for [B, T] positions."""
+        angles = positions[..., None, None] * jnp.asarray(self.frequencies, jnp.float32)
+        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+
+
+def rotate(x: jax.Array, tables: tuple[jax.Array, jax.Array]) -> jax.Array:
+    cos, sin = tables
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(x.dtype)
+
+
+def from_parameters(parameters: Mapping[str, Any], head_dim: int) -> Rope:
+    """Reads the `rope_parameters` of a transformers config."""
+    kind = parameters.get("rope_type", "default")
+    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
+        raise RljaxError("This model rotates only a part of each head, which isn't supported.")
+    frequencies = parameters["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
+    # Each scaling divides the slow frequencies by `factor`, and keeps the fast ones.
+    kept, magnitude = np.zeros(head_dim // 2), 1.0
+    if kind == "default":
+        return Rope(tuple(frequencies.tolist()))
+    if kind == "llama3":
+        turns = parameters["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+    elif kind == "yarn":
+        kept, magnitude = _yarn(parameters, head_dim)
+    elif kind != "linear":
+        raise RljaxError(
+            f"This model's RoPE type {kind!r} isn't supported. "
+            "Use a model with one of: default, linear, llama3, yarn."
+        )
+    frequencies = frequencies * (kept + (1 - kept) / parameters["factor"])
+    return Rope(tuple(frequencies.tolist()), magnitude)
+
+
+def _yarn(parameters: Mapping[str, Any], head_dim: int) -> tuple[np.ndarray, float]:
+    """The share of each frequency that is kept, and the magnitude (arXiv 2309.00071)."""
+
+    def index_with(turns: float) -> float:
+        wavelength = parameters["original_max_position_embeddings"] / (turns * 2 * math.pi)
+        return head_dim / 2 * math.log(wavelength, parameters["rope_theta"])
+
+    def growth(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(parameters["factor"], 1))
+
+    first = index_with(parameters.get("beta_fast") or 32)
+    last = index_with(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    kept = 1 - np.clip((np.arange(head_dim // 2) - first) / max(last - first, 1e-3), 0, 1)
+    magnitude = growth(1)
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        magnitude = growth(parameters["mscale"]) / growth(parameters["mscale_all_dim"])
+    return kept, parameters.get("attention_factor") or magnitude
