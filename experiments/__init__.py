@@ -1,0 +1,1 @@
+"""Programs over the library. Run one with `python -m experiments.NAME`."""

@@ -1,0 +1,214 @@
+"""The generation engine, in the shape of JetStream's: prefill, insert, generate."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from rljax import buckets, hardware, sharding
+from rljax.errors import RljaxError
+from rljax.models.decoder import ModelSpec, constrain_params
+from rljax.models.weights import Params
+from rljax.rollout import cache, programs
+from rljax.rollout.buffer import Piece
+from rljax.rollout.programs import DISPATCH_STEPS, PREFIX_AXES, Rows
+from rljax.rollout.sampling import Sampling
+
+_CACHE_SHARE_OF_MEMORY = 0.2
+_WARM_UP_TOKENS = 1024
+
+
+class Prefix(NamedTuple):
+    """A prefilled sequence.
+
+    Its last token is left for the first decode step. So prefill draws nothing, and one prefix
+    serves every response to a prompt.
+    """
+
+    tokens: np.ndarray
+    cache: cache.KeysValues
+
+
+@dataclass
+class DecodeState:
+    """The cache, and a row for each slot. The engine's methods update it in place."""
+
+    pool: cache.PagePool
+    rows: Rows
+
+
+class Engine:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        sampling: Sampling,
+        end_tokens: tuple[int, ...],
+        *,
+        slots: int,
+        max_length: int,
+        cache_tokens: int = 0,
+    ) -> None:
+        """`max_length` covers prompt and response. `cache_tokens` = 0 derives the budget."""
+        self.spec, self.sampling, self.end_tokens = spec, sampling, end_tokens
+        self.slots, self.max_length = slots, max_length
+        self._page_tokens = page = hardware.tuning().page_tokens
+        longest = self._pages_for(max_length)
+        if 0 < cache_tokens < longest * page:
+            raise RljaxError(
+                f"rollout.cache_tokens is {cache_tokens}, but one sequence of full length needs "
+                f"{longest * page}. Raise it, or lower max_new_tokens."
+            )
+        arch = spec.arch
+        token_bytes = (
+            2 * arch.layers * arch.kv_heads * arch.head_dim * jax.numpy.dtype(spec.dtype).itemsize
+        )
+        affordable = int(hardware.memory_bytes(spec.mesh) * _CACHE_SHARE_OF_MEMORY / token_bytes)
+        self._budget = max(longest, min((cache_tokens or affordable) // page, slots * longest))
+
+        def in_shards(size: int) -> int:
+            return size + -size % sharding.shard_count(spec.mesh, "batch")
+
+        self._pool_rungs = buckets.ladder(in_shards(slots), in_shards(self._budget))
+        self._row_rungs = buckets.ladder(in_shards(max(8, slots // 8)), in_shards(slots))
+
+    def load_params(self, params: Params) -> Params:
+        """The weights as the other methods take them: matrices in the compute dtype."""
+        return params if self.spec.dtype == "float32" else cast_matrices(self.spec, params)
+
+    def fits(self, lengths: Iterable[int]) -> bool:
+        """Whether sequences of these lengths can all take one more call of `generate`."""
+        return sum(map(self._pages_for, lengths)) <= self._budget
+
+    def init_decode_state(self) -> DecodeState:
+        pool = cache.PagePool(self.spec, self._page_tokens, self._pool_rungs)
+        return DecodeState(pool, _idle_rows(self.slots))
+
+    def prefill(
+        self,
+        *,
+        params: Params,
+        existing_prefix: Prefix | None = None,
+        padded_tokens: np.ndarray,
+        true_length: int,
+    ) -> Prefix:
+        """Runs tokens through the model in chunks, after those of `existing_prefix`."""
+        page, tokens = self._page_tokens, np.asarray(padded_tokens, np.int32)[:true_length]
+        if existing_prefix is None:
+            cached, arrays = 0, cache.empty(self.spec, 2, page, PREFIX_AXES)
+        else:
+            cached, arrays = len(existing_prefix.tokens) - 1, existing_prefix.cache
+            tokens = np.concatenate([existing_prefix.tokens, tokens])
+        while (capacity := arrays.keys.shape[1] * page) < len(tokens) - 1:
+            arrays = programs.doubled(self.spec, arrays)
+        chunk = programs.prefill_chunk(capacity, page)
+        padded = np.pad(tokens[:-1], (0, capacity - len(tokens) + 1))
+        chunks = cached // chunk, buckets.ceil_div(len(tokens) - 1, chunk)
+        return Prefix(tokens, programs.prefill(self.spec, params, arrays, padded, *chunks))
+
+    def insert(
+        self,
+        prefix: Prefix,
+        decode_state: DecodeState,
+        slot: int,
+        *,
+        key: np.ndarray,
+        max_tokens: int,
+    ) -> DecodeState:
+        """Starts a response. Its draws depend on `key` ([2], uint32) and position alone."""
+        pool, rows = decode_state.pool, decode_state.rows
+        pool.release(slot)
+        pool.reserve(slot, len(prefix.tokens))
+        pool.write(slot, prefix.cache)
+        rows.tokens[slot], rows.positions[slot] = prefix.tokens[-1], len(prefix.tokens) - 1
+        rows.remaining[slot], rows.keys[slot] = max_tokens, key
+        return decode_state
+
+    def release(self, decode_state: DecodeState, slot: int) -> None:
+        decode_state.pool.release(slot)
+        decode_state.rows.remaining[slot] = 0
+
+    def generate(
+        self, params: Params, decode_state: DecodeState, *, max_steps: int = DISPATCH_STEPS
+    ) -> tuple[DecodeState, dict[int, Piece]]:
+        """Decodes several tokens for each running slot, and frees the slots that end."""
+        pool, table = decode_state.pool, decode_state.rows
+        live = np.flatnonzero(table.remaining).tolist()
+        steps = min(max_steps, DISPATCH_STEPS)
+        for slot in live:
+            pool.reserve(slot, table.positions[slot] + min(steps, table.remaining[slot]))
+        pool.shrink()
+        for slot in live:
+            current = table.positions[slot] // self._page_tokens
+            table.pages[slot] = pool.pages[slot][current : current + 2]
+        rows = _idle_rows(buckets.fit(self._row_rungs, len(live)))
+        for padded, column in zip(rows, table, strict=True):
+            padded[: len(live)] = column[live]
+        # Once an eighth of the rows have ended, return, so that their slots can be filled.
+        min_live = max(len(live) * 7 // 8 + 1, 1)
+        after, drawn = jax.device_get(self._decode(params, pool, live, rows, steps, min_live))
+
+        pieces = {}
+        for row, slot in enumerate(live):
+            count = after.positions[row] - table.positions[slot]
+            tokens, logprobs, entropy = (column[row, :count] for column in drawn)
+            pieces[slot] = Piece(tokens, logprobs, entropy, ended=tokens[-1] in self.end_tokens)
+            for column, new in zip(table, after, strict=True):
+                column[slot] = new[row]
+            if not table.remaining[slot]:
+                pool.release(slot)
+        return decode_state, pieces
+
+    def warm_up(self, params: Params, longest_prefill: int) -> None:
+        """Compiles every program that sequences of up to 1,024 tokens can need."""
+        page, length = self._page_tokens, min(self.max_length, _WARM_UP_TOKENS)
+        prefixes = [cache.empty(self.spec, 2, page, PREFIX_AXES)]
+        while prefixes[-1].keys.shape[1] * page < min(longest_prefill, length) - 1:
+            prefixes.append(programs.doubled(self.spec, prefixes[-1]))
+        for prefix in prefixes:
+            tokens = np.zeros(prefix.keys.shape[1] * page, np.int32)
+            programs.prefill(self.spec, params, prefix, tokens, 0, 0)
+
+        pool = self.init_decode_state().pool
+        pool.reserve(0, 0)
+        for below, size in itertools.pairwise([0, *self._pool_rungs]):
+            if below * 7 // 8 >= self.slots * self._pages_for(length):
+                break
+            if below:
+                pool.resize(size)
+            for prefix in prefixes:
+                pool.write(0, prefix)
+            for count in self._row_rungs:
+                if count * self._pages_for(length) > below * 7 // 8:
+                    self._decode(params, pool, [], _idle_rows(count), 0, 1)
+        pool.shrink()
+
+    def _decode(
+        self, params: Params, pool: cache.PagePool, live: list[int], rows: Rows, *limits: int
+    ) -> tuple[Rows, programs.Drawn]:
+        settings = (self.spec, self.sampling, self.end_tokens)
+        pool.arrays, rows, drawn = programs.decode(
+            *settings, params, pool.arrays, pool.layout(live), rows, *limits
+        )
+        return rows, drawn
+
+    def _pages_for(self, length: int) -> int:
+        return buckets.ceil_div(min(length + DISPATCH_STEPS, self.max_length), self._page_tokens)
+
+
+@partial(jax.jit, static_argnums=0)
+def cast_matrices(spec: ModelSpec, params: Params) -> Params:
+    """Norm scales and biases stay float32, as they are in the learner."""
+    cast = {
+        name: x if name.endswith(("_norm", "_bias")) else x.astype(spec.dtype)
+        for name, x in params.items()
+    }
+    return constrain_params(spec, cast)
+
+
+def _idle_rows(count: int) -> Rows:
+    vectors = (np.zeros(count, np.int32) for _ in range(3))
+    return Rows(*vectors, np.zeros((count, 2), np.uint32), np.zeros((count, 2), np.int32))

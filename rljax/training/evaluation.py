@@ -1,0 +1,48 @@
+"""Accuracy on held-out prompts."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rljax.models.weights import Params
+from rljax.rewards.pool import RewardPool
+from rljax.rollout.sampler import EngineSampler
+from rljax.rollout.scheduler import Counters, Scheduler
+from rljax.training.metrics import Metrics, mean
+from rljax.training.scoring import Scorer
+from rljax.training.setup import Setup
+
+_EVALUATION_STREAM = 1
+
+
+def evaluate(
+    setup: Setup, params: Params, pool: RewardPool, on_dispatch: Callable[[Counters], None]
+) -> Metrics:
+    """avg@k and pass@k. Every evaluation draws the same random numbers."""
+    rollout, tasks = setup.eval_rollout, setup.tasks
+    sampler = EngineSampler(setup.engine(rollout), (setup.config.seed, _EVALUATION_STREAM))
+    sampler.load(params)
+    scorer = Scorer(tasks, setup.tokenizer, pool, rollout.max_new_tokens, evaluation=True)
+    next_prompt = iter(setup.eval_prompts).__next__
+    scheduler = Scheduler(
+        rollout, sampler, next_prompt, on_finished=scorer.submit, on_dispatch=on_dispatch
+    )
+    groups = scheduler.take(len(setup.eval_prompts))
+    scores = np.array([scored.scores[:, 0] for scored in scorer.collect(groups)])
+    task_of = np.array([group.prompt.task for group in groups])
+    # A response that couldn't be scored isn't known to be right.
+    correct = scores >= np.array([task.full_marks for task in tasks], np.float32)[task_of, None]
+    responses = [response for group in groups for response in group.responses]
+    metrics = {
+        "eval_accuracy": float(correct.mean()),
+        "eval_pass_at_k": float(correct.any(axis=1).mean()),
+        "eval_k": rollout.group_size,
+        "eval_prompts": len(groups),
+        "eval_reward": mean([scores]),
+        "eval_missing": int(np.isnan(scores).sum()),
+        "eval_response_length": mean([list(map(len, responses))]),
+        "eval_truncated_fraction": mean([[response.truncated for response in responses]]),
+    }
+    for index in np.unique(task_of) if len(tasks) > 1 else ():
+        metrics[f"{tasks[index].name}/eval_accuracy"] = float(correct[task_of == index].mean())
+    return metrics

@@ -1,0 +1,207 @@
+"""Turns a step's responses and advantages into new weights."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rljax import hardware, sharding
+from rljax.config import Config
+from rljax.errors import RljaxError
+from rljax.models.decoder import ModelSpec, constrain_params
+from rljax.models.weights import Params, abstract_params
+from rljax.rollout.buffer import Group
+from rljax.training import optimizer, packing
+from rljax.training.credit import Credit
+from rljax.training.objective import Context, Objective, Stats, micro_batch_loss, score
+from rljax.training.packing import Batch, Example, Stack
+
+_BAD_UPDATES_TO_STOP = 3
+
+
+class Learner:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: Config,
+        params: Params,
+        optimizer_state: optimizer.State | None = None,
+        reference: Params | None = None,
+    ) -> None:
+        self._spec, self._config, self._reference = spec, config, reference
+        self._row_length = config.learner.micro_batch_tokens or hardware.tuning().micro_batch_tokens
+        self._bad_updates = 0
+        self.params = params
+        self.optimizer_state = optimizer_state or optimizer.zeros(optimizer.abstract_state(spec))
+
+    def update(self, groups: Sequence[Group], credit: Credit, step: int) -> dict[str, float]:
+        """All the updates of one step, which counts from 1. Returns their metrics."""
+        settings = self._config.optimizer
+        minibatches = [
+            self.prepare([groups[i] for i in indices], Credit(*(x[indices] for x in credit)), step)
+            for indices in np.array_split(np.arange(len(groups)), settings.minibatches)
+        ]
+        # With nothing to learn from there is no update, so momentum alone moves no weight.
+        minibatches = [(stacks, context) for stacks, context in minibatches if stacks]
+        on_policy = settings.minibatches == settings.epochs == 1
+        starts = [None if on_policy else self._score(stacks) for stacks, _ in minibatches]
+        rate = optimizer.learning_rate(settings, step)
+        total, norms, skipped = Stats(), [], 0
+        for (stacks, context), start in (
+            list(zip(minibatches, starts, strict=True)) * settings.epochs
+        ):
+            grads, stats = self.gradient(stacks, context, start)
+            self.params, self.optimizer_state, norm, applied = optimizer.apply(
+                self._spec, settings, self.params, self.optimizer_state, grads, stats.loss, rate
+            )
+            del grads
+            total = total.merge(jax.device_get(stats))
+            norms.append(float(norm))
+            skipped += not applied
+            self._bad_updates = 0 if applied else self._bad_updates + 1
+            if self._bad_updates == _BAD_UPDATES_TO_STOP:
+                raise RljaxError(
+                    f"{_BAD_UPDATES_TO_STOP} updates in a row had a non-finite loss or gradient, "
+                    "and were skipped. Check the rewards' scale, lower optimizer.learning_rate, "
+                    "or set model.dtype to float32."
+                )
+        jax.block_until_ready(self.params)
+
+        trained = sum(len(e.response) for s, _ in minibatches for x in s for e, _ in x.places)
+        counted = int(np.sum(credit.counted * [list(map(len, g.responses)) for g in groups]))
+        per_token = 1 / max(counted * settings.epochs, 1)
+        metrics = {
+            "loss": float(total.loss) / max(len(norms), 1),
+            "grad_norm": sum(norms) / max(len(norms), 1),
+            "learning_rate": rate,
+            "updates": len(norms) - skipped,
+            "skipped_updates": skipped,
+            "trained_tokens": trained,
+            "clip_low_fraction": float(total.clipped_low) * per_token,
+            "clip_high_fraction": float(total.clipped_high) * per_token,
+            "logprob_gap": float(total.logprob_gap),
+        }
+        if self._reference is not None:
+            metrics["kl"] = float(total.kl) * per_token
+        if self._config.loss.mask_mastered:
+            metrics["mastered_fraction"] = float(total.mastered) * per_token
+        return metrics
+
+    def prepare(
+        self, groups: Sequence[Group], credit: Credit, step: int
+    ) -> tuple[list[Stack], Context]:
+        """Packs the responses that can have a gradient. The others still enter the denominator."""
+        loss = self._config.loss
+        counted = [
+            Example(group, response, credit.advantages[p, g], credit.positive[p, g])
+            for p, group in enumerate(groups)
+            for g, response in enumerate(group.responses)
+            if credit.counted[p, g]
+        ]
+        denominator = {
+            "token": sum(len(example.response) for example in counted),
+            "sequence": len(counted),
+            "constant": len(counted) * self._config.rollout.max_new_tokens,
+        }[loss.aggregation]
+        needed = [e for e in counted if e.advantage != 0 or loss.kl_weight or loss.entropy_weight]
+        return self._pack(needed), Context(float(denominator), step - 1, self._reference)
+
+    def gradient(
+        self, stacks: Sequence[Stack], context: Context, starts: Sequence[jax.Array] | None = None
+    ) -> tuple[Params, Stats]:
+        spec = self._spec
+        scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding.replicated(spec.mesh))
+        totals = optimizer.zeros((abstract_params(spec.arch, spec.mesh), Stats(*[scalar] * 6)))
+        for index, stack in enumerate(stacks):
+            start = None if starts is None else starts[index]
+            totals = _accumulate(
+                self._objective(stack),
+                totals,
+                self.params,
+                context,
+                stack.batch,
+                start,
+                stack.depth,
+            )
+        return totals
+
+    def score_unscored(self, groups: Sequence[Group]) -> None:
+        """Fills in the log-probs and entropy that an engine didn't give."""
+        stacks = self._pack(
+            [
+                Example(group, response)
+                for group in groups
+                for response in group.responses
+                if response.tokens and math.isnan(response.logprobs[-1] + response.entropy[-1])
+            ]
+        )
+        for stack in stacks:
+            scores = jax.device_get(self._score_stack(stack))
+            for example, place in stack.places:
+                for name, new in zip(("logprobs", "entropy"), scores, strict=True):
+                    old = np.asarray(getattr(example.response, name))
+                    filled = np.where(np.isnan(old), new[place], old)
+                    setattr(example.response, name, array("f", filled.tolist()))
+
+    def _pack(self, examples: Sequence[Example]) -> list[Stack]:
+        return packing.pack(
+            examples, self._row_length, sharding.shard_count(self._spec.mesh, "batch")
+        )
+
+    def _score(self, stacks: Sequence[Stack]) -> list[jax.Array]:
+        return [self._score_stack(stack)[0] for stack in stacks]
+
+    def _score_stack(self, stack: Stack) -> tuple[jax.Array, jax.Array]:
+        return _score_all(self._objective(stack), self.params, stack.batch, stack.depth)
+
+    def _objective(self, stack: Stack) -> Objective:
+        remat = self._config.learner.remat
+        if remat is None:
+            remat = stack.batch.tokens.shape[-1] >= hardware.tuning().remat_from_tokens
+        return Objective(self._spec, self._config.loss, self._config.rollout.temperature, remat)
+
+
+def _micro_batch(spec: ModelSpec, stacked: Batch, index: jax.Array) -> Batch:
+    return jax.tree.map(lambda x: sharding.constrain(x[index], spec.mesh, ("batch", None)), stacked)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _accumulate(
+    objective: Objective,
+    totals: tuple[Params, Stats],
+    params: Params,
+    context: Context,
+    stacked: Batch,
+    starts: jax.Array | None,
+    depth: int,
+) -> tuple[Params, Stats]:
+    """One dispatch for many micro-batches, so that their working memory is allocated once."""
+    spec = objective.spec
+
+    def add(index: jax.Array, totals: tuple[Params, Stats]) -> tuple[Params, Stats]:
+        batch, start = _micro_batch(spec, stacked, index), None if starts is None else starts[index]
+        grads, stats = jax.grad(micro_batch_loss, has_aux=True)(
+            params, objective, context, batch, start
+        )
+        return constrain_params(spec, jax.tree.map(jnp.add, totals[0], grads)), totals[1].merge(
+            stats
+        )
+
+    grads, stats = jax.lax.fori_loop(0, depth, add, totals)
+    stats = jax.tree.map(lambda x: sharding.constrain(x, spec.mesh, ()), stats)
+    return constrain_params(spec, grads), stats
+
+
+@partial(jax.jit, static_argnums=0)
+def _score_all(
+    objective: Objective, params: Params, stacked: Batch, depth: int
+) -> tuple[jax.Array, jax.Array]:
+    def fill(index: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        scores = score(objective, params, _micro_batch(objective.spec, stacked, index))
+        return jax.tree.map(lambda all_, one: all_.at[index].set(one), results, scores)
+
+    return jax.lax.fori_loop(0, depth, fill, (jnp.zeros_like(stacked.advantages),) * 2)

@@ -1,0 +1,53 @@
+"""metrics.jsonl, TensorBoard events and sampled responses."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboardX import SummaryWriter
+
+from rljax.training.metrics import Metrics
+from rljax.training.run_folder import replace_file
+
+
+class Logs:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """Whatever was logged from `first_step` on is dropped: those steps will be run again."""
+        self._file, self._samples = folder / "metrics.jsonl", folder / "samples"
+        text = self._file.read_text(encoding="utf-8") if self._file.exists() else ""
+        whole_lines = map(json.loads, text.split("\n")[:-1])
+        self.history: list[Metrics] = [line for line in whole_lines if line["step"] < first_step]
+        replace_file(self._file, _as_lines(self.history))
+        self._samples.mkdir(exist_ok=True)
+        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
+
+    def write(self, metrics: Metrics) -> None:
+        self.history.append(metrics)
+        with self._file.open("a", encoding="utf-8") as file:
+            file.write(_as_lines([metrics]))
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint may follow, and mustn't outlive this line.
+        for name, value in metrics.items():
+            if name != "step" and value is not None and math.isfinite(value):
+                self._board.add_scalar(name, value, metrics["step"])
+        self._board.flush()
+
+    def write_samples(self, step: int, samples: Sequence[Metrics]) -> None:
+        replace_file(self._samples / f"step_{step:06d}.jsonl", _as_lines(samples))
+
+    def close(self) -> None:
+        self._board.close()
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN, so it becomes null."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_lines(records: Sequence[Metrics]) -> str:
+    return "".join(json.dumps(strict_json(record), default=str) + "\n" for record in records)

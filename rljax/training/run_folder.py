@@ -1,0 +1,116 @@
+"""A run's folder: who may write in it, and whether a config continues the run that it holds."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rljax.errors import RljaxError
+from rljax.models import hub
+from rljax.training.checkpoints import Checkpoints
+
+FORMAT_VERSION = 1
+
+# These don't change what is being learned. Data is compared by its content, not by its path.
+_FREE_TO_CHANGE = (
+    *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "learner.", "scoring."),
+    *("rollout.slots", "rollout.cache_tokens", "data.train", "data.eval"),
+)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.model = self.path / "model"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def read(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The saved config, and the fingerprint of each task's data."""
+        if not self.is_run:
+            raise RljaxError(f"{self.path} isn't a run's folder. Name the run's workdir.")
+        run = hub.read_json(self.path / "run.json")
+        if run.get("format_version") != FORMAT_VERSION:
+            raise RljaxError(
+                f"{self.path} has format version {run.get('format_version')}, and this rljax reads "
+                f"version {FORMAT_VERSION}. Upgrade rljax."
+            )
+        saved = self.path / "config.json"
+        return hub.read_json(saved) if saved.exists() else {}, run["data"]
+
+    def check(self, config: Mapping[str, Any], data: Mapping[str, str]) -> None:
+        """Refuses a folder that holds anything but this run."""
+        if not self.is_run:
+            strangers = self.path.is_file() or any(
+                not file.name.startswith(".rljax") for file in self.path.glob("*")
+            )
+            if strangers:
+                raise RljaxError(
+                    f"{self.path} isn't empty, and isn't a run's folder. Choose another workdir."
+                )
+            return
+        saved_config, saved_data = self.read()
+        if not self.checkpoints.steps():
+            return
+        before, now = _flatten(saved_config), _flatten(config)
+        changes = [
+            f"  {name}: {value!r} → {now.get(name)!r}"
+            for name, value in before.items()
+            if value != now.get(name) and not name.startswith(_FREE_TO_CHANGE)
+        ]
+        if saved_data != data:
+            changes.append("  the rows of the training data")
+        if changes:
+            raise RljaxError(
+                "\n".join([f"{self.path} holds a run with other settings:", *changes])
+                + "\nChange them back to resume it, or choose another --config.workdir."
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when the process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".rljax-lock").open("w")
+        except OSError as error:
+            raise RljaxError(
+                f"Can't write in {self.path} ({error}). Choose another workdir."
+            ) from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RljaxError(
+                    f"Another run is using {self.path}. Stop it, or choose another workdir."
+                ) from None
+            yield
+
+    def write(self, config: Mapping[str, Any], data: Mapping[str, str], model: Path) -> None:
+        run = {"format_version": FORMAT_VERSION, "data": data}
+        replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
+        replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")
+        if model != self.model:
+            for stale in self.model.glob("*"):
+                stale.unlink()
+            hub.copy_description(model, self.model)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, whenever the process dies."""
+    draft = path.with_name(f".rljax-{path.name}")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in config.items():
+        nested = isinstance(value, Mapping)
+        flat.update(_flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value})
+    return flat

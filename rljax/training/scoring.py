@@ -1,0 +1,96 @@
+"""Hands finished groups to the reward functions, and collects their scores."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rljax.config import ScoringConfig
+from rljax.errors import RljaxError
+from rljax.models.tokenizer import Tokenizer
+from rljax.rewards.pool import RewardPool, Scores
+from rljax.rollout.buffer import Group
+from rljax.training.tasks import Task
+
+_FAILED_BATCHES_TO_STOP = 3
+
+
+class Scored(NamedTuple):
+    group: Group
+    texts: list[str]
+    scores: np.ndarray  # [G, the task's rewards], with NaN for a missing one.
+    failures: int
+
+
+def open_pool(
+    tasks: Sequence[Task], config: ScoringConfig
+) -> contextlib.AbstractContextManager[RewardPool]:
+    functions = {
+        _pool_key(task, reward.name, tasks): reward.function
+        for task in tasks
+        for reward in task.rewards
+    }
+    return contextlib.closing(RewardPool(functions, workers=config.workers, timeout=config.timeout))
+
+
+def _pool_key(task: Task, reward: str, tasks: Sequence[Task]) -> str:
+    return f"{task.name}/{reward}" if len(tasks) > 1 else reward
+
+
+@dataclass
+class Scorer:
+    """For evaluation it reads the held-out rows, and calls only the main reward."""
+
+    tasks: Sequence[Task]
+    tokenizer: Tokenizer
+    pool: RewardPool
+    max_new_tokens: int
+    evaluation: bool = False
+
+    def __post_init__(self) -> None:
+        self._pending: dict[int, tuple[list[str], dict[str, Future[Scores]]]] = {}
+        self._has_worked: set[str] = set()
+        self._failed_batches: Counter[str] = Counter()
+
+    def submit(self, group: Group) -> None:
+        task, size = self.tasks[group.prompt.task], len(group.responses)
+        row = (task.eval if self.evaluation else task.train)[group.prompt.row]
+        texts = [self.tokenizer.decode(response.tokens) for response in group.responses]
+        as_messages = [[{"role": "assistant", "content": text}] for text in texts]
+        arguments = {
+            **{column: [row.get(column)] * size for column in task.columns},
+            "prompts": [row["prompt"]] * size,
+            "prompt_texts": [self.tokenizer.render(row["prompt"])] * size,
+            "completions": list(texts) if isinstance(row["prompt"], str) else as_messages,
+            "completion_ids": [response.tokens.tolist() for response in group.responses],
+            "max_new_tokens": [self.max_new_tokens] * size,
+        }
+        rewards = task.rewards[:1] if self.evaluation else task.rewards
+        keys = [_pool_key(task, reward.name, self.tasks) for reward in rewards]
+        self._pending[group.number] = texts, {key: self.pool.submit(key, arguments) for key in keys}
+
+    def collect(self, groups: Sequence[Group]) -> list[Scored]:
+        """Waits for the scores. A function that keeps failing ends the run."""
+        scored, errors, worked = [], {}, set()
+        for group in groups:
+            texts, futures = self._pending.pop(group.number)
+            results = {key: future.result() for key, future in futures.items()}
+            for key, result in results.items():
+                if result.failures < len(texts):
+                    worked.add(key)
+                else:
+                    errors[key] = result.error
+            scores = np.array([result.values for result in results.values()], np.float32).T
+            scored.append(Scored(group, texts, scores, sum(r.failures for r in results.values())))
+        self._has_worked |= worked
+        for key in worked:
+            self._failed_batches[key] = 0
+        for key in errors.keys() - worked:
+            self._failed_batches[key] += 1
+            if key not in self._has_worked or self._failed_batches[key] >= _FAILED_BATCHES_TO_STOP:
+                raise RljaxError(f"The reward {key!r} fails on every response:\n{errors[key]}")
+        return scored

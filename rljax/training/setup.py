@@ -1,0 +1,94 @@
+"""All that can be read and checked before the weights load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljax import sharding
+from rljax.config import Config, RolloutConfig
+from rljax.errors import RljaxError
+from rljax.models.architecture import read_architecture
+from rljax.models.decoder import ModelSpec
+from rljax.models.model import make_spec
+from rljax.models.tokenizer import Tokenizer
+from rljax.rollout.buffer import Prompt
+from rljax.rollout.engine import Engine
+from rljax.rollout.sampling import Sampling
+from rljax.training.prompts import encode_rows
+from rljax.training.tasks import Task
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    tasks: list[Task]
+    tokenizer: Tokenizer
+    spec: ModelSpec
+    train_prompts: list[list[Prompt]]  # For each task.
+    eval_prompts: list[Prompt]
+    longest_prompt: int
+
+    @property
+    def eval_rollout(self) -> RolloutConfig:
+        return eval_rollout(self.config)
+
+    def engine(self, rollout: RolloutConfig) -> Engine:
+        """Training and evaluation get the same sizes, so that they can share programs."""
+        training = self.config.rollout
+        new_tokens = max(training.max_new_tokens, self.eval_rollout.max_new_tokens)
+        return Engine(
+            self.spec,
+            Sampling(rollout.temperature, rollout.top_k, rollout.top_p),
+            self.tokenizer.end_tokens,
+            slots=training.slots or training.prompts * training.group_size,
+            max_length=self.longest_prompt + new_tokens,
+            cache_tokens=training.cache_tokens,
+        )
+
+
+def eval_rollout(config: Config) -> RolloutConfig:
+    chosen, training = config.eval, config.rollout
+    return RolloutConfig(
+        group_size=chosen.samples,
+        max_new_tokens=chosen.max_new_tokens or training.max_new_tokens,
+        temperature=training.temperature if chosen.temperature is None else chosen.temperature,
+        top_k=chosen.top_k,
+        top_p=chosen.top_p,
+    )
+
+
+def prepare(
+    config: Config, tasks: list[Task], model_folder: Path, warn: Callable[[str], None]
+) -> Setup:
+    mesh = sharding.make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+    arch = read_architecture(model_folder)
+    tokenizer = Tokenizer(model_folder, chat_template=config.model.chat_template)
+    spec = make_spec(arch, tokenizer, mesh, config.model.dtype)
+
+    def encode(index: int, split: str, rows: list, new_tokens: int) -> list[Prompt]:
+        limit = config.data.max_prompt_tokens
+        if max(limit, 1) + new_tokens > arch.context:
+            raise RljaxError(
+                f"A prompt of {max(limit, 1)} and {new_tokens} new tokens don't fit the model's "
+                f"context of {arch.context}. Lower max_new_tokens or data.max_prompt_tokens."
+            )
+        source = f"the {split} data" + (f" of {tasks[index].name}" if len(tasks) > 1 else "")
+        prompts = encode_rows(
+            tokenizer, index, rows, limit or arch.context - new_tokens, source, warn
+        )
+        if any(max(prompt.tokens) >= arch.vocab_size for prompt in prompts):
+            raise RljaxError(
+                f"The tokenizer gives ids beyond the model's {arch.vocab_size} embeddings for "
+                f"{source}. Use the tokenizer that the model was saved with."
+            )
+        return prompts
+
+    train_prompts, eval_prompts = [], []
+    for index, task in enumerate(tasks):
+        train_prompts.append(encode(index, "training", task.train, config.rollout.max_new_tokens))
+        rows = task.eval[: config.eval.prompts or None]
+        eval_prompts += encode(index, "evaluation", rows, eval_rollout(config).max_new_tokens)
+    longest = max(len(p.tokens) for prompts in (*train_prompts, eval_prompts) for p in prompts)
+    setup = Setup(config, tasks, tokenizer, spec, train_prompts, eval_prompts, longest)
+    setup.engine(config.rollout)  # It checks the cache budget.
+    return setup
