@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-_LARGEST = 30
+_LARGEST = 20
 _HELD_OUT_PAIRS = 64
 
 
@@ -14,4 +14,7 @@ def rows(held_out: bool) -> list[dict[str, Any]]:
     pairs.sort(key=lambda _: generator.random())
     pairs = [pair if generator.random() < 0.5 else pair[::-1] for pair in pairs]
     chosen = pairs[:_HELD_OUT_PAIRS] if held_out else pairs[_HELD_OUT_PAIRS:]
-    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in chosen]
+    return [
+        {"prompt": f"What is {a} + {b}? Answer with a number.", "answer": str(a + b)}
+        for a, b in chosen
+    ]

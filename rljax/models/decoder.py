@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,6 +30,25 @@ class ModelSpec:
     vocab_limit: int  # Ids from here on have no probability: the tokenizer doesn't know them.
 
 
+@jax.custom_vjp
+def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return contract("bti,io->bto", x, kernel)
+
+
+def _project_backward(inputs: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, ...]:
+    """The usual gradients. A CPU transposes a product's first operand, so that is the narrower."""
+    x, kernel = inputs
+    dy = dy.astype(x.dtype)
+    if x.shape[-1] < dy.shape[-1]:
+        dkernel = contract("it,to->io", x.reshape(-1, x.shape[-1]).T, dy.reshape(-1, dy.shape[-1]))
+    else:
+        dkernel = contract("bto,bti->io", dy, x)
+    return contract("bto,io->bti", dy, kernel).astype(x.dtype), dkernel.astype(kernel.dtype)
+
+
+_project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_backward)
+
+
 class Linear(nnx.Module):
     def __init__(self, params: Params, name: str, dtype: str) -> None:
         self.dtype = dtype
@@ -36,7 +56,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(params[f"{name}_bias"]) if f"{name}_bias" in params else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = contract("...i,io->...o", x, self.kernel[...].astype(self.dtype))
+        y = _project(x.astype(self.dtype), self.kernel[...].astype(self.dtype))
         return (y if self.bias is None else y + self.bias[...]).astype(self.dtype)
 
 
@@ -49,6 +69,11 @@ class RmsNorm(nnx.Module):
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
         return (normed * self.scale[...]).astype(x.dtype)
+
+
+@partial(jax.checkpoint, prevent_cse=False)  # Cheaper to redo than to keep its wide temporaries.
+def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
 
 
 class Block(nnx.Module):
@@ -80,7 +105,7 @@ class Block(nnx.Module):
         mixed, cache = attend(queries, keys, values, cache, layer)
         x = x + self.output(mixed.reshape(*x.shape[:2], -1))
         normed = self.mlp_norm(x)
-        return x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed)), cache
+        return x + self.down(_gated(self.gate(normed), self.up(normed))), cache
 
 
 class Decoder(nnx.Module):
@@ -137,8 +162,8 @@ class Decoder(nnx.Module):
     def logits(self, states: jax.Array) -> jax.Array:
         """[..., width] → [..., vocab], in float32."""
         logits = contract("...d,vd->...v", states, self.head[...].astype(self.spec.dtype))
-        if self.spec.vocab_limit >= self.spec.arch.vocab_size:
-            return logits
+        # Needed or not, the mask stops XLA's CPU backend fusing the product with the softmax,
+        # which takes three times as long.
         known = jnp.arange(self.spec.arch.vocab_size) < self.spec.vocab_limit
         return jnp.where(known, logits, attention.MASKED)
 

@@ -20,10 +20,10 @@ _POOL_AXES = (None, "batch", "heads", None, None)
 
 
 class KeysValues(NamedTuple):
-    """Each is [layers, pages, kv_heads, page_tokens, head_dim]."""
+    """Pages, with the keys transposed: each is laid out as its matrix product reads it."""
 
-    keys: jax.Array
-    values: jax.Array
+    keys: jax.Array  # [layers, pages, kv_heads, head_dim, page_tokens]
+    values: jax.Array  # [layers, pages, kv_heads, page_tokens, head_dim]
 
 
 class PagePool:
@@ -100,9 +100,9 @@ def attend_pages(
     """
     keys, values = pool.keys[layer], pool.values[layer]
     rows, _, head_dim = queries.shape
-    _, kv_heads, page_tokens, _ = keys.shape
+    _, kv_heads, page_tokens, _ = values.shape
     grouped = queries.reshape(rows, kv_heads, -1, head_dim)
-    scores = contract("nkgd,nkpd->nkgp", grouped[owners], keys) * head_dim**-0.5
+    scores = contract("nkgd,nkdp->nkgp", grouped[owners], keys) * head_dim**-0.5
     visible = starts[:, None] + jnp.arange(page_tokens) <= positions[owners][:, None]
     visible = (visible & (owners >= 0)[:, None])[:, None, None]
     scores = jnp.where(visible, scores, MASKED)
@@ -122,7 +122,8 @@ def constrain(spec: ModelSpec, arrays: KeysValues, axes: sharding.Axes = _POOL_A
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def empty(spec: ModelSpec, pages: int, page_tokens: int, axes: sharding.Axes) -> KeysValues:
     shape = (spec.arch.layers, pages, spec.arch.kv_heads, page_tokens, spec.arch.head_dim)
-    return constrain(spec, KeysValues(*(jnp.zeros(shape, spec.dtype) for _ in "kv")), axes)
+    values = jnp.zeros(shape, spec.dtype)
+    return constrain(spec, KeysValues(values.mT, values), axes)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -16,6 +16,8 @@ from rljax.rollout.sampling import Sampling, sample
 PREFIX_AXES = (None, None, "heads", None, None)
 DISPATCH_STEPS = 16  # The most tokens per row in one call. No more than a page holds.
 
+Dense = tuple[jax.Array, jax.Array]  # Keys and values, each [layers, kv_heads, tokens, head_dim].
+
 
 class Rows(NamedTuple):
     """The sequences being decoded."""
@@ -45,34 +47,35 @@ def prefill(
 ) -> KeysValues:
     """Fills in chunks `first` to `stop` of one sequence, whose tokens are padded to capacity."""
     decoder = Decoder(spec, params)
-    layers, pages, kv_heads, page_tokens, head_dim = prefix.keys.shape
+    layers, pages, kv_heads, page_tokens, head_dim = prefix.values.shape
     capacity = pages * page_tokens
     chunk = prefill_chunk(capacity, page_tokens)
 
-    def fill(index: jax.Array, dense: KeysValues) -> KeysValues:
+    def fill(index: jax.Array, dense: Dense) -> Dense:
         positions = index * chunk + jnp.arange(chunk)
         visible = jnp.arange(capacity) <= positions[None, :, None]
 
         def attend(
-            q: jax.Array, k: jax.Array, v: jax.Array, dense: KeysValues, layer: jax.Array
-        ) -> tuple[jax.Array, KeysValues]:
-            corner = (layer, 0, index * chunk, 0)
-            dense = jax.tree.map(
-                lambda x, new: jax.lax.dynamic_update_slice(x, new.swapaxes(1, 2), corner),
-                dense,
-                KeysValues(k, v),
+            q: jax.Array, k: jax.Array, v: jax.Array, dense: Dense, layer: jax.Array
+        ) -> tuple[jax.Array, Dense]:
+            keys, values = (
+                jax.lax.dynamic_update_slice(x, new.swapaxes(1, 2), (layer, 0, index * chunk, 0))
+                for x, new in zip(dense, (k, v), strict=True)
             )
-            return attention.attend(
-                q, dense.keys[layer, None], dense.values[layer, None], visible
-            ), dense
+            mixed = attention.attend(q, keys[layer, None], values[layer, None], visible)
+            return mixed, (keys, values)
 
         return decoder(tokens[positions][None], positions[None], attend, dense)[1]
 
-    dense = jax.tree.map(lambda x: x.swapaxes(1, 2).reshape(layers, kv_heads, -1, head_dim), prefix)
-    dense = jax.lax.fori_loop(first, stop, fill, dense)
-    paged_shape = (layers, kv_heads, pages, page_tokens, head_dim)
-    paged = jax.tree.map(lambda x: x.reshape(paged_shape).swapaxes(1, 2), dense)
-    return cache.constrain(spec, paged, PREFIX_AXES)
+    def unpaged(x: jax.Array) -> jax.Array:
+        return x.swapaxes(1, 2).reshape(layers, kv_heads, capacity, head_dim)
+
+    def paged(x: jax.Array) -> jax.Array:
+        return x.reshape(layers, kv_heads, pages, page_tokens, head_dim).swapaxes(1, 2)
+
+    dense = (unpaged(prefix.keys.mT), unpaged(prefix.values))
+    keys, values = jax.lax.fori_loop(first, stop, fill, dense)
+    return cache.constrain(spec, KeysValues(paged(keys).mT, paged(values)), PREFIX_AXES)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -95,7 +98,7 @@ def decode(
 ) -> tuple[KeysValues, Rows, Drawn]:
     """Decodes up to `max_steps` tokens per row, but stops once fewer than `min_live` rows run."""
     decoder = Decoder(spec, params)
-    _, pool_size, _, page_tokens, _ = pool.keys.shape
+    _, pool_size, _, page_tokens, _ = pool.values.shape
     first_page = rows.positions // page_tokens
     keys = jax.random.wrap_key_data(rows.keys, impl="threefry2x32")
     Carry = tuple[jax.Array, KeysValues, Rows, Drawn]
@@ -109,10 +112,9 @@ def decode(
         def attend(
             q: jax.Array, k: jax.Array, v: jax.Array, pool: KeysValues, layer: jax.Array
         ) -> tuple[jax.Array, KeysValues]:
-            pool = jax.tree.map(
-                lambda x, new: x.at[layer, page, :, offset].set(new[:, 0], mode="drop"),
-                pool,
-                KeysValues(k, v),
+            pool = KeysValues(
+                pool.keys.at[layer, page, :, :, offset].set(k[:, 0], mode="drop"),
+                pool.values.at[layer, page, :, offset].set(v[:, 0], mode="drop"),
             )
             pool = cache.constrain(spec, pool)
             return cache.attend_pages(q[:, 0], pool, layer, *layout, rows.positions)[:, None], pool
