@@ -16,7 +16,7 @@ from rljax.recipes import RECIPES
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if rest and options.command not in (_train, _evaluate):
+    if rest and options.command not in (_train, _evaluate, _serve):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         options.command(options, rest)
@@ -40,6 +40,14 @@ def _evaluate(options: argparse.Namespace, rest: list[str]) -> None:
 
     values = flags.parse(rest, default=results.config_of(options.source))
     print(json.dumps(rljax.evaluate(options.source, values, step=options.step)))
+
+
+def _serve(options: argparse.Namespace, rest: list[str]) -> None:
+    from rljax import serving
+    from rljax.training import results
+
+    values = flags.parse(rest, default=results.config_of(options.source))
+    serving.serve(options.source, values, options.step, options.host, options.port)
 
 
 def _export(options: argparse.Namespace, rest: list[str]) -> None:
@@ -75,6 +83,17 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("source", metavar="MODEL_OR_RUN", help="a hub name or a folder")
     evaluate.add_argument("--step", type=int, help=step_help)
     evaluate.set_defaults(command=_evaluate)
+
+    serve = commands.add_parser(
+        "serve",
+        help="run JetStream's gRPC server over a model or a run",
+        epilog="It also takes --config.FIELD=VALUE, for the sampling settings and the limits.",
+    )
+    serve.add_argument("source", metavar="MODEL_OR_RUN", help="a hub name or a folder")
+    serve.add_argument("--step", type=int, help=step_help)
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=int, default=9000, help="default: %(default)s; 0 picks one")
+    serve.set_defaults(command=_serve)
 
     export = commands.add_parser("export", help="write a run's model for transformers")
     export.add_argument("run", help="the run's folder")

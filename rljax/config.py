@@ -64,6 +64,7 @@ class RolloutConfig:
     overlap_cohorts: bool = True
     max_staleness: CountOrZero = 8
     keep_cache: bool = False
+    engine: str = ""
 
 
 @dataclass(frozen=True)

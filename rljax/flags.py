@@ -39,7 +39,9 @@ def parse(arguments: Sequence[str], default: ConfigDict | None = None) -> Config
             raise _unknown_flag(flag, list(annotations))
         if value is None and annotations[name] not in (bool, bool | None):
             raise RljaxError(f"{flag} needs a value: write {flag}=VALUE.")
-        values[name] = config.checked(name, _value(value, annotations[name]), annotations[name])
+        parsed = config.checked(name, _value(value, annotations[name]), annotations[name])
+        section, _, field = name.rpartition(".")
+        (values[section] if section else values)[field] = parsed
     return values
 
 

@@ -11,7 +11,7 @@ _GRPO_ADVANTAGE = {"advantage.estimator": "grpo"}
 
 RECIPES: dict[str, dict[str, Any]] = {
     "quickstart": {
-        "steps": 24,
+        "steps": 16,
         "rollout.max_new_tokens": 20,
         "optimizer.learning_rate": 1e-5,
         "optimizer.warmup_steps": 0,

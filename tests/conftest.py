@@ -5,6 +5,8 @@ import pytest
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_DISABLE_TELEMETRY="1")
+# Small models spend their time compiling, not running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +16,20 @@ def public_data():
     if not folder:
         pytest.skip("RLJAX_TEST_DATA does not name a folder of public data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a small random Llama."""
+    from tests import tiny
+
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Lets the processes that tests start reuse each other's compiled programs."""
+    import jax  # noqa: F401 (this process reads its settings first, and so goes without)
+
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rljax.data import arithmetic
+from rljax.data import arithmetic, knights
 from rljax.data.layouts import Row, to_row
 from rljax.data.readers import read_records
 from rljax.errors import RljaxError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
-BUILT_IN: dict[str, Callable[[bool], list[Row]]] = {"arithmetic": arithmetic.rows}
+BUILT_IN: dict[str, Callable[[bool], list[Row]]] = {
+    "arithmetic": arithmetic.rows,
+    "knights": knights.rows,
+}
 HELD_OUT = ":eval"
 
 

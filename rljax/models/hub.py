@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import fnmatch
 import json
 import os
@@ -31,6 +32,17 @@ def locate(name: str | os.PathLike[str], *, weights: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise RljaxError(f"{name} has no config.json. Name a model saved by transformers.")
     return folder
+
+
+def has_weights_on_disk(name: str | os.PathLike[str]) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).expanduser().is_dir():
+        return True
+    with contextlib.suppress(ValueError):  # Not a hub name at all.
+        files = ("model.safetensors", "model.safetensors.index.json")
+        return any(isinstance(try_to_load_from_cache(str(name), file), str) for file in files)
+    return False
 
 
 def copy_description(source: Path, destination: Path) -> None:

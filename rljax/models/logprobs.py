@@ -1,10 +1,9 @@
 """Token log-probs and entropy, computed in chunks so that the full logits never exist."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
+from rljax import sharding
 from rljax.models.decoder import Decoder
 
 
@@ -17,8 +16,10 @@ def token_logprobs(
 ) -> tuple[jax.Array, jax.Array]:
     """Log-probs of [B, T] targets and the entropy at each, from [B, T, width] final states."""
     rows, length = targets.shape
+    rows_per_device = max(rows // sharding.shard_count(decoder.spec.mesh, "batch"), 1)
     # Every chunk adds to the whole head's gradient, so long rows take larger chunks.
-    chunk = math.gcd(length, 128 if length < 2048 else 512)
+    tokens = min(max(rows_per_device * length // 16, 128), 1024)
+    chunk = next(n for n in range(max(tokens // rows_per_device, 1), 0, -1) if length % n == 0)
 
     @jax.checkpoint
     def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

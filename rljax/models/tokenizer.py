@@ -26,8 +26,8 @@ class Tokenizer:
         self._wraps_text = chat_template and bool(self._inner.chat_template)
         added = self._inner.added_tokens_decoder.values()
         self._special_tokens = tuple(token.content for token in added if token.special)
-        bos = self._inner.bos_token_id
-        self._start = [bos] if self._inner.encode("a")[:1] == [bos] else []
+        self.bos: int | None = self._inner.bos_token_id
+        self._start = [self.bos] if self._inner.encode("a")[:1] == [self.bos] else []
         self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
         self.end_tokens = _end_tokens(folder, self._inner.eos_token_id)
 
@@ -57,10 +57,9 @@ class Tokenizer:
         """Ids for each prompt, with exactly one BOS if the model uses one."""
         texts = [self.render(prompt) for prompt in prompts]
         encoded = self._inner(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        bos = self._inner.bos_token_id
         for ids in encoded:
             ids[:0] = self._start
-            while ids[:2] == [bos, bos]:
+            while ids[:2] == [self.bos, self.bos]:
                 del ids[0]
         return encoded
 

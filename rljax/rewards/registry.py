@@ -1,19 +1,13 @@
 """Turns an entry of the `rewards` config field into a function."""
 
-import contextlib
-import hashlib
-import importlib
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
 
 from rljax.errors import RljaxError, unknown_name
+from rljax.importing import import_function
+from rljax.rewards.knights import knights_and_knaves
 from rljax.rewards.math_reward import math_answer
 
-BUILT_IN: dict[str, Callable] = {"math": math_answer}
+BUILT_IN: dict[str, Callable] = {"math": math_answer, "knights": knights_and_knaves}
 
 
 def resolve(entry: str) -> tuple[str, Callable]:
@@ -24,72 +18,4 @@ def resolve(entry: str) -> tuple[str, Callable]:
     if not source or not name:
         cause = unknown_name("reward", entry, BUILT_IN)
         raise RljaxError(f"{cause} For your own, write file.py:function or module:function.")
-    if source.endswith(".py") or "/" in source:
-        return name, _FileFunction(Path(source).expanduser().resolve(), name)
-    _allow_imports_from(Path.cwd())
-    with _import_errors_explained(source):
-        module = importlib.import_module(source)
-    return name, _function_in(module, name, source)
-
-
-class _FileFunction:
-    """A function that is pickled as its address, so that a worker runs the file for itself.
-
-    The file's globals, such as a client or a lock, then need not be picklable.
-    """
-
-    def __init__(self, path: Path, name: str) -> None:
-        self._address = (path, name)
-        self.__wrapped__ = _function_in(_import_file(path), name, str(path))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def __reduce__(self) -> tuple:
-        return _FileFunction, self._address
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file() or path.suffix != ".py":
-        raise RljaxError(f"There is no Python file {path} to load a reward from.")
-    # A name of its own, because the file may be called math.py, or be edited between runs.
-    source = path.read_bytes()
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
-    if name not in sys.modules:
-        _allow_imports_from(path.parent)
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            with _import_errors_explained(str(path)):
-                exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _allow_imports_from(folder: Path) -> None:
-    # Last on the path, so that a user's file never hides a library from the trainer.
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    importlib.invalidate_caches()
-
-
-@contextlib.contextmanager
-def _import_errors_explained(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
-        cause = f"{type(error).__name__}: {error}{places[0] if places else ''}"
-        raise RljaxError(f"Importing {source} for a reward raised {cause}") from error
-
-
-def _function_in(module: ModuleType, name: str, source: str) -> Callable:
-    function = getattr(module, name, None)
-    if callable(function):
-        return function
-    known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-    hint = unknown_name("function", name, known) if known else f"No function {name!r}."
-    raise RljaxError(f"In {source}: {hint}")
+    return name, import_function(entry)

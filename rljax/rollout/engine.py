@@ -147,8 +147,7 @@ class Engine:
         rows = _idle_rows(buckets.fit(self._row_rungs, len(live)))
         for padded, column in zip(rows, table, strict=True):
             padded[: len(live)] = column[live]
-        # Once an eighth of the rows have ended, return, so that their slots can be filled.
-        min_live = max(len(live) * 7 // 8 + 1, 1)
+        min_live = programs.rows_to_go_on(len(live))
         after, drawn = jax.device_get(self._decode(params, pool, live, rows, steps, min_live))
 
         pieces = {}

@@ -37,6 +37,11 @@ class Drawn(NamedTuple):
     entropy: Any
 
 
+def rows_to_go_on(live: int) -> int:
+    """A dispatch returns once an eighth of its rows have ended, so that their slots are refilled."""
+    return live * 7 // 8 + 1
+
+
 def prefill_chunk(capacity: int, page_tokens: int) -> int:
     return max(page_tokens, min(capacity // 4, 512))
 

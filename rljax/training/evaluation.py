@@ -6,13 +6,10 @@ import numpy as np
 
 from rljax.models.weights import Params
 from rljax.rewards.pool import RewardPool
-from rljax.rollout.sampler import EngineSampler
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training.metrics import Metrics, mean
 from rljax.training.scoring import Scorer
 from rljax.training.setup import Setup
-
-_EVALUATION_STREAM = 1
 
 
 def evaluate(
@@ -20,7 +17,7 @@ def evaluate(
 ) -> Metrics:
     """avg@k and pass@k. Every evaluation draws the same random numbers."""
     rollout, tasks = setup.eval_rollout, setup.tasks
-    sampler = EngineSampler(setup.engine(rollout), (setup.config.seed, _EVALUATION_STREAM))
+    sampler = setup.eval_sampler()
     sampler.load(params)
     scorer = Scorer(tasks, setup.tokenizer, pool, rollout.max_new_tokens, evaluation=True)
     next_prompt = iter(setup.eval_prompts).__next__

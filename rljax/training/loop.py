@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rljax.rewards.pool import RewardPool
-from rljax.rollout.sampler import EngineSampler
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training import credit, metrics
 from rljax.training.credit import Shaped
@@ -16,8 +15,6 @@ from rljax.training.metrics import Metrics
 from rljax.training.prompts import PromptStream
 from rljax.training.scoring import Scorer
 from rljax.training.setup import Setup
-
-_TRAINING_STREAM = 0
 
 
 class Loop:
@@ -33,7 +30,7 @@ class Loop:
         self._setup, self._on_phase, self.learner = setup, on_phase, learner
         weights = [task.weight for task in setup.tasks]
         self._prompts = PromptStream(setup.train_prompts, weights, config.seed, config.data.shuffle)
-        self._sampler = EngineSampler(setup.engine(rollout), (config.seed, _TRAINING_STREAM))
+        self._sampler = setup.training_sampler()
         self._scorer = Scorer(setup.tasks, setup.tokenizer, pool, rollout.max_new_tokens)
         self._scheduler = Scheduler(
             rollout,

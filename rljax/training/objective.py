@@ -61,8 +61,7 @@ def micro_batch_loss(
     config, mask, ids = objective.loss, batch.response_ids > 0, batch.response_ids
     logprobs, entropy = score(objective, params, batch)
     start = jax.lax.stop_gradient(logprobs) if start is None else start
-    # An engine with no log-probs leaves NaN, on tokens that these very weights sampled.
-    sampled = jnp.where(jnp.isnan(batch.sampler_logprobs), start, batch.sampler_logprobs)
+    sampled = batch.sampler_logprobs
     old = sampled if config.old_logprobs == "sampler" else start
 
     def aggregate(values: jax.Array, weights: jax.Array | None = None) -> jax.Array:

@@ -82,7 +82,8 @@ def evaluate(
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
     display = Display(stderr=True)
     with display.live(), open_pool(tasks, checked.scoring) as pool:
-        display.wait(f"Loading {model_or_run}, and downloading it unless it is on disk")
+        verb = "Loading" if hub.has_weights_on_disk(model_or_run) else "Downloading"
+        display.wait(f"{verb} {model_or_run}")
         model = ModelOrRun(model_or_run, step)
         setup = prepare(checked, tasks, model.description, display.warn)
         params = model.params(setup.spec.arch, setup.spec.mesh)

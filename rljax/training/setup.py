@@ -7,15 +7,20 @@ from pathlib import Path
 from rljax import sharding
 from rljax.config import Config, RolloutConfig
 from rljax.errors import RljaxError
+from rljax.importing import import_function
 from rljax.models.architecture import read_architecture
 from rljax.models.decoder import ModelSpec
 from rljax.models.model import make_spec
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.buffer import Prompt
 from rljax.rollout.engine import Engine
+from rljax.rollout.jetstream_sampler import EngineSettings, JetStreamSampler
+from rljax.rollout.sampler import EngineSampler
 from rljax.rollout.sampling import Sampling
 from rljax.training.prompts import encode_rows
 from rljax.training.tasks import Task
+
+_TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,24 @@ class Setup:
     @property
     def eval_rollout(self) -> RolloutConfig:
         return eval_rollout(self.config)
+
+    def training_sampler(self) -> EngineSampler | JetStreamSampler:
+        config, engine = self.config, self.engine(self.config.rollout)
+        if not config.rollout.engine:
+            return EngineSampler(engine, (config.seed, _TRAINING_STREAM))
+        settings = EngineSettings(
+            model=config.model.name,
+            slots=engine.slots,
+            max_length=engine.max_length,
+            seed=config.seed,
+            vocab_size=self.spec.vocab_limit,
+            end_tokens=engine.end_tokens,
+            **vars(engine.sampling),
+        )
+        return JetStreamSampler(import_function(config.rollout.engine), settings)
+
+    def eval_sampler(self) -> EngineSampler:
+        return EngineSampler(self.engine(self.eval_rollout), (self.config.seed, _EVALUATION_STREAM))
 
     def engine(self, rollout: RolloutConfig) -> Engine:
         """Training and evaluation get the same sizes, so that they can share programs."""

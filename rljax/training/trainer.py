@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from rljax.config import Config, validate
 from rljax.data.sources import Source
 from rljax.errors import RljaxError
+from rljax.importing import import_function
 from rljax.models import hub
 from rljax.models.weights import Params, abstract_params, read_params
 from rljax.rollout.engine import cast_matrices
@@ -59,6 +60,8 @@ class Trainer:
     ) -> None:
         checked = validate(config)
         tasks = load_tasks(checked, data=data, eval_data=eval_data, rewards=rewards)
+        if checked.rollout.engine:
+            import_function(checked.rollout.engine)
         self._folder, self._display = RunFolder(checked.workdir), Display()
         self._identity = (
             _as_json(checked, tasks, data, eval_data, rewards),
@@ -229,7 +232,8 @@ class _Run:
 
     def _starting_params(self) -> Params:
         name, spec = self._config.model.name, self._setup.spec
-        self._display.wait(f"Downloading {name}, unless it is on disk")
+        if not hub.has_weights_on_disk(name):
+            self._display.wait(f"Downloading {name}")
         folder = hub.locate(name, weights=True)
         self._display.wait("Loading the weights")
         return read_params(folder, spec.arch, spec.mesh)

@@ -1,0 +1,30 @@
+"""ml-collections flags for an experiment's own settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+from absl import app
+from ml_collections import ConfigDict, config_flags
+
+from rljax import RljaxError
+
+
+def run(main: Callable[[ConfigDict], None], **defaults: Any) -> None:
+    """Calls `main` with the defaults, as changed by `--config.NAME=VALUE`."""
+    flag = config_flags.DEFINE_config_dict("config", ConfigDict(defaults))
+
+    def call(_: list[str]) -> str | None:
+        try:
+            main(flag.value)
+        except RljaxError as error:
+            return str(error)
+        return None
+
+    def parse(arguments: list[str]) -> list[str]:
+        try:
+            return app.parse_flags_with_usage(arguments)
+        except (KeyError, AttributeError, SyntaxError, ValueError) as error:
+            fields = " ".join(f"--config.{name}={value}" for name, value in defaults.items())
+            raise SystemExit(f"{str(error).splitlines()[0]}\nThe flags are: {fields}") from None
+
+    app.run(call, flags_parser=parse)

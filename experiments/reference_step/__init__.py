@@ -1,0 +1,1 @@
+"""One training step of the same size, in rljax, TRL and Tunix."""

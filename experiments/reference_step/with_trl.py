@@ -1,0 +1,61 @@
+"""The reference step in TRL 1.20.0, with its built-in generator."""
+
+import sys
+import tempfile
+from typing import Any
+
+import datasets
+import transformers
+import trl
+
+from experiments.reference_step import workload
+
+watch = workload.Stopwatch()
+
+
+class StepTimer(transformers.TrainerCallback):
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        watch.start()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        watch.stop()
+
+
+def length(completions: list, completion_ids: list, **_: Any) -> list[float]:
+    watch.generated(sum(map(len, completion_ids)))  # TRL calls this as soon as it has generated.
+    return [workload.reward(messages[-1]["content"]) for messages in completions]
+
+
+def main(model: str, steps: int, scratch: str) -> None:
+    # Recomputation is TRL's default, and would slow it down. transformers has two names for it.
+    names = {"activation_checkpointing", "gradient_checkpointing"}
+    no_recomputation = {min(names & trl.GRPOConfig.__dataclass_fields__.keys()): False}
+    config = trl.GRPOConfig(
+        output_dir=scratch,
+        max_steps=steps,
+        num_generations=workload.GROUP_SIZE,
+        per_device_train_batch_size=workload.GROUP_SIZE,
+        gradient_accumulation_steps=workload.PROMPTS,
+        max_completion_length=workload.MAX_NEW_TOKENS,
+        learning_rate=workload.LEARNING_RATE,
+        lr_scheduler_type="constant",
+        temperature=1.0,
+        beta=0.0,
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        shuffle_dataset=False,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **no_recomputation,
+    )
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in workload.prompts(steps)]
+    data = datasets.Dataset.from_list(rows)
+    trl.GRPOTrainer(model, length, config, train_dataset=data, callbacks=[StepTimer()]).train()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1], int(sys.argv[2]), folder)

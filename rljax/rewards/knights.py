@@ -1,0 +1,23 @@
+"""The reward for Knights and Knaves puzzles."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rljax.rewards.contract import text_of
+
+
+def knights_and_knaves(
+    completions: Sequence[Any], answer: Sequence[Mapping[str, str]]
+) -> list[float]:
+    """1 if the last role that a response gives each person is the right one, else 0.
+
+    An answer maps names to "knight" or "knave". Text before `</think>` isn't read.
+    """
+    scores = []
+    for completion, roles in zip(completions, answer, strict=True):
+        text = text_of(completion).rpartition("</think>")[2].replace("*", "")
+        stated = re.findall(r"\b(\w+)(?: is an?|:) ((?i:knight|knave))\b(?! or\b|/)", text)
+        last = {name: role.lower() for name, role in stated}
+        scores.append(float(all(last.get(name) == role for name, role in roles.items())))
+    return scores

@@ -1,0 +1,78 @@
+import json
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rljax
+from rljax.models import hub
+from rljax.models.weights import write_params
+from tests import tiny
+from tests.plain import PlainModel
+
+IDS = np.random.default_rng(0).integers(0, 272, 50)
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False), ("qwen3", True)])
+def test_logprobs_match_a_plain_transformer(tmp_path, family, tied):
+    folder = tiny.write_model(tmp_path, family, tie_word_embeddings=tied)
+    logprobs = rljax.load_model(folder).logprobs(IDS.tolist())
+    assert logprobs.dtype == np.float32
+    assert_allclose(logprobs, PlainModel(folder).logprobs(IDS, known=272), atol=1e-4)
+
+
+def test_long_sequences_take_the_blockwise_path(model):
+    ids = np.random.default_rng(0).integers(0, 272, 1500)
+    expected = PlainModel(model).logprobs(ids, known=272)
+    assert_allclose(rljax.load_model(model).logprobs(ids), expected, atol=5e-4)
+
+
+def test_rope_theta_is_read_from_either_place(model, tmp_path):
+    config = json.loads((tiny.write_model(tmp_path) / "config.json").read_text())
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_array_equal(
+        rljax.load_model(tmp_path).logprobs(IDS), rljax.load_model(model).logprobs(IDS)
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": {"rope_type": "novel", "factor": 2.0}}, "novel"),
+        ({"model_type": "gpt2"}, "'gpt2'.*llama, qwen2, qwen3"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "sliding"),
+        ({"attention_bias": True}, "q_proj.bias"),
+    ],
+)
+def test_unsupported_models_are_refused(tmp_path, changes, message):
+    with pytest.raises(rljax.RljaxError, match=message):
+        rljax.load_model(tiny.write_model(tmp_path, **changes))
+
+
+def test_bfloat16_files_give_float32_weights(tmp_path):
+    _, params = tiny.load(tiny.write_model(tmp_path, dtype=ml_dtypes.bfloat16), mesh=(1, 2, 2))
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert all(x.dtype == np.float32 for x in params.values())
+    assert_array_equal(params["up"][1], stored["model.layers.1.mlp.up_proj.weight"].T.astype("f4"))
+    assert params["up"].addressable_shards[0].data.size == params["up"].size // 4
+
+
+def test_sharded_files_and_damaged_ones(model, tmp_path):
+    spec, params = tiny.load(model)
+    hub.copy_description(model, tmp_path)
+    with pytest.raises(rljax.RljaxError, match="never loaded"):
+        tiny.load(tmp_path)
+    write_params(tmp_path, spec.arch, params, file_bytes=40_000)
+    jax.tree.map(assert_array_equal, tiny.load(tmp_path)[1], params)
+    _, shard, *_ = sorted(tmp_path.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(rljax.RljaxError, match=f"{shard.name} is truncated"):
+        tiny.load(tmp_path)
+    shard.unlink()
+    with pytest.raises(rljax.RljaxError, match=f"{shard.name} is missing"):
+        tiny.load(tmp_path)

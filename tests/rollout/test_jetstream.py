@@ -1,0 +1,169 @@
+"""Against the real package. It brings TensorFlow, so it is imported only inside slow tests."""
+
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import rljax
+from rljax import cli
+from rljax.models.tokenizer import Tokenizer
+from rljax.rollout.engine import Engine
+from rljax.rollout.sampling import Sampling
+from rljax.training.learner import Learner
+from tests import tiny
+from tests.plain import PlainModel
+
+
+def greedy(model, prompt, count):
+    plain, ids = PlainModel(model), list(prompt)
+    for _ in range(count):
+        ids.append(int(plain.distributions(ids)[-1].argmax()))
+    return ids[len(prompt) :]
+
+
+def test_a_missing_extra_names_its_install_command(model, monkeypatch, capsys):
+    for name in [name for name in sys.modules if "jetstream_e" in name or "jetstream_ser" in name]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "jetstream.engine", None)
+    assert cli.main(["serve", str(model)]) == 1
+    assert '".[jetstream]"' in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_our_engine_is_a_jetstream_engine(model):
+    from jetstream.engine import engine_api
+
+    from rljax.rollout.jetstream_engine import JetStreamEngine
+
+    spec, params = tiny.load(model)
+    engine = JetStreamEngine(
+        Engine(spec, Sampling(0), (), slots=4, max_length=64), params, Tokenizer(model)
+    )
+    assert isinstance(engine, engine_api.Engine)
+    tokenizer, params = engine.build_tokenizer(engine.get_tokenizer()), engine.load_params()
+    padded, length = tokenizer.encode(
+        "hi", is_bos=True, max_prefill_length=engine.max_prefill_length
+    )
+    prefix = engine.prefill(params=params, padded_tokens=padded[:8], true_length=5)
+    prefix = engine.prefill(
+        params=params, existing_prefix=prefix, padded_tokens=padded[5:], true_length=length - 5
+    )
+    state, drawn = engine.insert(prefix, engine.init_decode_state(), slot=2), []
+    for count in range(1, 7):
+        state, result = engine.generate(params, state)
+        assert (
+            result.get_result_at_slot(2).lengths == count and not result.get_result_at_slot(1).valid
+        )
+        drawn.append(result.convert_to_numpy().get_result_at_slot(2).tokens.item())
+    assert drawn == greedy(model, Tokenizer(model).encode(["hi"])[0], 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("factory", "temperature", "offset"), [("old", 0.8, 0), ("later", 1.0, 0.01), ("later", 0.8, 0)]
+)
+def test_training_through_another_engine(
+    model, tmp_path, monkeypatch, factory, temperature, offset
+):
+    from tests.rollout import other_engines
+
+    plain, weights, lags, update = PlainModel(model), [], [], Learner.update
+    convert = other_engines.old(type("Settings", (), {"model": model, "seed": 0}))[1]
+
+    def checked_update(learner, groups, credit, step):
+        """Each token's log-prob must be that of the weights that sampled it."""
+        weights.append(convert(learner.params))
+        for group, response in ((g, r) for g in groups for r in g.responses):
+            for version in set(response.versions):
+                plain.tensors, own = weights[version], np.array(response.versions) == version
+                ids = [*group.prompt.tokens, *response.tokens]
+                expected = plain.logprobs(ids, temperature=temperature)[-len(response) :] - offset
+                np.testing.assert_allclose(
+                    np.array(response.logprobs)[own], expected[own], atol=1e-4
+                )
+                lags.append(step - 1 - version)
+        return update(learner, groups, credit, step)
+
+    monkeypatch.setattr(Learner, "update", checked_update)
+    changes = {"steps": 25, "rollout.temperature": temperature}
+    changes["rollout.engine"] = f"tests.rollout.other_engines:{factory}"
+    history = rljax.train(
+        tiny.config(model, tmp_path, "sorted_rl", changes), data=tiny.ROWS, rewards=tiny.low_ids
+    )
+    rewards = [line["reward"] for line in history]
+    assert max(lags) > 0 and all(line["entropy"] > 0 for line in history)
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
+    assert "jetstream.core.orchestrator" not in sys.modules
+
+
+@pytest.mark.slow
+def test_serving_a_run_to_jetstreams_client(model, tmp_path):
+    import grpc
+    from jetstream.core.proto import jetstream_pb2, jetstream_pb2_grpc
+
+    run, exported = tmp_path / "run", tmp_path / "out"
+    rljax.train(tiny.config(model, run), data=tiny.ROWS, rewards=tiny.low_ids)
+    rljax.export(run, exported)
+    command = [
+        sys.executable,
+        "-m",
+        "rljax",
+        "serve",
+        run,
+        "--port=0",
+        "--config.rollout.temperature=0",
+    ]
+    command += ["--config.rollout.slots=3", "--config.data.max_prompt_tokens=40"]
+    tokenizer, Request = Tokenizer(model), jetstream_pb2.DecodeRequest
+
+    def ask(content, max_tokens):
+        field = (
+            {"text_content": {"text": content}}
+            if isinstance(content, str)
+            else {"token_content": {"token_ids": content}}
+        )
+        replies = client.Decode(Request(max_tokens=max_tokens, **field), timeout=120)
+        samples = [reply.stream_content.samples[0] for reply in replies]
+        return [token for sample in samples for token in sample.token_ids], "".join(
+            s.text for s in samples
+        )
+
+    def expected(prompt, count):
+        ids = [*greedy(exported, prompt, count), tiny.EOS]
+        return ids[: min(i for i, token in enumerate(ids) if token in tiny.END_TOKENS)]
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().split()[-1]
+            host, port = address.split(":")
+            assert host == "127.0.0.1"
+            socket.create_server(
+                ("127.0.0.2", int(port))
+            ).close()  # So it isn't on every interface.
+            channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+            client = jetstream_pb2_grpc.OrchestratorStub(channel)
+            for content, max_tokens, message in [
+                ([7] * 41, 5, "41 tokens"),
+                ([], 5, "0 tokens"),
+                ([999], 5, "ids must"),
+                ("a", 25, "at most 24"),
+            ]:
+                with pytest.raises(grpc.RpcError, match=message):
+                    ask(content, max_tokens)
+            prompts = [[7 + n] * (n + 1) for n in range(7)]
+            with ThreadPoolExecutor(7) as pool:
+                answers = list(pool.map(ask, prompts, range(3, 24, 3)))
+            assert [ids for ids, _ in answers] == list(map(expected, prompts, range(3, 24, 3)))
+            ids, text = ask("1 + 2", 0)
+            assert ids and ids == expected(tokenizer.encode(["1 + 2"])[0], 24)
+            assert text == tokenizer.decode(ids)
+            channel.close()
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(60) == 0 and server.stdout.read() == ""
+        finally:
+            server.kill()

@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from rljax.rollout.sampling import Sampling, sample
+
+
+def draw(logits, settings, count=20_000):
+    keys = jax.random.split(jax.random.key(0), count)
+    rows = np.broadcast_to(np.float32(logits), (count, len(logits)))
+    return jax.device_get(jax.jit(sample, static_argnums=2)(rows, keys, settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (Sampling(), [0.5, 0.3, 0.15, 0.05]),
+        (Sampling(temperature=0.5), np.array([0.25, 0.09, 0.0225, 0.0025]) / 0.365),
+        (Sampling(temperature=0), [1, 0, 0, 0]),
+        (Sampling(top_k=3), np.array([0.5, 0.3, 0.15, 0]) / 0.95),
+        (Sampling(top_p=0.75), [0.625, 0.375, 0, 0]),
+        (Sampling(top_p=0.01), [1, 0, 0, 0]),
+        (Sampling(top_k=3, top_p=0.82), [0.625, 0.375, 0, 0]),
+    ],
+)
+def test_frequencies(settings, expected):
+    places, logits = [599, 3, 300, 4], np.full(600, -1e30)
+    logits[places] = np.log([0.5, 0.3, 0.15, 0.05])
+    counts = np.bincount(draw(logits, settings)[0], minlength=600)
+    assert counts[places].sum() == 20_000
+    assert_allclose(counts[places] / 20_000, expected, atol=0.012)
+    assert ((counts[places] == 0) == (np.array(expected) == 0)).all()
+
+
+def test_logprobs_follow_the_temperature():
+    tokens, logprobs, entropy = draw([2, 1, 0], Sampling(temperature=0.5), 20)
+    assert_allclose(logprobs, -0.1429 - 2 * tokens, atol=1e-4)
+    assert_allclose(entropy, 0.4411, atol=1e-4)
+
+
+def test_top_p_does_not_change_the_logprobs():
+    probs = np.array([0.5, 0.3, 0.15, 0.05])
+    tokens, logprobs, _ = draw(np.log(probs), Sampling(top_p=0.75), 20)
+    assert_allclose(np.exp(logprobs), probs[tokens], atol=1e-6)

@@ -1,0 +1,171 @@
+"""Small random checkpoints in Hugging Face's format, and runs over them."""
+
+import json
+
+import jax
+import numpy as np
+import safetensors.numpy
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import rljax
+from rljax import sharding
+from rljax.models.architecture import read_architecture
+from rljax.models.decoder import ModelSpec
+from rljax.models.weights import read_params
+from rljax.rollout.buffer import Group, Piece, Prompt, Response
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<think>", "</think>"]
+BOS, EOS, KNOWN_TOKENS = 1, 2, 261
+# Many end tokens give a random model responses of a dozen tokens or so.
+END_TOKENS = (EOS, *range(241, 261))
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+ROWS = [{"prompt": f"{a} + {b}" + "?" * a, "answer": str(a + b)} for a in (1, 5) for b in (2, 3, 4)]
+
+
+def write_tokenizer(folder, *, adds_bos=True, template=TEMPLATE):
+    vocab = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", BOS)]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    settings |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_model(folder, family="llama", *, dtype=np.float32, end_tokens=END_TOKENS, **changes):
+    config = {
+        "model_type": family,
+        "vocab_size": 272,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500.0,
+        "tie_word_embeddings": True,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    } | changes
+    width, mlp, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    queries, keys = (
+        config[f"num_{n}_heads"] * config["head_dim"] for n in ("attention", "key_value")
+    )
+    shapes = {"model.embed_tokens.weight": (vocab, width), "model.norm.weight": (width,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocab, width)
+    layer = {
+        "input_layernorm.weight": (width,),
+        "post_attention_layernorm.weight": (width,),
+        "self_attn.q_proj.weight": (queries, width),
+        "self_attn.k_proj.weight": (keys, width),
+        "self_attn.v_proj.weight": (keys, width),
+        "self_attn.o_proj.weight": (width, queries),
+        "mlp.gate_proj.weight": (mlp, width),
+        "mlp.up_proj.weight": (mlp, width),
+        "mlp.down_proj.weight": (width, mlp),
+    }
+    if family == "qwen2":
+        layer |= {f"self_attn.{n}_proj.bias": (queries if n == "q" else keys,) for n in "qkv"}
+    if family == "qwen3":
+        layer |= {f"self_attn.{n}_norm.weight": (config["head_dim"],) for n in "qk"}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    rng = np.random.default_rng(0)
+    tensors = {
+        name: (rng.normal(0, 0.2, shape) + ("norm" in name)).astype(dtype)
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    generation = {"eos_token_id": list(end_tokens), "do_sample": True, "top_k": 1}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    write_tokenizer(folder)
+    return folder
+
+
+def load(folder, mesh=(1, 1, 1), dtype="float32"):
+    spec = ModelSpec(read_architecture(folder), sharding.make_mesh(*mesh), dtype, KNOWN_TOKENS)
+    return spec, read_params(folder, spec.arch, spec.mesh)
+
+
+def settings(model, workdir, changes=None):
+    """Tests share compiled programs as long as they keep these sizes."""
+    return {
+        "workdir": str(workdir),
+        "steps": 2,
+        "model.name": str(model),
+        "rollout.prompts": 2,
+        "rollout.group_size": 4,
+        "rollout.max_new_tokens": 24,
+        "optimizer.learning_rate": 1e-2,
+        "optimizer.warmup_steps": 2,
+        "learner.micro_batch_tokens": 128,
+        "scoring.workers": 1,
+        "mesh.data": 1,
+        "mesh.fsdp": 1,
+    } | (changes or {})
+
+
+def config(model, workdir, recipe="lite_ppo", changes=None):
+    values = rljax.recipe(recipe)
+    values.update_from_flattened_dict(settings(model, workdir, changes))
+    return values
+
+
+def flags(model, workdir, changes=None):
+    return [f"--config.{name}={value}" for name, value in settings(model, workdir, changes).items()]
+
+
+@rljax.rewards.in_process
+def low_ids(completion_ids):
+    return [float(np.mean(np.array(ids) < 100)) for ids in completion_ids]
+
+
+def response(tokens, logprobs=None, version=0, limit=10**6, ended=True):
+    made, zeros = Response(), np.zeros(len(tokens))
+    logprobs = zeros if logprobs is None else np.array(logprobs)
+    made.extend(Piece(np.array(tokens), logprobs, zeros, ended), version, limit)
+    return made
+
+
+def group(prompt, responses, number=0):
+    return Group(number, Prompt(0, 0, list(prompt)), responses)
+
+
+def write_rows(path, rows=ROWS):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def untimed_metrics(workdir):
+    lines = read_lines(workdir / "metrics.jsonl")
+    return [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in lines]
+
+
+def saved_params(workdir):
+    from rljax.training.results import ModelOrRun
+
+    run = ModelOrRun(workdir)
+    return jax.device_get(run.params(read_architecture(run.description), sharding.make_mesh(1, 1)))
+
+
+def assert_same_run(one, other):
+    assert untimed_metrics(one) == untimed_metrics(other)
+    jax.tree.map(np.testing.assert_array_equal, saved_params(one), saved_params(other))
