@@ -1,0 +1,71 @@
+"""Rewards for length and against repetition. All of them count tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rljax.errors import RljaxError
+from rljax.rewards.math_reward import math_answer
+
+
+def length_reward(
+    completion_ids: Sequence[Sequence[int]], reference_length: Sequence[float | None]
+) -> list[float | None]:
+    """1 up to the reference length R, then max(0, 1 − ((L − R) / R)²) for L tokens.
+
+    R is the starting model's mean length over its correct responses to the prompt; without one
+    the reward is missing. After RDPO (arXiv 2605.13641); the exact quadratic is our choice.
+    """
+    scores: list[float | None] = []
+    for ids, given in zip(completion_ids, reference_length, strict=True):
+        reference = _reference_tokens(given)
+        if reference is None:
+            scores.append(None)
+        else:
+            excess = max(0.0, len(ids) - reference) / reference
+            scores.append(max(0.0, 1 - excess**2))
+    return scores
+
+
+def _reference_tokens(value: Any) -> float | None:
+    # A CSV cell is text, and tables write a gap as "" or NaN.
+    try:
+        tokens = math.nan if value is None or value == "" else float(value)
+    except (TypeError, ValueError):
+        tokens = 0.0
+    if tokens <= 0:
+        raise RljaxError(f"reference_length must be a positive number of tokens. Got {value!r}.")
+    return None if math.isnan(tokens) else tokens
+
+
+def cosine_length(
+    completions: Sequence[Any],
+    completion_ids: Sequence[Sequence[int]],
+    answer: Sequence[Any],
+    max_new_tokens: Sequence[int],
+) -> list[float | None]:
+    """Correctness scaled by length: ±(0.75 + 0.25·cos(π·L / max_new_tokens)) for L tokens.
+
+    Towards the limit a correct answer falls from 1 to 0.5, and a wrong one rises from −1 to −0.5.
+    `math_answer` decides which it is. After GFPO (arXiv 2508.09726); the end points are our choice.
+    """
+    verdicts = math_answer(completions, answer)
+    scores: list[float | None] = []
+    for correct, ids, limit in zip(verdicts, completion_ids, max_new_tokens, strict=True):
+        size = 0.75 + 0.25 * math.cos(math.pi * min(1.0, len(ids) / limit))
+        scores.append(None if correct is None else size if correct else -size)
+    return scores
+
+
+def repetition(completion_ids: Sequence[Sequence[int]], *, n: int = 5) -> list[float]:
+    """A penalty in [−1, 0]: distinct n-grams / all n-grams − 1, or 0 below n tokens.
+
+    After GFPO (arXiv 2508.09726), which penalises repeated 5-grams.
+    """
+    if n < 1:
+        raise RljaxError(f"The repetition penalty needs n of at least 1. Got {n}.")
+    scores = []
+    for ids in completion_ids:
+        ngrams = [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
+        scores.append(len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0)
+    return scores
