@@ -1,0 +1,166 @@
+"""Runs a solution and its tests under bubblewrap."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rljax.errors import RljaxError
+
+_MIB = 2**20
+# Not all of /usr, where container images keep the user's project (/usr/src/app).
+_SYSTEM_PATHS = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
+_PYTHON_LIBRARIES = sorted({str(Path(sys.base_prefix, name)) for name in ("lib", sys.platlibdir)})
+_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+_ENVIRONMENT = {
+    "PATH": "/usr/bin:/bin",
+    "LD_LIBRARY_PATH": os.pathsep.join(_PYTHON_LIBRARIES),
+    "PYTHONHOME": sys.base_prefix,
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    # Arenas and thread pools would use up the limits on address space and processes.
+    "MALLOC_ARENA_MAX": "1",
+    "OMP_NUM_THREADS": "1",
+}
+_REMEDY = (
+    "Install bubblewrap (Debian and Ubuntu: apt-get install bubblewrap) on a Linux machine that "
+    "lets it create namespaces. Or set unsafe_no_sandbox=True, which runs the model's code with "
+    "your files and network in its reach."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sandbox:
+    """The conditions that a solution runs under. `python_tests` describes them."""
+
+    timeout: float
+    memory_mb: int
+    max_processes: int
+    output_mb: int
+    python_path: tuple[str, ...] = ()
+    isolated: bool = True
+
+    def passes(self, code: str, tests: str) -> bool | None:
+        """Whether the tests ran to their end. None if time ran out before Python had started."""
+        token = secrets.token_hex(16)
+        user = _throwaway_user() if self.isolated else None
+        job = {"code": code, "tests": tests, "token": token, "user": user}
+        settings = {"limits": self._limits(), "python_path": self.python_path}
+        source = Path(__file__).with_name("sandbox_main.py").read_text(encoding="utf-8")
+        command = [_PYTHON, "-S", "-P", "-B", "-c", source]
+        if self.isolated:
+            command = [*self._bubblewrap(switches_user=user is not None), *command]
+        output, timed_out = _run(command, json.dumps(job | settings), self.timeout)
+        if "ready\n" in output:
+            return token in output
+        if timed_out:
+            return None
+        remedy = _REMEDY if self.isolated else ""
+        raise RljaxError(f"python_tests could not start its sandbox: {output.strip()}\n{remedy}")
+
+    def _limits(self) -> dict[str, int]:
+        limits = {
+            # Ends an endless loop even if the process that watches the clock has been killed.
+            "RLIMIT_CPU": math.ceil(self.timeout) + 1,
+            "RLIMIT_FSIZE": int(self.output_mb * _MIB),
+            "RLIMIT_NOFILE": 64,
+            "RLIMIT_CORE": 0,
+        }
+        if sys.platform == "linux":
+            limits["RLIMIT_AS"] = int(self.memory_mb * _MIB)
+        if self.isolated:  # Outside, all of the user's other processes would count.
+            limits["RLIMIT_NPROC"] = self.max_processes
+        return limits
+
+    def _bubblewrap(self, switches_user: bool) -> list[str]:
+        program = shutil.which("bwrap")
+        if program is None:
+            raise RljaxError(f"python_tests needs bubblewrap, and found no bwrap. {_REMEDY}")
+        options = _options_of(program)
+        command = [program, "--die-with-parent", "--cap-drop", "ALL"]
+        command += [f"--unshare-{name}" for name in ("net", "pid", "ipc", "uts", "cgroup-try")]
+        if switches_user:  # Both capabilities are lost in the switch.
+            command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+        else:
+            command += ["--unshare-user", *({"--disable-userns"} & options)]
+        command += ["--dev", "/dev"]
+        for folder in ("/tmp", "/dev/shm"):
+            if "--size" in options:
+                size = str(int(self.output_mb * _MIB))
+                command += ["--perms", "1777", "--size", size, "--tmpfs", folder]
+            else:  # An older bubblewrap cannot bound a folder, so it stays read-only.
+                command += ["--dir", folder]
+        for path in (*_SYSTEM_PATHS, *_PYTHON_LIBRARIES, _PYTHON, *self.python_path):
+            if os.path.exists(path):
+                # Left to itself, bubblewrap may close the parent folders to other users.
+                command += ["--dir", os.path.dirname(path), "--ro-bind", path, path]
+        return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp", "--"]
+
+
+def check_sandbox() -> None:
+    """Raises RljaxError unless bubblewrap can run Python on this machine."""
+    _probe(shutil.which("bwrap"))
+
+
+@functools.cache
+def _probe(program: str | None) -> None:
+    if not Sandbox(timeout=30, memory_mb=512, max_processes=1, output_mb=1).passes("", "import re"):
+        raise RljaxError(f"Python does not work under {program}. {_REMEDY}")
+
+
+@functools.cache
+def _options_of(program: str) -> frozenset[str]:
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, env={})
+    return frozenset(usage.stdout.split())
+
+
+def _throwaway_user() -> int | None:
+    """A user id for one run by root, whom the kernel exempts from the limit on processes.
+
+    The limit counts by user, so runs must not share an id. Anyone else, and the root of a rootless
+    container, is counted inside a new user namespace and needs none.
+    """
+    if sys.platform != "linux" or os.getuid() != 0:
+        return None
+    id_map = Path("/proc/self/uid_map")
+    if id_map.exists() and id_map.read_text().split() != ["0", "0", str(2**32 - 1)]:
+        return None
+    return 2**30 + secrets.randbelow(2**29)
+
+
+def _run(command: list[str], job: str, timeout: float) -> tuple[str, bool]:
+    """The start of the command's output, and whether it ran out of time."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as stdin:
+        stdin.write(job.encode())
+        stdin.seek(0)
+        with subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env=_ENVIRONMENT,
+            start_new_session=True,
+        ) as process:
+            try:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(timeout)
+                timed_out = process.returncode is None
+            finally:
+                # The group holds the sandbox's first process, whose death ends all the others.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            # Never wait for the end of the pipe: without a sandbox a stray child may hold it.
+            assert process.stdout is not None
+            os.set_blocking(process.stdout.fileno(), False)
+            output = process.stdout.read(4096) or b""
+    return output.decode(errors="replace"), timed_out
