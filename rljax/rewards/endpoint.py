@@ -1,0 +1,172 @@
+"""A judge behind an OpenAI-compatible chat endpoint."""
+
+import dataclasses
+import http.client
+import json
+import logging
+import os
+import random
+import re
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from rljax.errors import RljaxError
+
+_logger = logging.getLogger(__name__)
+_MAX_REPLY_BYTES = 2**22
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class _Response(NamedTuple):
+    status: int
+    body: str
+    retry_after: float
+
+
+@dataclasses.dataclass(frozen=True)
+class EndpointJudge:
+    """Answers conversations through `POST {url}/chat/completions`, at temperature 0.
+
+    A conversation that gets no usable reply yields None and a logged warning. A fault that every
+    request would meet, such as a refused key or a wrong address, raises RljaxError.
+
+    Attributes:
+        url: The API's base, such as `http://127.0.0.1:8000/v1`.
+        model: The model's name on that server.
+        api_key_env: The environment variable that holds the key. It is read for each request and
+            never stored. If it is unset, no key is sent.
+        concurrency: Requests in flight during one call.
+        timeout: Seconds for one attempt.
+        retries: Further attempts after a 408, 429, 5xx, time-out, lost connection or broken reply.
+        backoff: Seconds before the first retry. It doubles each time, and a longer Retry-After
+            header is obeyed up to `timeout`.
+        max_tokens: The longest reply. A judge that reasons first needs far more than the default.
+    """
+
+    url: str
+    model: str
+    _: dataclasses.KW_ONLY
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = 8
+    timeout: float = 15.0
+    retries: int = 2
+    backoff: float = 1.0
+    max_tokens: int = 16
+
+    def __post_init__(self) -> None:
+        # These messages repeat neither value, in case a key was put there by mistake.
+        if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.url):
+            raise RljaxError(
+                "The judge's url must look like http://127.0.0.1:8000/v1, with no password or "
+                "query. A key belongs in the environment variable named by api_key_env."
+            )
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+            raise RljaxError(
+                "api_key_env must be the name of an environment variable, in capitals, and not "
+                "the key itself."
+            )
+        positive = min(self.concurrency, self.timeout, self.max_tokens) > 0
+        if not positive or min(self.retries, self.backoff) < 0:
+            raise RljaxError(
+                "The judge's concurrency, timeout and max_tokens must be positive, and its "
+                "retries and backoff not negative."
+            )
+
+    def __call__(self, conversations: Sequence[Sequence[Mapping[str, str]]]) -> list[str | None]:
+        with ThreadPoolExecutor(self.concurrency) as threads:
+            return list(threads.map(self._ask, conversations))
+
+    def _ask(self, messages: Sequence[Mapping[str, str]]) -> str | None:
+        for attempt in range(self.retries + 1):
+            # The jitter keeps requests that were refused together from returning together.
+            pause = self.backoff * 2**attempt * random.SystemRandom().uniform(1, 1.25)
+            try:
+                response = self._post(messages)
+            except (OSError, http.client.HTTPException) as error:
+                failure = f"{type(error).__name__}: {error}"
+            else:
+                if response.status == 200 and (reply := _reply_in(response.body)) is not None:
+                    return reply
+                self._raise_if_misconfigured(response)
+                failure = f"HTTP {response.status}: {response.body}"
+                if 400 <= response.status < 500 and response.status not in (408, 429):
+                    break  # This conversation is at fault; it may be too long.
+                pause = max(pause, min(response.retry_after, self.timeout))
+            if attempt < self.retries:
+                time.sleep(pause)
+        _logger.warning("The judge at %s gave no reply. %s", self.url, self._redact(failure))
+        return None
+
+    def _post(self, messages: Sequence[Mapping[str, str]]) -> _Response:
+        payload = {
+            "model": self.model,
+            "messages": [dict(message) for message in messages],
+            "temperature": 0,
+            "max_tokens": self.max_tokens,
+            "stream": False,
+        }
+        headers = {"Content-Type": "application/json", "User-Agent": "rljax"}
+        if self._key():
+            headers["Authorization"] = f"Bearer {self._key()}"
+        address = self.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        request = urllib.request.Request(address, json.dumps(payload).encode(), headers)
+        deadline = time.monotonic() + self.timeout
+        body = b""
+        with self._opener().open(request, timeout=self.timeout) as response:
+            # The socket's time-out alone would never end a reply that trickles in.
+            while len(body) < _MAX_REPLY_BYTES and (chunk := response.read1(2**16)):
+                body += chunk
+                if time.monotonic() > deadline:
+                    raise TimeoutError("timed out")
+        retry_after = response.headers.get("Retry-After", "")
+        seconds = float(retry_after) if retry_after.isdecimal() else 0.0
+        return _Response(response.status, body.decode(errors="replace"), seconds)
+
+    def _opener(self) -> urllib.request.OpenerDirector:
+        """An opener with no handler for redirects, which would take the key to another host."""
+        opener = urllib.request.OpenerDirector()
+        opener.add_handler(urllib.request.HTTPHandler())
+        if self.url.startswith("https"):
+            opener.add_handler(urllib.request.HTTPSHandler())
+        if urllib.parse.urlsplit(self.url).hostname not in _LOOPBACK:
+            opener.add_handler(urllib.request.ProxyHandler())
+        return opener
+
+    def _raise_if_misconfigured(self, response: _Response) -> None:
+        if response.status in (401, 402, 403):
+            # The body is left out: servers quote parts of a key that they refuse.
+            state = "was refused" if self._key() else "is not set"
+            advice = f"The key in the environment variable {self.api_key_env} {state}."
+        elif response.status in (404, 405):
+            advice = (
+                f"Check the url, which usually ends in /v1, and the model {self.model!r}. "
+                f"The server said: {self._redact(response.body)}"
+            )
+        elif 300 <= response.status < 400:
+            advice = "Redirects are not followed, to keep the key safe. Give the final url."
+        else:
+            return
+        raise RljaxError(f"The judge at {self.url} answered HTTP {response.status}. {advice}")
+
+    def _key(self) -> str:
+        key = os.environ.get(self.api_key_env, "").strip()
+        if not re.fullmatch(r"[!-~]*", key):  # http.client's own error would quote it.
+            raise RljaxError(f"{self.api_key_env} holds characters that no API key has.")
+        return key
+
+    def _redact(self, text: str) -> str:
+        if key := self._key():
+            text = text.replace(key, "[key]").replace(key.replace("/", r"\/"), "[key]")
+        return text[:300]
+
+
+def _reply_in(body: str) -> str | None:
+    try:
+        content = json.loads(body)["choices"][0]["message"]["content"]
+    except (ValueError, LookupError, TypeError):
+        return None
+    return content if isinstance(content, str) else None

@@ -1,0 +1,248 @@
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import types
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+from rljax.errors import RljaxError
+from rljax.rewards import endpoint
+from rljax.rewards.endpoint import EndpointJudge
+from rljax.rewards.judges import generative_verifier
+
+KEY = "sk-made-up-for-tests"
+
+
+def conversations(*texts):
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Takes the next step of the server's script, and echoes the request once that has run out."""
+
+    def do_POST(self):
+        self.payload = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(self)
+        step = self.server.script.pop(0) if self.server.script else Handler.echo
+        with contextlib.suppress(ConnectionError):
+            step(self) if callable(step) else self.send(*step)
+
+    def do_GET(self):
+        self.server.requests.append(self)
+
+    def send(self, status, body="", headers=()):
+        self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def echo(self):
+        self.send(200, json.dumps({"choices": [{"message": self.payload["messages"][-1]}]}))
+
+    def hang(self):
+        self.server.closing.wait(60)
+
+    def trickle(self):
+        self.send(200)
+        while not self.server.closing.wait(0.05):
+            self.wfile.write(b" ")
+
+    def drop(self):
+        pass
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with contextlib.ExitStack() as stack:
+
+        def start(*script):
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            server.script, server.requests, server.closing = list(script), [], threading.Event()
+            server.url = f"http://127.0.0.1:{server.server_port}/v1"
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.callback(server.shutdown)
+            stack.callback(server.closing.set)
+            return server
+
+        yield start
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The judge's back-off, recorded and not slept."""
+    recorded = []
+    clock = types.SimpleNamespace(sleep=recorded.append, monotonic=time.monotonic)
+    monkeypatch.setattr(endpoint, "time", clock)
+    return recorded
+
+
+def test_the_request(serve):
+    server = serve()
+    assert EndpointJudge(server.url + "/", "small", max_tokens=3)(conversations("é")) == ["é"]
+    (request,) = server.requests
+    assert request.path == "/v1/chat/completions"
+    assert request.headers["Authorization"] == f"Bearer {KEY}"
+    assert request.payload.items() >= {"model": "small", "max_tokens": 3, "temperature": 0}.items()
+
+
+def test_concurrency_is_used_and_bounded_and_order_is_kept(serve):
+    together, in_flight, counts = threading.Barrier(3, timeout=30), [], []
+
+    def wait_for_others(handler):
+        in_flight.append(handler)
+        counts.append(len(in_flight))
+        together.wait()
+        time.sleep(0.05)
+        in_flight.remove(handler)
+        handler.echo()
+
+    server = serve(*[wait_for_others] * 9)
+    judge = EndpointJudge(server.url, "m", concurrency=3, retries=0)
+    assert judge(conversations(*"abcdefghi")) == list("abcdefghi")
+    assert max(counts) == 3
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        (429,),
+        (500,),
+        Handler.hang,
+        Handler.trickle,
+        Handler.drop,
+        (200, "<html>"),
+        (200, "[]"),
+        (200, '{"choices": []}'),
+        (200, '{"choices": [{"message": {"content": null}}]}'),
+    ],
+)
+def test_a_failure_is_retried_and_then_missing(serve, failure, caplog):
+    server = serve(failure, failure, failure)
+    judge = EndpointJudge(server.url, "m", retries=1, timeout=0.5)
+    assert judge(conversations("a")) == [None]
+    assert "gave no reply" in caplog.text
+    assert judge(conversations("b")) == ["b"]
+    assert len(server.requests) == 4
+
+
+def test_back_off_doubles_and_obeys_retry_after(serve, pauses):
+    server = serve((500,), (503,), *[(429, "", [("Retry-After", s)]) for s in ("12", "9999")])
+    assert EndpointJudge(server.url, "m", retries=4, timeout=20)(conversations("a")) == ["a"]
+    assert 1 <= pauses[0] <= 1.25
+    assert 2 <= pauses[1] <= 2.5
+    assert pauses[2:] == [12, 20]
+
+
+def test_a_rejected_conversation_is_missing_and_not_retried(serve, caplog):
+    server = serve((400, f"too long for {KEY}"))
+    assert EndpointJudge(server.url, "m", concurrency=1)(conversations("a", "b")) == [None, "b"]
+    assert "too long for [key]" in caplog.text
+    assert KEY not in caplog.text
+
+
+@pytest.mark.parametrize(("status", "advice"), [(401, "OPENAI_API_KEY"), (404, "the model 'm'")])
+def test_a_wrong_key_or_address_is_an_error_without_the_key(serve, status, advice):
+    server = serve((status, f"you sent {KEY}"))
+    with pytest.raises(RljaxError, match=f"{status}.*{advice}") as caught:
+        EndpointJudge(server.url, "m")(conversations("a"))
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("status", [302, 307])
+def test_a_redirect_is_not_followed(serve, status):
+    elsewhere = serve()
+    server = serve((status, "", [("Location", elsewhere.url)]))
+    with pytest.raises(RljaxError, match="Redirects are not followed"):
+        EndpointJudge(server.url, "m")(conversations("a"))
+    assert not elsewhere.requests
+
+
+def test_the_key_is_read_at_call_time_and_never_stored(serve, monkeypatch):
+    server = serve()
+    judge = EndpointJudge(server.url, "m")
+    judge(conversations("a"))
+    pickled = cloudpickle.dumps(judge)
+    assert KEY.encode() not in pickled
+    assert KEY not in repr(judge)
+    monkeypatch.setenv("OPENAI_API_KEY", "newer\n")
+    cloudpickle.loads(pickled)(conversations("a"))
+    monkeypatch.delenv("OPENAI_API_KEY")
+    judge(conversations("a"))
+    sent = [request.headers["Authorization"] for request in server.requests]
+    assert sent == [f"Bearer {KEY}", "Bearer newer", None]
+
+
+def test_a_key_that_is_no_valid_header_is_not_quoted(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
+    with pytest.raises(RljaxError, match="OPENAI_API_KEY") as caught:
+        EndpointJudge(serve().url, "m")(conversations("a"))
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"url": ""},
+        {"url": "127.0.0.1:8000"},
+        {"url": f"http://me:{KEY}@127.0.0.1/v1"},
+        {"url": f"http://127.0.0.1/v1?key={KEY}"},
+        {"api_key_env": KEY},
+        {"concurrency": 0},
+        {"retries": -1},
+    ],
+)
+def test_bad_settings(settings):
+    with pytest.raises(RljaxError, match="must") as caught:
+        EndpointJudge(**{"url": "http://127.0.0.1/v1", "model": "m"} | settings)
+    assert KEY not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_against_transformers_serve(tmp_path, monkeypatch):
+    for package in ("torch", "accelerate", "fastapi", "openai", "uvicorn"):
+        pytest.importorskip(package)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        host, port = placeholder.getsockname()
+    command = [Path(sys.executable).with_name("transformers"), "serve", model]
+    command += ["--host", host, "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    log = tmp_path / "server.log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, env=environment) as server,
+    ):
+        try:
+            for _ in range(600):
+                assert server.poll() is None, log.read_text()
+                with contextlib.suppress(OSError), socket.create_connection((host, port)):
+                    break
+                time.sleep(0.5)
+            judge = EndpointJudge(f"http://{host}:{port}/v1", model, concurrency=2, timeout=120)
+            capitals = judge(
+                conversations(*(f"What is the capital of {c}?" for c in ("France", "Japan")))
+            )
+            scores = generative_verifier(["What is 2 + 2?"], ["4"], ["4"], judge=judge, always=True)
+            with pytest.raises(RljaxError, match="404"):
+                EndpointJudge(f"http://{host}:{port}/wrong", model)(conversations("a"))
+        finally:
+            server.kill()
+    assert "Paris" in capitals[0]
+    assert "Tokyo" in capitals[1]
+    assert scores != [None]  # A model this small gives a readable verdict, but not a good one.
