@@ -6,17 +6,22 @@ from typing import TYPE_CHECKING, Any
 from rljax.errors import RljaxError
 
 if TYPE_CHECKING:
-    from rljax import advantages, data, losses, rewards
+    from rljax import advantages, data, diagnostics, losses, rewards
+    from rljax.graders.judge import LocalJudge
+    from rljax.graders.reward_model import RewardModel
     from rljax.models.model import load_model
     from rljax.recipes import recipe
     from rljax.training.results import evaluate, export
     from rljax.training.trainer import Trainer, train
 
 __all__ = [
+    "LocalJudge",
+    "RewardModel",
     "RljaxError",
     "Trainer",
     "advantages",
     "data",
+    "diagnostics",
     "evaluate",
     "export",
     "load_model",
@@ -27,6 +32,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "LocalJudge": "graders.judge",
+    "RewardModel": "graders.reward_model",
     "Trainer": "training.trainer",
     "evaluate": "training.results",
     "export": "training.results",

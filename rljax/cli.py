@@ -6,17 +6,20 @@ import operator
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import rljax
 from rljax import config, flags
 from rljax.errors import RljaxError
 from rljax.recipes import RECIPES
 
+_TRIES_PER_PROMPT = 8
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if rest and options.command not in (_train, _evaluate, _serve):
+    if rest and options.command not in (_train, _evaluate, _serve, _profile, _clean):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         options.command(options, rest)
@@ -60,6 +63,26 @@ def _show_data(options: argparse.Namespace, rest: list[str]) -> None:
         print(json.dumps(row, ensure_ascii=False))
 
 
+def _profile(options: argparse.Namespace, rest: list[str]) -> None:
+    from rljax.curation import commands
+
+    print(commands.profile(options.model, options.source, options.output, _curation_config(rest)))
+
+
+def _clean(options: argparse.Namespace, rest: list[str]) -> None:
+    from rljax.curation import commands
+
+    chosen = {name: getattr(options, name) for name in ("solver", "voters", "max_answer_chars")}
+    print(commands.clean(options.source, options.output, _curation_config(rest), **chosen))
+
+
+def _curation_config(rest: list[str]) -> config.Config:
+    values = flags.parse(rest, default=rljax.recipe("lite_ppo"))
+    if not any(word.startswith("--config.eval.samples") for word in rest):
+        values.eval.samples = _TRIES_PER_PROMPT
+    return config.validate(values)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rljax", description=rljax.__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -101,11 +124,41 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=int, help=step_help)
     export.set_defaults(command=_export)
 
-    data = commands.add_parser("data", help="inspect data").add_subparsers(required=True)
+    data = commands.add_parser("data", help="show, profile or clean data")
+    _add_data_commands(data.add_subparsers(required=True, metavar="COMMAND"))
+    return parser
+
+
+def _add_data_commands(data: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     show = data.add_parser("show", help="print the rows as they were understood, as JSON Lines")
     show.add_argument("source", help="a file or a built-in task")
     show.set_defaults(command=_show_data)
-    return parser
+
+    settings = (
+        f"It also takes --config.FIELD=VALUE: eval.samples ({_TRIES_PER_PROMPT} here), rewards, "
+        "rollout.max_new_tokens, judge.model and the rest."
+    )
+    profile = data.add_parser(
+        "profile", help="add each prompt's pass rate and reference length", epilog=settings
+    )
+    profile.add_argument("model", metavar="MODEL_OR_RUN", help="a hub name or a folder")
+    profile.set_defaults(command=_profile)
+
+    clean = data.add_parser("clean", help="keep the short-answer questions", epilog=settings)
+    clean.add_argument("--solver", metavar="MODEL", help="drop what it solves in every try")
+    clean.add_argument(
+        "--voter",
+        action="append",
+        default=[],
+        dest="voters",
+        metavar="MODEL[@URL]",
+        help="give two or more: drop a row where they agree against the reference",
+    )
+    clean.add_argument("--max-answer-chars", type=int, default=50, help="default: %(default)s")
+    clean.set_defaults(command=_clean)
+    for command in (profile, clean):
+        command.add_argument("source", help="the data, which is never changed")
+        command.add_argument("output", type=Path, help="a new JSON Lines file")
 
 
 def _fields_help() -> str:

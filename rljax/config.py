@@ -6,6 +6,7 @@ docs/config.md describes each field.
 import dataclasses
 import math
 import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -29,6 +30,10 @@ NonNegative = Annotated[float, _Rule(lambda x: x >= 0, "at least 0")]
 Share = Annotated[float, _Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
 BelowOne = Annotated[float, _Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 AboveOne = Annotated[float, _Rule(lambda x: x > 1, "above 1")]
+Estimator = Literal[
+    "lite_ppo", "grpo", "dr_grpo", "rloo", "reinforce_pp", "gdpo", "maq", "whitened_gdpo", "rdpo"
+]
+SELECTION_METRICS = ("shortest", "token_efficiency")
 
 
 @dataclass(frozen=True)
@@ -69,9 +74,21 @@ class RolloutConfig:
 
 @dataclass(frozen=True)
 class AdvantageConfig:
-    estimator: Literal["lite_ppo", "grpo", "dr_grpo", "rloo", "reinforce_pp"] = "lite_ppo"
+    estimator: Estimator = "lite_ppo"
     truncated: Literal["train", "mask", "zero"] = "train"
     overlong_share: BelowOne = 0.0
+    maq_beta: Positive = 1.0
+    recenter: bool = False
+    whitening_alpha: Share = 0.1
+    whitening_warmup: CountOrZero = 5
+
+
+@dataclass(frozen=True)
+class SelectionConfig:
+    metric: str = ""
+    keep: Count = 8
+    adaptive: bool = False
+    warmup_steps: CountOrZero = 5
 
 
 @dataclass(frozen=True)
@@ -116,6 +133,24 @@ class ScoringConfig:
 
 
 @dataclass(frozen=True)
+class JudgeConfig:
+    model: str = ""
+    url: str = ""
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: Count = 8
+    timeout: Positive = 15.0
+    retries: CountOrZero = 2
+    max_tokens: Count = 16
+
+
+@dataclass(frozen=True)
+class RewardModelConfig:
+    name: str = ""
+    low: float = -20.0
+    high: float = 20.0
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     every: CountOrZero = 50
     prompts: CountOrZero = 0
@@ -150,10 +185,13 @@ class Config:
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     advantage: AdvantageConfig = AdvantageConfig()
+    selection: SelectionConfig = SelectionConfig()
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     learner: LearnerConfig = LearnerConfig()
     scoring: ScoringConfig = ScoringConfig()
+    judge: JudgeConfig = JudgeConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     mesh: MeshConfig = MeshConfig()
@@ -181,7 +219,10 @@ def validate(values: ConfigDict | Mapping[str, Any]) -> Config:
     if not isinstance(values, ConfigDict | Mapping):
         raise RljaxError(f"A config is a ConfigDict from rljax.recipe(name), not {values!r}.")
     config = build(Config, values)
-    rollout, loss = config.rollout, config.loss
+    rollout, loss, selection = config.rollout, config.loss, config.selection
+    if selection.metric not in ("", *SELECTION_METRICS) and ":" not in selection.metric:
+        cause = unknown_name("selection.metric", selection.metric, SELECTION_METRICS)
+        raise RljaxError(f"{cause} For your own, write file.py:function or module:function.")
     for broken, message in (
         (not config.workdir, "workdir is empty. Name a folder for the run."),
         (
@@ -197,6 +238,22 @@ def validate(values: ConfigDict | Mapping[str, Any]) -> Config:
         (
             rollout.group_size == 1 and rollout.dynamic_sampling,
             "rollout.dynamic_sampling would drop every group of 1. Raise rollout.group_size.",
+        ),
+        (
+            selection.metric and not 2 <= selection.keep <= rollout.group_size,
+            f"selection.keep is {selection.keep}, but must be from 2 to rollout.group_size, "
+            f"which is {rollout.group_size}. Change one of them.",
+        ),
+        (
+            selection.adaptive and not selection.metric,
+            "selection.adaptive would do nothing. Set selection.metric, for example to shortest.",
+        ),
+        # This text is saved with the run, whether or not a judge is used. Neither is repeated.
+        (
+            not re.fullmatch(r"[A-Z_][A-Z0-9_]*", config.judge.api_key_env)
+            or re.search("[@?]", config.judge.url),
+            "A key or password must not be in the config. Put it in an environment variable, and "
+            "give that variable's name, in capitals, as judge.api_key_env.",
         ),
         (
             config.optimizer.minibatches > rollout.prompts,

@@ -8,6 +8,14 @@ from rljax import config
 from rljax.errors import unknown_name
 
 _GRPO_ADVANTAGE = {"advantage.estimator": "grpo"}
+_GFPO = {
+    **_GRPO_ADVANTAGE,
+    "rollout.group_size": 16,
+    "selection.metric": "shortest",
+    # Weights of 8/13 and 1/13. The plain verdict comes first, since accuracy reads it.
+    "rewards": "math*0,cosine_length*0.6154,repetition*0.0769",
+}
+_TWO_REWARDS = {"rewards": "math,repetition"}
 
 RECIPES: dict[str, dict[str, Any]] = {
     "quickstart": {
@@ -37,6 +45,11 @@ RECIPES: dict[str, dict[str, Any]] = {
     "reinforce_pp": {"advantage.estimator": "reinforce_pp"},
     "gspo": {**_GRPO_ADVANTAGE, "loss.surrogate": "gspo", "loss.aggregation": "sequence"},
     "cispo": {**_GRPO_ADVANTAGE, "loss.surrogate": "cispo"},
+    "gfpo": _GFPO,
+    "gfpo_token_efficiency": {**_GFPO, "selection.metric": "token_efficiency"},
+    "gfpo_adaptive": {**_GFPO, "selection.adaptive": True},
+    "gdpo": {**_TWO_REWARDS, "advantage.estimator": "gdpo"},
+    "rdpo": {**_TWO_REWARDS, "advantage.estimator": "rdpo"},
     "ulorl": {
         **_GRPO_ADVANTAGE,
         "rollout.schedule": "segment",

@@ -45,3 +45,23 @@ def std(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.
 def standardize(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
     """Z-scores over `axis`, and 0 where missing."""
     return deviations(values, axis, weights) / (std(values, axis, weights) + EPS)
+
+
+def pairwise(values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each pair of [N, R] columns, over the rows that have both, as [R, R] arrays:
+
+    their covariance, the first one's variance, and the number of rows.
+    """
+    both = ~jnp.isnan(values[:, :, None] + values[:, None, :])
+    first = deviations(jnp.where(both, values[:, :, None], jnp.nan), 0)
+    rows = jnp.sum(both, axis=0)
+    degrees = jnp.maximum(rows - 1, 1)
+    return jnp.sum(first * first.mT, 0) / degrees, jnp.sum(first * first, 0) / degrees, rows
+
+
+def unsharded(values: jax.Array) -> jax.Array:
+    """Explicit mesh axes allow no sort or gather across shards, and rewards are small."""
+    sharding = jax.typeof(values).sharding
+    if not any(sharding.spec):
+        return values
+    return jax.sharding.reshard(values, sharding.update(spec=jax.sharding.PartitionSpec()))

@@ -25,6 +25,7 @@ class Architecture:
     rope: rope.Rope
     tied_head: bool
     qk_norm: bool = False
+    scalar_head: bool = False  # A reward model's, in place of one over the vocabulary.
     biases: tuple[str, ...] = ()  # The projections that have one.
 
 
@@ -52,7 +53,9 @@ def weight_table(arch: Architecture) -> dict[str, Weight]:
         ),
         "final_norm": Weight("model.norm.weight", (width,), (None,)),
     }
-    if not arch.tied_head:
+    if arch.scalar_head:
+        table["head"] = Weight("score.weight", (1, width), (None, None))
+    elif not arch.tied_head:
         table["head"] = table["embedding"]._replace(checkpoint_name="lm_head.weight")
 
     def per_layer(name: str, suffix: str, shape: tuple[int, ...], axes: Axes) -> None:

@@ -159,6 +159,11 @@ class Decoder(nnx.Module):
 
         return self(tokens, positions, attend, remat=remat)[0]
 
+    def unpacked(self, tokens: jax.Array) -> jax.Array:
+        """The final states of rows that each hold one sequence, padded at the end."""
+        same = jnp.zeros_like(tokens)
+        return self.packed(tokens, jnp.arange(tokens.shape[1])[None], same, same)
+
     def logits(self, states: jax.Array) -> jax.Array:
         """[..., width] → [..., vocab], in float32."""
         logits = contract("...d,vd->...v", states, self.head[...].astype(self.spec.dtype))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -56,7 +55,5 @@ def make_spec(arch: Architecture, tokenizer: Tokenizer, mesh: Mesh, dtype: str) 
 
 @partial(jax.jit, static_argnums=0)
 def _score(spec: ModelSpec, params: Params, ids: jax.Array) -> jax.Array:
-    decoder, inputs = Decoder(spec, params), ids[:, :-1]
-    same = jnp.zeros_like(inputs)
-    states = decoder.packed(inputs, jnp.arange(inputs.shape[1])[None], same, same)
-    return token_logprobs(decoder, states, ids[:, 1:], 1.0)[0]
+    decoder = Decoder(spec, params)
+    return token_logprobs(decoder, decoder.unpacked(ids[:, :-1]), ids[:, 1:], 1.0)[0]

@@ -31,8 +31,8 @@ class Tokenizer:
         self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
         self.end_tokens = _end_tokens(folder, self._inner.eos_token_id)
 
-    def render(self, prompt: Prompt) -> str:
-        """The text that the model continues."""
+    def render(self, prompt: Prompt, *, finished: bool = False) -> str:
+        """The text that the model continues, or that of a `finished` conversation."""
         if isinstance(prompt, str):
             # Text that opens with a special token has been through a template already.
             if not self._wraps_text or prompt.startswith(self._special_tokens):
@@ -46,16 +46,16 @@ class Tokenizer:
                 list(prompt),
                 tokenize=False,
                 add_generation_prompt=not begun,
-                continue_final_message=begun,
+                continue_final_message=begun and not finished,
             )
         except Exception as error:
             raise RljaxError(
                 f"The model's chat template refuses the prompt {str(prompt)[:200]}: {error}"
             ) from error
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Prompt], *, finished: bool = False) -> list[list[int]]:
         """Ids for each prompt, with exactly one BOS if the model uses one."""
-        texts = [self.render(prompt) for prompt in prompts]
+        texts = [self.render(prompt, finished=finished) for prompt in prompts]
         encoded = self._inner(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for ids in encoded:
             ids[:0] = self._start

@@ -4,6 +4,26 @@ Worker processes import this package, so it must stay free of JAX and other slow
 """
 
 from rljax.rewards.contract import in_process
+from rljax.rewards.endpoint import EndpointJudge
+from rljax.rewards.instructions import ifeval
+from rljax.rewards.judges import generative_verifier, rubrics
+from rljax.rewards.knights import knights_and_knaves
 from rljax.rewards.math_reward import math_answer
+from rljax.rewards.programs import python_tests
+from rljax.rewards.shaping import cosine_length, length_reward, repetition
+from rljax.rewards.thinking import think_format
 
-__all__ = ["in_process", "math_answer"]
+__all__ = [
+    "EndpointJudge",
+    "cosine_length",
+    "generative_verifier",
+    "ifeval",
+    "in_process",
+    "knights_and_knaves",
+    "length_reward",
+    "math_answer",
+    "python_tests",
+    "repetition",
+    "rubrics",
+    "think_format",
+]

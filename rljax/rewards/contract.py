@@ -34,9 +34,10 @@ def in_process(function: Function) -> Function:
 
 
 def runs_in_process(function: Callable) -> bool:
+    """Whether the function is marked, or is bound to something that is, such as a local judge."""
     return any(
         hasattr(layer, _IN_PROCESS) or hasattr(type(layer).__call__, _IN_PROCESS)
-        for layer in _layers(function)
+        for layer in (*_layers(function), *_bound(function).values())
     )
 
 
@@ -72,8 +73,7 @@ def wanted_arguments(function: Callable, arguments: Mapping[str, list]) -> dict[
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     # A data column must not override a setting that `functools.partial` has bound.
-    partials = [layer for layer in _layers(function) if isinstance(layer, functools.partial)]
-    bound = {key for partial in partials for key in partial.keywords}
+    bound = _bound(function)
     return {
         key: list(column)
         for key, column in arguments.items()
@@ -120,6 +120,11 @@ def _layers(function: Any) -> Iterator[Any]:
         yield function
         is_partial = isinstance(function, functools.partial)
         function = function.func if is_partial else getattr(function, "__wrapped__", None)
+
+
+def _bound(function: Callable) -> dict[str, Any]:
+    partials = [layer for layer in _layers(function) if isinstance(layer, functools.partial)]
+    return {key: value for partial in partials for key, value in partial.keywords.items()}
 
 
 def _wait_for(awaitable: Awaitable) -> Any:

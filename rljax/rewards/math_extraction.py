@@ -71,6 +71,11 @@ def final_answer(text: str, *, in_words: bool = False) -> str:
     return _result_of(_last_expression(text) or "")
 
 
+def marked_answer(text: str) -> str | None:
+    """The final answer of a text that has a box or a marker."""
+    return (final_answer(text) or None) if last_box(text) or _MARKER.search(text) else None
+
+
 def last_box(text: str) -> str | None:
     """What the last box holds, "" if the text ends inside it, or None if no box is filled."""
     end = len(text)

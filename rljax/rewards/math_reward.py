@@ -30,17 +30,20 @@ def math_answer(completions: Sequence[Any], answer: Sequence[Any]) -> list[float
         raise RljaxError("math_answer takes a list of completions and a list of as many answers.")
     return [
         float(_is_correct(text_of(completion), reference)) if reference else None
-        for completion, reference in zip(completions, map(_reference_text, answer), strict=True)
+        for completion, reference in zip(completions, map(reference_text, answer), strict=True)
     ]
 
 
-def _reference_text(reference: Any) -> str:
+def reference_text(reference: Any) -> str:
     if reference is None:
         return ""
     if isinstance(reference, float):  # Fifteen digits drop the noise in 0.1 + 0.2.
         return "" if math.isnan(reference) else f"{reference:.15g}"
     if not isinstance(reference, str | numbers.Number):
-        raise RljaxError(f"A math answer must be a string or a number, not {reference!r}.")
+        raise RljaxError(
+            f"A math answer must be a string or a number, not {reference!r:.80}. "
+            "Set `rewards` to one that suits this data."
+        )
     text = str(reference)
     return math_text.tidy(last_box(text) or text.rpartition("####")[2])
 

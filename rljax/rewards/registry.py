@@ -1,21 +1,73 @@
-"""Turns an entry of the `rewards` config field into a function."""
+"""The built-in rewards' names in a config, and what each needs of a row."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 from rljax.errors import RljaxError, unknown_name
 from rljax.importing import import_function
-from rljax.rewards.knights import knights_and_knaves
-from rljax.rewards.math_reward import math_answer
+from rljax.rewards import instructions, judges, knights, programs, sandbox, shaping
+from rljax.rewards.math_reward import math_answer, reference_text
+from rljax.rewards.thinking import think_format
 
-BUILT_IN: dict[str, Callable] = {"math": math_answer, "knights": knights_and_knaves}
+RowCheck = Callable[[Mapping[str, Any]], object]
+
+BUILT_IN: dict[str, Callable] = {
+    "math": math_answer,
+    "code": programs.python_tests,
+    "ifeval": instructions.ifeval,
+    "rubrics": judges.rubrics,
+    "generative_verifier": judges.generative_verifier,
+    "knights": knights.knights_and_knaves,
+    "length": shaping.length_reward,
+    "cosine_length": shaping.cosine_length,
+    "repetition": shaping.repetition,
+    "think_format": think_format,
+}
 
 
-def resolve(entry: str) -> tuple[str, Callable]:
-    """The name and function for a built-in name, `file.py:function` or `module:function`."""
+def resolve(
+    entry: str, makers: Mapping[str, Callable[[], Callable]] = MappingProxyType({})
+) -> tuple[str, Callable]:
+    """The name and function for a built-in name, `file.py:function` or `module:function`.
+
+    `makers` has further built-in rewards, which are made only if they are named.
+    """
     source, colon, name = (part.strip() for part in entry.rpartition(":"))
-    if not colon and name in BUILT_IN:
-        return name, BUILT_IN[name]
+    if not colon and name in (*BUILT_IN, *makers):
+        return name, BUILT_IN.get(name) or makers[name]()
     if not source or not name:
-        cause = unknown_name("reward", entry, BUILT_IN)
+        cause = unknown_name("reward", entry, [*BUILT_IN, *makers])
         raise RljaxError(f"{cause} For your own, write file.py:function or module:function.")
     return name, import_function(entry)
+
+
+def row_check(function: Callable) -> RowCheck | None:
+    """For a built-in reward, a function that raises RljaxError on a row that it can't use."""
+    bound: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        function, bound = function.func, function.keywords
+    if function is programs.python_tests and not bound.get("unsafe_no_sandbox"):
+        sandbox.check_sandbox()
+    name = next((name for name, known in BUILT_IN.items() if known is function), "")
+    return _ROW_CHECKS.get(name)
+
+
+def _check_reference(row: Mapping[str, Any]) -> None:
+    if not reference_text(row.get("answer")):
+        raise RljaxError("The reference answer is empty. Fill it in, or remove the row.")
+
+
+_ROW_CHECKS: dict[str, RowCheck] = {
+    "math": _check_reference,
+    "cosine_length": _check_reference,
+    "generative_verifier": _check_reference,
+    "code": lambda row: programs.check_tests(row.get("tests")),
+    "ifeval": lambda row: instructions.check_instructions(
+        row.get("instruction_id_list"), row.get("kwargs")
+    ),
+    "rubrics": lambda row: judges.check_rubric(row.get("rubrics")),
+    "knights": lambda row: knights.check_roles(row.get("answer")),
+    "length": lambda row: shaping.length_reward([[]], [row.get("reference_length")]),
+}

@@ -1,6 +1,6 @@
 """Accuracy on held-out prompts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,14 +8,15 @@ from rljax.models.weights import Params
 from rljax.rewards.pool import RewardPool
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training.metrics import Metrics, mean
-from rljax.training.scoring import Scorer
+from rljax.training.scoring import Scored, Scorer
 from rljax.training.setup import Setup
+from rljax.training.tasks import Task
 
 
-def evaluate(
+def sample(
     setup: Setup, params: Params, pool: RewardPool, on_dispatch: Callable[[Counters], None]
-) -> Metrics:
-    """avg@k and pass@k. Every evaluation draws the same random numbers."""
+) -> list[Scored]:
+    """A scored group for each held-out prompt. Every evaluation draws the same random numbers."""
     rollout, tasks = setup.eval_rollout, setup.tasks
     sampler = setup.eval_sampler()
     sampler.load(params)
@@ -24,8 +25,13 @@ def evaluate(
     scheduler = Scheduler(
         rollout, sampler, next_prompt, on_finished=scorer.submit, on_dispatch=on_dispatch
     )
-    groups = scheduler.take(len(setup.eval_prompts))
-    scores = np.array([scored.scores[:, 0] for scored in scorer.collect(groups)])
+    return scorer.collect(scheduler.take(len(setup.eval_prompts)))
+
+
+def summarize(sampled: Sequence[Scored], tasks: Sequence[Task]) -> Metrics:
+    """avg@k and pass@k."""
+    groups = [scored.group for scored in sampled]
+    scores = np.array([scored.scores[:, 0] for scored in sampled])
     task_of = np.array([group.prompt.task for group in groups])
     # A response that couldn't be scored isn't known to be right.
     correct = scores >= np.array([task.full_marks for task in tasks], np.float32)[task_of, None]
@@ -33,7 +39,7 @@ def evaluate(
     metrics = {
         "eval_accuracy": float(correct.mean()),
         "eval_pass_at_k": float(correct.any(axis=1).mean()),
-        "eval_k": rollout.group_size,
+        "eval_k": scores.shape[1],
         "eval_prompts": len(groups),
         "eval_reward": mean([scores]),
         "eval_missing": int(np.isnan(scores).sum()),

@@ -25,7 +25,7 @@ class Logs:
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
 
     def write(self, metrics: Metrics) -> None:
-        self.history.append(metrics)
+        self.history.append(strict_json(metrics))
         with self._file.open("a", encoding="utf-8") as file:
             file.write(_as_lines([metrics]))
             file.flush()

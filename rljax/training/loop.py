@@ -4,17 +4,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rljax.rewards.pool import RewardPool
 from rljax.rollout.scheduler import Counters, Scheduler
-from rljax.training import credit, metrics
-from rljax.training.credit import Shaped
+from rljax.training import metrics
+from rljax.training.credit import Assigner
 from rljax.training.learner import Learner
 from rljax.training.metrics import Metrics
 from rljax.training.prompts import PromptStream
 from rljax.training.scoring import Scorer
 from rljax.training.setup import Setup
+from rljax.training.shaping import Shaped
 
 
 class Loop:
@@ -32,6 +31,7 @@ class Loop:
         self._prompts = PromptStream(setup.train_prompts, weights, config.seed, config.data.shuffle)
         self._sampler = setup.training_sampler()
         self._scorer = Scorer(setup.tasks, setup.tokenizer, pool, rollout.max_new_tokens)
+        self._assigner = Assigner(setup.tasks, config)
         self._scheduler = Scheduler(
             rollout,
             self._sampler,
@@ -46,11 +46,16 @@ class Loop:
 
     def state(self) -> dict[str, Any]:
         """All but the weights and the optimizer, as JSON. Call it between steps."""
-        return {"drawn": list(self._prompts.drawn), "scheduler": self._scheduler.state()}
+        return {
+            "drawn": list(self._prompts.drawn),
+            "scheduler": self._scheduler.state(),
+            "advantage": self._assigner.state(),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._prompts.drawn = list(state["drawn"])
         self._scheduler.restore(state["scheduler"])
+        self._assigner.restore(state["advantage"])
 
     def warm_up(self) -> None:
         rollout = self._setup.config.rollout
@@ -61,7 +66,7 @@ class Loop:
 
     def step(self) -> tuple[Metrics, list[Metrics]]:
         """Returns the step's metrics and some of its responses."""
-        config, tasks, version = self._setup.config, self._setup.tasks, self.steps_done
+        tasks, version = self._setup.tasks, self.steps_done
         started = time.perf_counter()
         self._sampler.load(self.learner.params)
         batch, dropped, reward_seconds = self._gather()
@@ -72,13 +77,13 @@ class Loop:
 
         self._on_phase("updating")
         self.learner.score_unscored([*groups, *dropped_groups, *self._scheduler.groups.values()])
-        assigned = credit.assign(batch, config)
+        assigned, components = self._assigner.assign(batch)
         learned = self.learner.update(groups, assigned, version + 1)
         ended = time.perf_counter()
         return {
             "step": version + 1,
             **metrics.of_rewards(batch + dropped, tasks),
-            "signal_fraction": float(np.mean(assigned.counted & (assigned.advantages != 0))),
+            **metrics.of_advantages(batch, assigned, components, tasks),
             **learned,
             **metrics.of_rollout(groups, dropped_groups, counters, self._sampler.slots, version),
             "step_seconds": ended - started,
@@ -92,7 +97,7 @@ class Loop:
 
         Each further round draws only as many groups as are missing. The last one keeps all it gets.
         """
-        config, tasks, rollout = self._setup.config, self._setup.tasks, self._setup.config.rollout
+        rollout = self._setup.config.rollout
         batch: list[Shaped] = []
         dropped: list[Shaped] = []
         waited, rounds_left = 0.0, rollout.dynamic_rounds if rollout.dynamic_sampling else 1
@@ -101,8 +106,7 @@ class Loop:
             groups = self._scheduler.take(missing)
             self._on_phase("scoring")
             started = time.perf_counter()
-            for scored in self._scorer.collect(groups):
-                shaped = credit.shape(scored, tasks[scored.group.prompt.task], config)
+            for shaped in self._assigner.shape(self._scorer.collect(groups), self.steps_done):
                 (batch if shaped.has_signal or not rounds_left else dropped).append(shaped)
             waited += time.perf_counter() - started
         return batch, dropped, waited

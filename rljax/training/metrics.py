@@ -3,11 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from rljax import diagnostics
 from rljax.rollout.buffer import Group
 from rljax.rollout.scheduler import Counters
-from rljax.training.credit import Credit, Shaped
+from rljax.training.credit import Credit
+from rljax.training.shaping import Shaped
 from rljax.training.tasks import Task
 
 Metrics = dict[str, Any]
@@ -54,6 +58,33 @@ def of_rewards(seen: Sequence[Shaped], tasks: Sequence[Task]) -> Metrics:
     return metrics
 
 
+def of_advantages(
+    batch: Sequence[Shaped], credit: Credit, components: np.ndarray, tasks: Sequence[Task]
+) -> Metrics:
+    metrics = {"signal_fraction": float(np.mean(credit.counted & (credit.advantages != 0)))}
+    selected = np.array([shaped.selected for shaped in batch])
+    metrics["selected_fraction"] = float(selected.mean())
+    task_of = np.array([[shaped.scored.group.prompt.task] for shaped in batch])
+    for index in np.unique(task_of):
+        found = _diagnose(components, credit.advantages, selected & (task_of == index))
+        prefix = f"{tasks[index].name}/" if len(tasks) > 1 else ""
+        metrics |= {prefix + name: float(value) for name, value in found.items()}
+    return metrics
+
+
+@jax.jit
+def _diagnose(components: jax.Array, advantages: jax.Array, own: jax.Array) -> dict[str, jax.Array]:
+    components = jnp.where(own[..., None], components, jnp.nan)
+    advantages = jnp.where(own, advantages, jnp.nan)
+    return {
+        "eta_proj": diagnostics.eta_proj(components),
+        "eta_corr": diagnostics.eta_corr(components),
+        "eta_eff": diagnostics.eta_eff(components),
+        "domination": diagnostics.domination(advantages),
+        "participation": diagnostics.participation(advantages),
+    }
+
+
 def of_rollout(
     trained: Sequence[Group], dropped: Sequence[Group], counters: Counters, slots: int, version: int
 ) -> Metrics:
@@ -76,7 +107,7 @@ def samples(batch: Sequence[Shaped], credit: Credit, tasks: Sequence[Task]) -> l
     """The first groups of a step, for a person to read."""
     records = []
     for index, shaped in enumerate(batch[:_SAMPLED_GROUPS]):
-        group, texts, scores, _ = shaped.scored
+        group, texts, scores, *_ = shaped.scored
         task = tasks[group.prompt.task]
         row, names = task.train[group.prompt.row], [reward.name for reward in task.rewards]
         records += [
@@ -98,7 +129,7 @@ def samples(batch: Sequence[Shaped], credit: Credit, tasks: Sequence[Task]) -> l
 
 def stall_reason(metrics: Metrics) -> str:
     """Why a step had nothing to learn from, and what to do about it."""
-    if np.isnan(metrics["accuracy"]):
+    if metrics["accuracy"] is None:
         return "the main reward is missing for every response. Check the reward function."
     if metrics["truncated_fraction"] == 1:
         return "all responses are truncated. Raise rollout.max_new_tokens."

@@ -1,6 +1,7 @@
 """What a person sees of a run: a live status line on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -75,6 +76,7 @@ class Display:
 
     def report(self, metrics: Metrics, steps: int) -> None:
         label = f"step {metrics['step']:>{len(str(steps))}}/{steps}"
+        metrics = {name: math.nan if value is None else value for name, value in metrics.items()}
         if "reward" in metrics:
             self.say(
                 "{}  reward {reward:.3f}  length {response_length:5.1f}  entropy {entropy:.2f}  "

@@ -9,7 +9,7 @@ from rljax.data.layouts import Row
 from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.buffer import Prompt
-from rljax.training.tasks import listing
+from rljax.training.task_rewards import listing
 
 _ENCODE_ROWS = 4096
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from rljax import sharding
-from rljax.config import validate
+from rljax.config import Config, validate
 from rljax.data.sources import Source
 from rljax.errors import RljaxError
 from rljax.models import hub
@@ -22,9 +22,9 @@ from rljax.training.logs import strict_json
 from rljax.training.metrics import Metrics
 from rljax.training.progress import Display
 from rljax.training.run_folder import RunFolder
-from rljax.training.scoring import open_pool
+from rljax.training.scoring import Scored, open_pool
 from rljax.training.setup import prepare
-from rljax.training.tasks import load_tasks
+from rljax.training.tasks import Task, load_tasks
 
 PathLike = str | os.PathLike[str]
 
@@ -80,21 +80,28 @@ def evaluate(
     tasks = load_tasks(checked, eval_data=data, rewards=rewards, training=False)
     if not any(task.eval for task in tasks):
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
+    sampled = sample_model(model_or_run, step, checked, tasks)
+    return strict_json(evaluation.summarize(sampled, tasks))
+
+
+def sample_model(
+    model_or_run: PathLike, step: int | None, config: Config, tasks: list[Task]
+) -> list[Scored]:
+    """Loads a model, and samples it on the tasks' held-out rows."""
     display = Display(stderr=True)
-    with display.live(), open_pool(tasks, checked.scoring) as pool:
+    with display.live(), open_pool(tasks, config.scoring) as pool:
         verb = "Loading" if hub.has_weights_on_disk(model_or_run) else "Downloading"
         display.wait(f"{verb} {model_or_run}")
         model = ModelOrRun(model_or_run, step)
-        setup = prepare(checked, tasks, model.description, display.warn)
+        setup = prepare(config, tasks, model.description, display.warn)
         params = model.params(setup.spec.arch, setup.spec.mesh)
-        display.wait("Evaluating")
-        metrics = evaluation.evaluate(
+        display.wait("Sampling")
+        return evaluation.sample(
             setup,
             params,
             pool,
-            lambda c: display.phase(f"evaluating: {c.generated_tokens:,} tokens"),
+            lambda c: display.phase(f"sampling: {c.generated_tokens:,} tokens"),
         )
-    return strict_json(metrics)
 
 
 def export(run: PathLike, destination: PathLike, *, step: int | None = None) -> int:

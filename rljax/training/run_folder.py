@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 _FREE_TO_CHANGE = (
     *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "learner.", "scoring."),
     *("rollout.slots", "rollout.cache_tokens", "data.train", "data.eval"),
+    *("judge.url", "judge.api_key_env", "judge.concurrency", "judge.timeout", "judge.retries"),
 )
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,21 +24,21 @@ class Scored(NamedTuple):
     texts: list[str]
     scores: np.ndarray  # [G, the task's rewards], with NaN for a missing one.
     failures: int
+    metric: np.ndarray | None = None  # [G]: the user's own, for selection.
 
 
 def open_pool(
     tasks: Sequence[Task], config: ScoringConfig
 ) -> contextlib.AbstractContextManager[RewardPool]:
-    functions = {
-        _pool_key(task, reward.name, tasks): reward.function
-        for task in tasks
-        for reward in task.rewards
-    }
+    functions = {key: f for task in tasks for key, f in _functions(task, tasks).items()}
     return contextlib.closing(RewardPool(functions, workers=config.workers, timeout=config.timeout))
 
 
-def _pool_key(task: Task, reward: str, tasks: Sequence[Task]) -> str:
-    return f"{task.name}/{reward}" if len(tasks) > 1 else reward
+def _functions(task: Task, tasks: Sequence[Task]) -> dict[str, Callable[..., Any]]:
+    """The task's rewards and then its selection metric, under their names in the pool."""
+    prefix = f"{task.name}/" if len(tasks) > 1 else ""
+    functions = {prefix + reward.name: reward.function for reward in task.rewards}
+    return functions | ({"selection.metric": task.metric} if task.metric else {})
 
 
 @dataclass
@@ -69,8 +69,7 @@ class Scorer:
             "completion_ids": [response.tokens.tolist() for response in group.responses],
             "max_new_tokens": [self.max_new_tokens] * size,
         }
-        rewards = task.rewards[:1] if self.evaluation else task.rewards
-        keys = [_pool_key(task, reward.name, self.tasks) for reward in rewards]
+        keys = list(_functions(task, self.tasks))[: 1 if self.evaluation else None]
         self._pending[group.number] = texts, {key: self.pool.submit(key, arguments) for key in keys}
 
     def collect(self, groups: Sequence[Group]) -> list[Scored]:
@@ -85,7 +84,9 @@ class Scorer:
                 else:
                     errors[key] = result.error
             scores = np.array([result.values for result in results.values()], np.float32).T
-            scored.append(Scored(group, texts, scores, sum(r.failures for r in results.values())))
+            scores, metric = np.hsplit(scores, [len(self.tasks[group.prompt.task].rewards)])
+            failures = sum(result.failures for result in results.values())
+            scored.append(Scored(group, texts, scores, failures, metric.ravel()))
         self._has_worked |= worked
         for key in worked:
             self._failed_batches[key] = 0

@@ -27,7 +27,8 @@ from rljax.training.progress import Display
 from rljax.training.run_folder import RunFolder
 from rljax.training.scoring import open_pool
 from rljax.training.setup import Setup, prepare
-from rljax.training.tasks import Task, function_name, load_tasks
+from rljax.training.task_rewards import function_name
+from rljax.training.tasks import Task, load_tasks
 
 _IDLE_STEPS_TO_WARN = 3
 
@@ -189,16 +190,15 @@ class _Run:
         ):
             self._activity = "evaluating"
             params = loop.learner.params
-            metrics = metrics | evaluation.evaluate(
-                self._setup, params, self._pool, self._on_dispatch
-            )
+            sampled = evaluation.sample(self._setup, params, self._pool, self._on_dispatch)
+            metrics = metrics | evaluation.summarize(sampled, self._setup.tasks)
         self.logs.write(metrics)
         self._unlogged = None
         self._display.report(metrics, config.steps)
         self._warn_if_stalled()
         if step and _due(step, config.checkpoint.every):
             self._save()
-        return metrics
+        return self.logs.history[-1]
 
     def _save(self) -> None:
         checkpoints, step, learner = (

@@ -1,0 +1,1 @@
+"""Profiling and cleaning a data file before it is trained on."""

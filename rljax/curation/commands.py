@@ -1,0 +1,90 @@
+"""`rljax data profile` and `rljax data clean`. Neither overwrites any file."""
+
+import dataclasses
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from rljax import data
+from rljax.config import Config
+from rljax.curation import cleaning
+from rljax.data.layouts import Row
+from rljax.errors import RljaxError
+from rljax.graders import judge
+from rljax.training import results
+from rljax.training.run_folder import replace_file
+from rljax.training.tasks import load_tasks
+
+
+def profile(model: str, source: str, output: Path, config: Config) -> str:
+    _check_is_new(output)
+    rows = _profiled(model, data.load(source), config)
+    _write(output, rows)
+    solved = sum(row["reference_length"] is not None for row in rows)
+    return f"Wrote {len(rows)} rows to {output}. The model solved {solved} of them at least once."
+
+
+def clean(
+    source: str,
+    output: Path,
+    config: Config,
+    *,
+    solver: str | None,
+    voters: Sequence[str],
+    max_answer_chars: int,
+) -> str:
+    rejects = output.with_name(f"{output.name.removesuffix('.jsonl')}.dropped.jsonl")
+    _check_is_new(output)
+    _check_is_new(rejects)
+    if len(set(voters)) == 1:
+        raise RljaxError("One model can't outvote a reference. Give --voter two or more different ones.")
+    rows, voting = data.load(source), []
+    for voter in voters:
+        model, _, url = voter.partition("@http")
+        changes = {"model": model, "url": url and f"http{url}", "max_tokens": config.rollout.max_new_tokens}
+        voting.append(judge.from_config(dataclasses.replace(config.judge, **changes)))  # type: ignore[arg-type]
+
+    def pass_rates(left: list[Row]) -> list[float | None]:
+        return [row["pass_rate"] for row in _profiled(str(solver), left, config)]
+
+    kept, dropped = cleaning.clean(
+        rows,
+        max_answer_chars=max_answer_chars,
+        judge=judge.from_config(config.judge) if config.judge.model else None,
+        pass_rates=pass_rates if solver else None,
+        voters=voting,
+    )
+    _write(rejects, dropped)
+    _write(output, kept)
+    lines = [f"Kept {len(kept)} of {len(rows)} rows in {output}. The others are in {rejects}."]
+    lines += [f"  {n} × {why}" for why, n in Counter(row["dropped_reason"] for row in dropped).items()]
+    lines += ["Not checked, without --solver: questions that are too easy."] * (not solver)
+    lines += ["Not checked, without --voter: references that are wrong."] * (not voters)
+    return "\n".join(lines)
+
+
+def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
+    """Both columns are None for a prompt that is too long to sample."""
+    (task,) = load_tasks(config, eval_data=rows, training=False)
+    profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
+    for scored in results.sample_model(model, None, config, [task]):
+        right = scored.scores[:, 0] >= task.full_marks
+        lengths = [len(r) for r, is_right in zip(scored.group.responses, right, strict=True) if is_right]
+        profiled[scored.group.prompt.row].update(
+            pass_rate=float(right.mean()),
+            reference_length=sum(lengths) / len(lengths) if lengths else None,
+        )
+    return profiled
+
+
+def _check_is_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise RljaxError(f"{path} exists, and is never overwritten. Name a new file.")
+    if not os.access(path.parent, os.W_OK):
+        raise RljaxError(f"Can't write in {path.parent}. Name a file in a folder that exists.")
+
+
+def _write(path: Path, rows: Sequence[Row]) -> None:
+    replace_file(path, "".join(json.dumps(row) + "\n" for row in rows))

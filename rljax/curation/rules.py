@@ -1,0 +1,70 @@
+"""UloRL's cleaning of one row: is it a single question with a short answer, or can it be one?"""
+
+import re
+
+from rljax.data.layouts import Row
+from rljax.rewards.contract import text_of
+from rljax.rewards.math_extraction import marked_answer
+
+_PART_LABELS = (("a", "b"), ("i", "ii"), ("1", "2"))
+_TASK_VERB = r"find|compute|calculate|determine|show|prove|evaluate|solve|simplify|what|how|which|is"
+_OPTION = re.compile(r"(?:(?<=\s)|^)(?:\\text(?:bf)?\{\s*)?(?:\(([A-F])\)|([A-F])[.):])(?:\s*\})?")
+_OPTION_PADDING = re.compile(r"^(?:\s|\\ )+|(?:[\s,;]|\\q?quad|\\ )+$")
+_NEEDS_OPTIONS = re.compile(r"\b(of the following|of these|below|options?|choices?|the above)\b", re.I)
+_PROOF = re.compile(r"(?:^|[.?!,:]\s+)(prove|show that|demonstrate that|give a proof)\b", re.I | re.M)
+
+
+class Unusable(Exception):
+    """The message is the reason for dropping the row."""
+
+
+def cleaned(row: Row) -> Row:
+    """The row as a short-answer question, with its reference cut down as far as rules can."""
+    question, answer = text_of(row["prompt"]), row.get("answer")
+    if _PROOF.search(question):
+        raise Unusable("proof")
+    if answer is None or not str(answer).strip():
+        raise Unusable("no reference")
+    if isinstance(answer, str):
+        answer = marked_answer(answer) or answer.strip()
+    word = re.sub(r"\\text\w*|[\s{}().*$]", "", str(answer))
+    if word.lower() in ("true", "false", "yes", "no"):
+        raise Unusable("true or false")
+    stem, options = _split_options(question)
+    if options:
+        answer = options.get(word, answer if str(answer) in options.values() else None)
+        if answer is None or _NEEDS_OPTIONS.search(f"{stem} {answer}"):
+            raise Unusable("multiple choice")
+    if _has_several_parts(stem):
+        raise Unusable("several sub-questions")
+    if not options:
+        return row | {"answer": answer}
+    prompt = stem if isinstance(row["prompt"], str) else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
+    # A copy of the old prompt under "messages" would win over the new one when the file is read.
+    others = {name: value for name, value in row.items() if value != row["prompt"]}
+    return {"prompt": prompt, **others, "answer": answer}
+
+
+def _split_options(question: str) -> tuple[str, dict[str, str]]:
+    """The question without its closing list of three or more options, and those by letter."""
+    marks = list(_OPTION.finditer(question))
+    letters = "".join(mark[1] or mark[2] for mark in marks)
+    run = re.search(r"ABC(D(EF?)?)?$", letters)
+    if not run:
+        return question, {}
+    marks = marks[run.start() :]
+    ends = [mark.start() for mark in marks[1:]] + [len(question)]
+    texts = [_OPTION_PADDING.sub("", question[m.end() : end]) for m, end in zip(marks, ends, strict=True)]
+    if not all(texts) or "?" in texts[-1]:  # Points or people with such names, not options.
+        return question, {}
+    return question[: marks[0].start()].strip(), dict(zip(run[0], texts, strict=True))
+
+
+def _has_several_parts(question: str) -> bool:
+    prose = re.sub(r'\$[^$]*\$|"[^"]*"', " ", question)
+    if len(re.findall(r"\w\s*\?(?:\s|$)", prose)) > 1:
+        return True
+    return any(
+        all(re.search(rf"(?:^|\s)\(?{label}[.)]\s+(?:{_TASK_VERB})\b", prose, re.I) for label in labels)
+        for labels in _PART_LABELS
+    )

@@ -1,0 +1,1 @@
+"""Local models that grade responses: a judge and a reward model."""

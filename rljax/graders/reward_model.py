@@ -1,0 +1,79 @@
+"""A Hugging Face sequence-classification checkpoint, as a reward."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax import buckets, sharding
+from rljax.config import RewardModelConfig
+from rljax.errors import RljaxError
+from rljax.models import hub
+from rljax.models.architecture import read_architecture
+from rljax.models.attention import contract
+from rljax.models.decoder import Decoder, ModelSpec
+from rljax.models.model import make_spec
+from rljax.models.tokenizer import Tokenizer
+from rljax.models.weights import Params, read_params
+from rljax.rewards.contract import in_process, text_of
+
+
+@in_process
+class RewardModel:
+    """A reward function: clip((the model's scalar − low) / (high − low), 0, 1).
+
+    The model is a Llama, Qwen2 or Qwen3 sequence classifier with one label, by hub name or folder.
+    Its weights load at the first call. A conversation longer than its context gets None.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, low: float = -20.0, high: float = 20.0
+    ) -> None:
+        if not low < high:
+            raise RljaxError(f"A reward model's low ({low}) must be below its high ({high}).")
+        folder = hub.locate(model, weights=False)
+        stated = hub.read_json(folder / "config.json")
+        if not any(name.endswith("SequenceClassification") for name in stated.get("architectures") or ()):
+            raise RljaxError(f"{model} isn't a sequence-classification model. Name a reward model.")
+        arch = dataclasses.replace(read_architecture(folder), tied_head=False, scalar_head=True)
+        self._model, self._low, self._high = model, low, high
+        self._tokenizer, self._pad = Tokenizer(folder), stated.get("pad_token_id")
+        self._spec = make_spec(arch, self._tokenizer, sharding.make_mesh(), "auto")
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float | None]:
+        conversations = [
+            [
+                *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt),
+                {"role": "assistant", "content": text_of(completion)},
+            ]
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        return [self._reward(ids) for ids in self._tokenizer.encode(conversations, finished=True)]
+
+    def _reward(self, ids: list[int]) -> float | None:
+        if len(ids) > self._spec.arch.context:
+            return None
+        # transformers reads, and so trains, the last token that isn't the pad token.
+        last = max((index for index, token in enumerate(ids) if token != self._pad), default=0)
+        padded = np.pad(ids, (0, buckets.doubled_to(64, len(ids)) - len(ids)))
+        scalar = float(_scalar(self._spec, self._params, padded[None], last))
+        return float(np.clip((scalar - self._low) / (self._high - self._low), 0, 1))
+
+    @functools.cached_property
+    def _params(self) -> Params:
+        return read_params(hub.locate(self._model, weights=True), self._spec.arch, self._spec.mesh)
+
+
+def from_config(config: RewardModelConfig) -> RewardModel:
+    if not config.name:
+        raise RljaxError("The reward rm needs a model. Set reward_model.name.")
+    return RewardModel(config.name, low=config.low, high=config.high)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scalar(spec: ModelSpec, params: Params, ids: jax.Array, last: int) -> jax.Array:
+    return contract("d,od->", Decoder(spec, params).unpacked(ids)[0, last], params["head"])

@@ -1,0 +1,74 @@
+"""From a group's scores to the rewards that an advantage function reads."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rljax.config import Config
+from rljax.training.scoring import Scored
+from rljax.training.tasks import Task
+
+_GATE_OPENS_AT = 0.5
+
+
+class Shaped(NamedTuple):
+    """R counts the rewards of all the run's tasks, and then the overlong penalty if it is on."""
+
+    scored: Scored
+    rewards: np.ndarray  # [G, R]: NaN where missing, where the task lacks it, or at weight 0.
+    weights: np.ndarray  # [R]
+    total: np.ndarray  # [G]: the weighted sum, and NaN where the main reward is missing.
+    correct: np.ndarray  # [G]: the main reward is at full marks, before any shaping.
+    counted: np.ndarray  # [G]: the response is in the loss, and in its denominator.
+    selected: np.ndarray  # [G]: the advantage function reads its rewards.
+    has_signal: bool = True  # What that function reads isn't constant.
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(response) for response in self.scored.group.responses])
+
+
+def dimensions(tasks: Sequence[Task], config: Config) -> list[str]:
+    """Tasks share a dimension where their rewards have the same name."""
+    names = dict.fromkeys(reward.name for task in tasks for reward in task.rewards)
+    return [*names, *["overlong penalty"] * bool(config.advantage.overlong_share)]
+
+
+def overlong_penalty(lengths: np.ndarray, limit: int, share: float) -> np.ndarray:
+    """DAPO's: 0 until the last `share` of the limit, then falling linearly to −1."""
+    return np.clip((limit - lengths) / (share * limit) - 1, -1, 0)
+
+
+def shape(scored: Scored, tasks: Sequence[Task], config: Config) -> Shaped:
+    task, responses = tasks[scored.group.prompt.task], scored.group.responses
+    raw = {reward.name: scores for reward, scores in zip(task.rewards, scored.scores.T, strict=True)}
+    truncated, main = np.array([response.truncated for response in responses]), scored.scores[:, 0]
+    zeroed = truncated & (config.advantage.truncated == "zero")
+    missing = np.isnan(main) & ~zeroed
+
+    names = dimensions(tasks, config)
+    rewards, weights = np.full((len(responses), len(names)), np.nan, np.float32), np.zeros(len(names))
+    for reward in task.rewards:
+        values = raw[reward.name]
+        if reward.gate:
+            gate = raw[reward.gate]
+            values = np.where(gate < _GATE_OPENS_AT, np.minimum(gate, values), values)
+        column = names.index(reward.name)
+        rewards[:, column], weights[column] = np.where(zeroed, 0, values), reward.weight
+    if share := config.advantage.overlong_share:
+        lengths = np.array([len(response) for response in responses])
+        rewards[:, -1], weights[-1] = overlong_penalty(lengths, config.rollout.max_new_tokens, share), 1
+    rewards[missing[:, None] | (weights == 0)] = np.nan
+
+    total = np.where(missing, np.nan, (_with_group_means(rewards) * weights).sum(axis=1))
+    counted = ~missing & ~(truncated & (config.advantage.truncated == "mask"))
+    correct = main >= task.full_marks
+    return Shaped(scored, rewards, weights, total.astype(np.float32), correct, counted, ~missing)
+
+
+def _with_group_means(rewards: np.ndarray) -> np.ndarray:
+    """A failed reward counts as its group's mean, which neither helps nor harms the response."""
+    present = ~np.isnan(rewards)
+    means = np.nansum(rewards, axis=0, dtype=np.float64) / np.maximum(present.sum(axis=0), 1)
+    return np.where(present, rewards, means)
