@@ -8,13 +8,18 @@ import os
 import statistics
 import subprocess
 import sys
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from experiments import arguments
 from experiments.reference_step import workload
+from rljax import advantages
 from rljax.errors import RljaxError, unknown_name
 from rljax.models import hub
 
@@ -92,11 +97,24 @@ def measure(library: str, python: str, model: Path, steps: int) -> Measurement:
     return Measurement(1000 * seconds / tokens, seconds, rollout, tokens, peak)
 
 
+def rdpo_milliseconds() -> float:
+    """The median time of the compiled function, on four tasks that each lack some rewards."""
+    rng = np.random.default_rng(0)
+    lacks = (rng.random((4, 1, 6)) < 0.4)[rng.integers(0, 4, 512)]
+    rewards = np.where(lacks, np.nan, rng.random((512, 16, 6), np.float32))
+    rdpo, state = jax.jit(partial(advantages.rdpo, warmup=0)), advantages.init_whitening(6)
+    seconds = timeit.repeat(
+        lambda: jax.block_until_ready(rdpo(state, rewards)), number=1, repeat=21
+    )
+    return 1000 * statistics.median(seconds[1:])
+
+
 def main(config: ConfigDict) -> None:
     if config.steps < 2 or config.rounds < 1:
         raise RljaxError(
             "steps must be at least 2, as the first isn't timed, and rounds at least 1."
         )
+    print(f"RDPO on 512 × 16 × 6 rewards: {rdpo_milliseconds():.1f} ms", flush=True)
     pythons = {library: interpreter(library) for library in config.libraries.split(",")}
     model = hub.locate(workload.MODEL, weights=True)
     results: dict[str, list[Measurement]] = {library: [] for library in pythons}

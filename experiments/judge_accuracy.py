@@ -30,7 +30,9 @@ def main(config: ConfigDict) -> None:
         cases.append((question, response.format(stated * factor), reference.format(value), same))
     prompts, completions, answers, truth = zip(*cases, strict=True)
     judge = rljax.LocalJudge(config.model)
-    verdicts = rljax.rewards.generative_verifier(prompts, completions, answers, judge=judge, always=True)
+    verdicts = rljax.rewards.generative_verifier(
+        prompts, completions, answers, judge=judge, always=True
+    )
     for name, wanted in (("equivalent", True), ("different", False)):
         own = [verdict for verdict, same in zip(verdicts, truth, strict=True) if same == wanted]
         print(f"{name}: {own.count(wanted)} of {len(own)} right, {own.count(None)} unreadable")

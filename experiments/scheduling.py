@@ -181,13 +181,13 @@ def main(config: ConfigDict) -> None:
         other = result.prefilled / config.prefill_rate + result.useful / config.training_rate
         return result.useful / (result.steps + other)
 
-    rates = {
+    rates: dict[str, Callable[[Result], float]] = {
         "useful tokens per decode step": per_step,
         "with prefill and training charged": per_step_charged,
     }
     text = (
-        f"Simulation: 128 slots, {config.updates} updates of 16 × 8. The last column takes one decode "
-        f"step to last as long as prefilling {config.prefill_rate} tokens, or training on "
+        f"Simulation: 128 slots, {config.updates} updates of 16 × 8. The last column takes one "
+        f"decode step to last as long as prefilling {config.prefill_rate} tokens, or training on "
         f"{config.training_rate}.\n\n{table(simulated, 128, rates)}\n"
     )
     print(text, flush=True)
@@ -198,8 +198,8 @@ def main(config: ConfigDict) -> None:
         "useful tokens per second": lambda r: r.useful / r.seconds,
     }
     second = (
-        f"Real engine, on {jax.devices()[0].device_kind}: 32 slots, {config.updates} rollouts of 4 × 8, "
-        f"mean length {mean_length:.0f}.\n\n{table(measured, 32, rates)}"
+        f"Real engine, on {jax.devices()[0].device_kind}: 32 slots, "
+        f"{config.updates} rollouts of 4 × 8, mean length {mean_length:.0f}.\n\n{table(measured, 32, rates)}"
     )
     print(second)
     (folder / "results.md").write_text(text + second, encoding="utf-8")

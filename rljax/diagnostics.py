@@ -82,5 +82,7 @@ def _shares(advantages: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Each response's p, which is NaN in a flat group, and the number of responses per group."""
     values = moments.as_float32(advantages, "advantages", "P", "G")
     sizes = jnp.abs(jnp.nan_to_num(values))
-    shares = jnp.where(moments.std(values, 1) > 0, sizes / jnp.sum(sizes, 1, keepdims=True), jnp.nan)
+    shares = jnp.where(
+        moments.std(values, 1) > 0, sizes / jnp.sum(sizes, 1, keepdims=True), jnp.nan
+    )
     return shares, moments.count(values, 1)[:, 0]

@@ -11,7 +11,6 @@ from rljax.errors import RljaxError
 from rljax.models.architecture import read_architecture
 from rljax.models.model import make_spec
 from rljax.models.tokenizer import Tokenizer
-
 from rljax.rollout import jetstream_server
 from rljax.rollout.engine import Engine
 from rljax.rollout.jetstream_engine import JetStreamEngine

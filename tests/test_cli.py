@@ -47,10 +47,11 @@ def test_bad_input_is_explained_before_the_weights_load(arguments, message, tmp_
 
 
 def test_flag_forms():
-    values = flags.parse(
+    line = (
         "--config.steps 7 --config.loss.dual_clip=3 --config dapo --config.workdir=1e3 "
-        "--noconfig.rollout.dynamic_sampling --config.learner.remat --config.loss.clip_high=None".split()
+        "--noconfig.rollout.dynamic_sampling --config.learner.remat --config.loss.clip_high=None"
     )
+    values = flags.parse(line.split())
     parsed = config.validate(values)
     assert (parsed.steps, parsed.workdir, parsed.advantage.overlong_share) == (7, "1e3", 0.2)
     assert (parsed.loss.dual_clip, parsed.loss.clip_high) == (3.0, None)

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from rljax import RljaxError, data
+from rljax.rewards import python_tests
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "Q"}]
@@ -22,6 +23,25 @@ MESSAGES = [{"role": "user", "content": "Q"}]
 def test_common_layouts(record, prompt):
     (row,) = data.load([record | {"level": 3}])
     assert (row["prompt"], row["answer"], row["level"]) == (prompt, "1250", 3)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Q", "test": "def check(f):\n    assert f() == 2", "entry_point": "two"},
+        {"text": "Q", "test_setup_code": "n = 2", "test_list": ["assert two() == n"]},
+        {
+            "prompt": "Q",
+            "test_imports": ["import math"],
+            "test_list": ["assert two() == math.sqrt(4)"],
+        },
+    ],
+)
+def test_code_layouts_give_tests_that_run(record):
+    (row,) = data.load([record])
+    responses = [f"```python\ndef two(): return {n}\n```" for n in (2, 3)]
+    assert row["prompt"] == "Q" and data.load([row]) == [row]
+    assert python_tests(responses, [row["tests"]] * 2, unsafe_no_sandbox=True) == [1, 0]
 
 
 def test_answers_stay_as_typed(tmp_path):

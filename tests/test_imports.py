@@ -49,5 +49,12 @@ def test_imports_stay_light(modules, unwanted):
 
 
 def test_every_public_name_exists():
-    for module in (rljax, rljax.advantages, rljax.losses, rljax.diagnostics, rljax.rewards, rljax.data):
+    for module in (
+        rljax,
+        rljax.advantages,
+        rljax.losses,
+        rljax.diagnostics,
+        rljax.rewards,
+        rljax.data,
+    ):
         assert all(getattr(module, name).__doc__ for name in module.__all__)

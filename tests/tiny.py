@@ -110,6 +110,7 @@ def settings(model, workdir, changes=None):
         "rollout.prompts": 2,
         "rollout.group_size": 4,
         "rollout.max_new_tokens": 24,
+        "selection.keep": 3,
         "optimizer.learning_rate": 1e-2,
         "optimizer.warmup_steps": 2,
         "learner.micro_batch_tokens": 128,

@@ -4,4 +4,18 @@ from rljax.advantages.baselines import dr_grpo, grpo, lite_ppo, normalize, reinf
 from rljax.advantages.decorrelation import gdpo, init_whitening, maq, rdpo, whiten
 from rljax.advantages.selection import gfpo, select
 
-__all__ = ["dr_grpo", "gdpo", "gfpo", "grpo", "init_whitening", "lite_ppo", "maq", "normalize", "rdpo", "reinforce_pp", "rloo", "select", "whiten"]
+__all__ = [
+    "dr_grpo",
+    "gdpo",
+    "gfpo",
+    "grpo",
+    "init_whitening",
+    "lite_ppo",
+    "maq",
+    "normalize",
+    "rdpo",
+    "reinforce_pp",
+    "rloo",
+    "select",
+    "whiten",
+]

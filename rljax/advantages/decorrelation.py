@@ -46,7 +46,9 @@ def maq(rewards: ArrayLike, *, beta: float = 1.0, recenter: bool = False) -> jax
     has_gap = jnp.isfinite(below) & ~jnp.any((other == own) & earlier, axis=2)
     gaps = jnp.log1p(jnp.where(has_gap, rewards - below, 0.0) / (beta * _batch_scale(rewards)))
     total = jnp.sum(gaps, axis=1, keepdims=True)
-    u = jnp.sum(jnp.where(other <= own, gaps[:, None], 0.0), axis=2) / jnp.where(total > 0, total, 1)
+    u = jnp.sum(jnp.where(other <= own, gaps[:, None], 0.0), axis=2) / jnp.where(
+        total > 0, total, 1
+    )
     scores = jnp.where(total > 0, ndtri((0.5 + (n - 1) * u) / jnp.maximum(n, 1)), 0.0)
     if recenter:
         scores = moments.deviations(jnp.where(present, scores, jnp.nan), 1)
@@ -121,7 +123,9 @@ def weighted(components: jax.Array, weights: ArrayLike | None) -> jax.Array:
         return components
     weights, (prompts, _, size) = jnp.asarray(weights, jnp.float32), components.shape
     if weights.shape not in ((size,), (prompts, size)):
-        raise ValueError(f"weights must be [{size}] or [{prompts}, {size}], not {list(weights.shape)}")
+        raise ValueError(
+            f"weights must be [{size}] or [{prompts}, {size}], not {list(weights.shape)}"
+        )
     scaled = jnp.nan_to_num(components) * weights[..., None, :]
     return jnp.where(jnp.isnan(components), jnp.nan, scaled)
 

@@ -1,6 +1,7 @@
 """UloRL's data cleaning. Rules go first, so that the models see only what is left."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rljax.curation import rules
 from rljax.data.layouts import Row
@@ -30,8 +31,8 @@ def clean(
     for index, row in enumerate(rows):
         try:
             kept[index] = rules.cleaned(row)
-        except rules.Unusable as reason:
-            reasons[index] = str(reason)
+        except rules.Unusable as fault:
+            reasons[index] = str(fault)
 
     def drop(reason: str, test: Callable[[list[Row]], Sequence[bool | None]]) -> None:
         for index, fails in zip(list(kept), test(list(kept.values())) if kept else (), strict=True):
@@ -44,16 +45,23 @@ def clean(
 
     if judge is not None:
         for reason, query in _QUESTIONS_FOR_THE_JUDGE.items():
-            asked = [yes_no_question(query, question=text_of(row["prompt"])) for row in kept.values()]
-            drop(reason, lambda _, asked=asked: ask_yes_no(judge, asked))  # type: ignore[misc]
+            drop(reason, partial(_ask_about_questions, judge, query))
         _shorten_references([row for row in kept.values() if too_long(row)], judge)
     drop("reference too long", lambda left: list(map(too_long, left)))
     if pass_rates is not None:
         drop("solved every time", lambda left: [rate == 1 for rate in pass_rates(left)])
     if voters:
         drop("models agree against the reference", lambda left: _outvoted(left, voters))
-    dropped = [rows[i] | {"dropped_row": i + 1, "dropped_reason": reasons[i]} for i in sorted(reasons)]
+    dropped = [
+        rows[i] | {"dropped_row": i + 1, "dropped_reason": reasons[i]} for i in sorted(reasons)
+    ]
     return list(kept.values()), dropped
+
+
+def _ask_about_questions(judge: Judge, query: str, rows: list[Row]) -> list[bool | None]:
+    return ask_yes_no(
+        judge, [yes_no_question(query, question=text_of(row["prompt"])) for row in rows]
+    )
 
 
 def _shorten_references(rows: list[Row], judge: Judge) -> None:

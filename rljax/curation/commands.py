@@ -39,11 +39,17 @@ def clean(
     _check_is_new(output)
     _check_is_new(rejects)
     if len(set(voters)) == 1:
-        raise RljaxError("One model can't outvote a reference. Give --voter two or more different ones.")
+        raise RljaxError(
+            "One model can't outvote a reference. Give --voter two or more different ones."
+        )
     rows, voting = data.load(source), []
     for voter in voters:
         model, _, url = voter.partition("@http")
-        changes = {"model": model, "url": url and f"http{url}", "max_tokens": config.rollout.max_new_tokens}
+        changes = {
+            "model": model,
+            "url": url and f"http{url}",
+            "max_tokens": config.rollout.max_new_tokens,
+        }
         voting.append(judge.from_config(dataclasses.replace(config.judge, **changes)))  # type: ignore[arg-type]
 
     def pass_rates(left: list[Row]) -> list[float | None]:
@@ -59,7 +65,9 @@ def clean(
     _write(rejects, dropped)
     _write(output, kept)
     lines = [f"Kept {len(kept)} of {len(rows)} rows in {output}. The others are in {rejects}."]
-    lines += [f"  {n} × {why}" for why, n in Counter(row["dropped_reason"] for row in dropped).items()]
+    lines += [
+        f"  {n} × {why}" for why, n in Counter(row["dropped_reason"] for row in dropped).items()
+    ]
     lines += ["Not checked, without --solver: questions that are too easy."] * (not solver)
     lines += ["Not checked, without --voter: references that are wrong."] * (not voters)
     return "\n".join(lines)
@@ -71,7 +79,9 @@ def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
     profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
     for scored in results.sample_model(model, None, config, [task]):
         right = scored.scores[:, 0] >= task.full_marks
-        lengths = [len(r) for r, is_right in zip(scored.group.responses, right, strict=True) if is_right]
+        lengths = [
+            len(r) for r, is_right in zip(scored.group.responses, right, strict=True) if is_right
+        ]
         profiled[scored.group.prompt.row].update(
             pass_rate=float(right.mean()),
             reference_length=sum(lengths) / len(lengths) if lengths else None,

@@ -7,11 +7,17 @@ from rljax.rewards.contract import text_of
 from rljax.rewards.math_extraction import marked_answer
 
 _PART_LABELS = (("a", "b"), ("i", "ii"), ("1", "2"))
-_TASK_VERB = r"find|compute|calculate|determine|show|prove|evaluate|solve|simplify|what|how|which|is"
+_TASK_VERB = (
+    r"find|compute|calculate|determine|show|prove|evaluate|solve|simplify|what|how|which|is"
+)
 _OPTION = re.compile(r"(?:(?<=\s)|^)(?:\\text(?:bf)?\{\s*)?(?:\(([A-F])\)|([A-F])[.):])(?:\s*\})?")
 _OPTION_PADDING = re.compile(r"^(?:\s|\\ )+|(?:[\s,;]|\\q?quad|\\ )+$")
-_NEEDS_OPTIONS = re.compile(r"\b(of the following|of these|below|options?|choices?|the above)\b", re.I)
-_PROOF = re.compile(r"(?:^|[.?!,:]\s+)(prove|show that|demonstrate that|give a proof)\b", re.I | re.M)
+_NEEDS_OPTIONS = re.compile(
+    r"\b(of the following|of these|below|options?|choices?|the above)\b", re.I
+)
+_PROOF = re.compile(
+    r"(?:^|[.?!,:]\s+)(prove|show that|demonstrate that|give a proof)\b", re.I | re.M
+)
 
 
 class Unusable(Exception):
@@ -39,7 +45,11 @@ def cleaned(row: Row) -> Row:
         raise Unusable("several sub-questions")
     if not options:
         return row | {"answer": answer}
-    prompt = stem if isinstance(row["prompt"], str) else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
+    prompt = (
+        stem
+        if isinstance(row["prompt"], str)
+        else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
+    )
     # A copy of the old prompt under "messages" would win over the new one when the file is read.
     others = {name: value for name, value in row.items() if value != row["prompt"]}
     return {"prompt": prompt, **others, "answer": answer}
@@ -54,7 +64,9 @@ def _split_options(question: str) -> tuple[str, dict[str, str]]:
         return question, {}
     marks = marks[run.start() :]
     ends = [mark.start() for mark in marks[1:]] + [len(question)]
-    texts = [_OPTION_PADDING.sub("", question[m.end() : end]) for m, end in zip(marks, ends, strict=True)]
+    texts = [
+        _OPTION_PADDING.sub("", question[m.end() : end]) for m, end in zip(marks, ends, strict=True)
+    ]
     if not all(texts) or "?" in texts[-1]:  # Points or people with such names, not options.
         return question, {}
     return question[: marks[0].start()].strip(), dict(zip(run[0], texts, strict=True))
@@ -65,6 +77,9 @@ def _has_several_parts(question: str) -> bool:
     if len(re.findall(r"\w\s*\?(?:\s|$)", prose)) > 1:
         return True
     return any(
-        all(re.search(rf"(?:^|\s)\(?{label}[.)]\s+(?:{_TASK_VERB})\b", prose, re.I) for label in labels)
+        all(
+            re.search(rf"(?:^|\s)\(?{label}[.)]\s+(?:{_TASK_VERB})\b", prose, re.I)
+            for label in labels
+        )
         for labels in _PART_LABELS
     )

@@ -10,7 +10,7 @@ from rljax.errors import RljaxError
 Row = dict[str, Any]
 
 # In order of preference: messages before plain text, a short answer before a worked solution.
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
+PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "text")
 ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "solution")
 
 
@@ -31,6 +31,8 @@ def to_row(record: Any, place: str) -> Row:
         row["answer"] = _answer(record[answer_column])
     elif isinstance(record.get("reward_model"), Mapping):
         row["answer"] = _answer(record["reward_model"].get("ground_truth"))
+    if "tests" not in record and (tests := _tests(record)):
+        row["tests"] = tests
     # The original columns stay under their own names too, for reward functions that ask for them.
     return {**row, **{name: value for name, value in record.items() if name not in row}}
 
@@ -53,6 +55,16 @@ def _prompt(value: Any, place: str) -> Any:
 
 def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value and isinstance(value.get("content"), str)
+
+
+def _tests(record: Mapping[str, Any]) -> str | None:
+    """Source that runs the checks of a HumanEval or MBPP row."""
+    if isinstance(record.get("test"), str) and record.get("entry_point"):
+        return f"{record['test']}\ncheck({record['entry_point']})\n"
+    if not isinstance(record.get("test_list"), list):
+        return None
+    setup = [*(record.get("test_imports") or ()), record.get("test_setup_code") or ""]
+    return "\n".join(map(str, filter(None, [*setup, *record["test_list"]])))
 
 
 def _answer(value: Any) -> Any:

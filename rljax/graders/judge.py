@@ -40,7 +40,11 @@ class LocalJudge:
         spec = make_spec(read_architecture(folder), self._tokenizer, sharding.make_mesh(), "auto")
         self._rollout = RolloutConfig(group_size=1, max_new_tokens=max_tokens)
         self._engine = Engine(
-            spec, Sampling(0), self._tokenizer.end_tokens, slots=concurrency, max_length=spec.arch.context
+            spec,
+            Sampling(0),
+            self._tokenizer.end_tokens,
+            slots=concurrency,
+            max_length=spec.arch.context,
         )
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[str | None]:
@@ -67,5 +71,7 @@ def from_config(config: JudgeConfig) -> Judge:
             "or judge.url and judge.model to an OpenAI-compatible endpoint."
         )
     if not config.url:
-        return LocalJudge(config.model, max_tokens=config.max_tokens, concurrency=config.concurrency)
+        return LocalJudge(
+            config.model, max_tokens=config.max_tokens, concurrency=config.concurrency
+        )
     return EndpointJudge(**vars(config))

@@ -37,7 +37,9 @@ class RewardModel:
             raise RljaxError(f"A reward model's low ({low}) must be below its high ({high}).")
         folder = hub.locate(model, weights=False)
         stated = hub.read_json(folder / "config.json")
-        if not any(name.endswith("SequenceClassification") for name in stated.get("architectures") or ()):
+        if not any(
+            name.endswith("SequenceClassification") for name in stated.get("architectures") or ()
+        ):
             raise RljaxError(f"{model} isn't a sequence-classification model. Name a reward model.")
         arch = dataclasses.replace(read_architecture(folder), tied_head=False, scalar_head=True)
         self._model, self._low, self._high = model, low, high

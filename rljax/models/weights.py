@@ -37,7 +37,8 @@ def abstract_params(arch: Architecture, mesh: Mesh) -> dict[str, jax.ShapeDtypeS
 
 def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Params:
     """Float32 weights on the mesh. Each device's share is read from the files by itself."""
-    table, params = weight_table(arch), {}
+    table = weight_table(arch)
+    params: Params = {}
     for name, target in abstract_params(arch, mesh).items():
         # Opened anew for each weight, so that the pages already read leave memory.
         with _open_tensors(folder) as tensor:

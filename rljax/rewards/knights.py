@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rljax.errors import RljaxError
 from rljax.rewards.contract import text_of
 
 
@@ -16,8 +17,18 @@ def knights_and_knaves(
     """
     scores = []
     for completion, roles in zip(completions, answer, strict=True):
+        check_roles(roles)
         text = text_of(completion).rpartition("</think>")[2].replace("*", "")
         stated = re.findall(r"\b(\w+)(?: is an?|:) ((?i:knight|knave))\b(?! or\b|/)", text)
         last = {name: role.lower() for name, role in stated}
         scores.append(float(all(last.get(name) == role for name, role in roles.items())))
     return scores
+
+
+def check_roles(answer: Any) -> None:
+    if (
+        not isinstance(answer, Mapping)
+        or not answer
+        or not all(role in ("knight", "knave") for role in answer.values())
+    ):
+        raise RljaxError(f'The answer must map names to "knight" or "knave". Got {answer!r:.100}.')

@@ -47,7 +47,7 @@ def row_check(function: Callable) -> RowCheck | None:
     """For a built-in reward, a function that raises RljaxError on a row that it can't use."""
     bound: dict[str, Any] = {}
     if isinstance(function, functools.partial):
-        function, bound = function.func, function.keywords
+        bound, function = function.keywords, function.func
     if function is programs.python_tests and not bound.get("unsafe_no_sandbox"):
         sandbox.check_sandbox()
     name = next((name for name, known in BUILT_IN.items() if known is function), "")

@@ -209,5 +209,6 @@ def cast_matrices(spec: ModelSpec, params: Params) -> Params:
 
 
 def _idle_rows(count: int) -> Rows:
-    vectors = (np.zeros(count, np.int32) for _ in range(3))
-    return Rows(*vectors, np.zeros((count, 2), np.uint32), np.zeros((count, 2), np.int32))
+    tokens, positions, remaining = np.zeros((3, count), np.int32)
+    keys, pages = np.zeros((count, 2), np.uint32), np.zeros((count, 2), np.int32)
+    return Rows(tokens, positions, remaining, keys, pages)

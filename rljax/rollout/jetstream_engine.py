@@ -15,7 +15,8 @@ try:
     from jetstream.engine import engine_api, token_utils, tokenizer_api, tokenizer_pb2
 except ImportError as error:
     raise RljaxError(
-        f'JetStream isn\'t installed ({error}). In the rljax folder, run: pip install ".[jetstream]"'
+        f"JetStream isn't installed ({error}). "
+        'In the rljax folder, run: pip install ".[jetstream]"'
     ) from error
 
 

@@ -57,8 +57,9 @@ class JetStreamSampler:
     def warm_up(self, longest_prefill: int) -> None:
         if longest_prefill > self._engine.max_prefill_length:
             raise RljaxError(
-                f"The engine prefills at most {self._engine.max_prefill_length} tokens, but a prompt "
-                f"or a paused response can have {longest_prefill}. Raise its max_prefill_length."
+                f"The engine prefills at most {self._engine.max_prefill_length} tokens, but a "
+                f"prompt or a paused response can have {longest_prefill}. "
+                "Raise its max_prefill_length."
             )
 
     def fits(self, lengths: Iterable[int]) -> bool:
@@ -114,9 +115,9 @@ class JetStreamSampler:
         tokens = tokens[: ends[0] + 1] if ends.size else tokens
         if not tokens.size or tokens.max() >= self._settings.vocab_size:
             raise RljaxError(
-                f"The engine from rollout.engine returned the tokens {tokens.tolist()} for a running "
-                f"response. It must go on to {self._settings.max_length} tokens in all, with ids "
-                f"below {self._settings.vocab_size}."
+                f"The engine from rollout.engine returned the tokens {tokens.tolist()} for a "
+                f"running response. It must go on to {self._settings.max_length} tokens in all, "
+                f"with ids below {self._settings.vocab_size}."
             )
         logprobs = unknown = np.full(len(tokens), np.nan)
         given = getattr(result, "log_prob", None)

@@ -38,7 +38,7 @@ class Drawn(NamedTuple):
 
 
 def rows_to_go_on(live: int) -> int:
-    """A dispatch returns once an eighth of its rows have ended, so that their slots are refilled."""
+    """A dispatch returns once an eighth of its rows have ended, to have their slots refilled."""
     return live * 7 // 8 + 1
 
 
@@ -111,7 +111,9 @@ def decode(
     def step(carry: Carry) -> Carry:
         index, pool, rows, drawn = carry
         live = rows.remaining > 0
-        page = jnp.where(rows.positions // page_tokens == first_page, *rows.pages.T)
+        page = jnp.where(
+            rows.positions // page_tokens == first_page, rows.pages[:, 0], rows.pages[:, 1]
+        )
         page, offset = jnp.where(live, page, pool_size), rows.positions % page_tokens
 
         def attend(

@@ -61,7 +61,9 @@ class Assigner:
 
     def shape(self, scored: Sequence[Scored], steps_done: int) -> list[Shaped]:
         shaped = [shaping.shape(group, self._tasks, self._config) for group in scored]
-        shaped, self._digest = selection.apply(shaped, self._config.selection, self._digest, steps_done)
+        shaped, self._digest = selection.apply(
+            shaped, self._config.selection, self._digest, steps_done
+        )
         return [group._replace(has_signal=self._has_signal(group)) for group in shaped]
 
     def _has_signal(self, shaped: Shaped) -> bool:
@@ -72,7 +74,9 @@ class Assigner:
     def assign(self, batch: Sequence[Shaped]) -> tuple[Credit, np.ndarray]:
         """The credit, and the [P, G, R] components that were summed."""
         # Under dynamic sampling, a group with no signal only fills a place: it counts nowhere.
-        kept = np.array([[s.has_signal or not self._config.rollout.dynamic_sampling] for s in batch])
+        kept = np.array(
+            [[s.has_signal or not self._config.rollout.dynamic_sampling] for s in batch]
+        )
         read = kept & np.array([shaped.selected for shaped in batch])
         estimated = _estimate(
             self._config.advantage,

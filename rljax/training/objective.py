@@ -86,7 +86,8 @@ def micro_batch_loss(
 
     sums = (jnp.sum(x, where=mask, dtype=float) for x in (kl, clipped_low, clipped_high, mastered))
     fresh = mask & (batch.versions == context.version)
-    return loss, Stats(loss, *sums, jnp.max(jnp.abs(start - sampled), where=fresh, initial=0.0))
+    gap = jnp.max(jnp.abs(start - sampled), where=fresh, initial=0.0)
+    return loss, Stats(loss, *sums)._replace(logprob_gap=gap)
 
 
 def _surrogate(

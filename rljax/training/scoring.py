@@ -24,7 +24,7 @@ class Scored(NamedTuple):
     texts: list[str]
     scores: np.ndarray  # [G, the task's rewards], with NaN for a missing one.
     failures: int
-    metric: np.ndarray | None = None  # [G]: the user's own, for selection.
+    metric: np.ndarray = np.empty(0)  # [G]: the user's own, for selection, if there is one.
 
 
 def open_pool(

@@ -30,15 +30,21 @@ def apply(
         return list(groups), digest
     counts = np.full(len(groups), config.keep)
     if config.adaptive:
-        means = np.array([g.total[g.selected].mean() if g.selected.any() else np.nan for g in groups])
+        means = np.array(
+            [g.total[g.selected].mean() if g.selected.any() else np.nan for g in groups]
+        )
         adapted, digest = adaptive_counts(means, config.keep, digest)
         counts = adapted if steps_done >= config.warmup_steps else counts
     filtered = []
     for shaped, count in zip(groups, counts, strict=True):
-        scores = METRICS[config.metric](shaped) if config.metric in METRICS else shaped.scored.metric
+        scores = METRICS.get(config.metric, _users_metric)(shaped)
         keep = _select(np.where(shaped.selected, scores, np.nan)[None], count)
         filtered.append(shaped._replace(selected=np.asarray(keep)[0]))
     return filtered, digest
+
+
+def _users_metric(shaped: Shaped) -> np.ndarray:
+    return shaped.scored.metric
 
 
 def adaptive_counts(means: np.ndarray, keep: int, digest: Digest) -> tuple[np.ndarray, Digest]:

@@ -42,13 +42,18 @@ def overlong_penalty(lengths: np.ndarray, limit: int, share: float) -> np.ndarra
 
 def shape(scored: Scored, tasks: Sequence[Task], config: Config) -> Shaped:
     task, responses = tasks[scored.group.prompt.task], scored.group.responses
-    raw = {reward.name: scores for reward, scores in zip(task.rewards, scored.scores.T, strict=True)}
+    raw = {
+        reward.name: scores for reward, scores in zip(task.rewards, scored.scores.T, strict=True)
+    }
     truncated, main = np.array([response.truncated for response in responses]), scored.scores[:, 0]
     zeroed = truncated & (config.advantage.truncated == "zero")
     missing = np.isnan(main) & ~zeroed
 
     names = dimensions(tasks, config)
-    rewards, weights = np.full((len(responses), len(names)), np.nan, np.float32), np.zeros(len(names))
+    rewards, weights = (
+        np.full((len(responses), len(names)), np.nan, np.float32),
+        np.zeros(len(names)),
+    )
     for reward in task.rewards:
         values = raw[reward.name]
         if reward.gate:
@@ -58,7 +63,10 @@ def shape(scored: Scored, tasks: Sequence[Task], config: Config) -> Shaped:
         rewards[:, column], weights[column] = np.where(zeroed, 0, values), reward.weight
     if share := config.advantage.overlong_share:
         lengths = np.array([len(response) for response in responses])
-        rewards[:, -1], weights[-1] = overlong_penalty(lengths, config.rollout.max_new_tokens, share), 1
+        rewards[:, -1], weights[-1] = (
+            overlong_penalty(lengths, config.rollout.max_new_tokens, share),
+            1,
+        )
     rewards[missing[:, None] | (weights == 0)] = np.nan
 
     total = np.where(missing, np.nan, (_with_group_means(rewards) * weights).sum(axis=1))

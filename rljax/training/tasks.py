@@ -68,8 +68,8 @@ def load_tasks(
     given = {name: value for name, value in given.items() if value is not None}
     load = functools.partial(_load_task, config, RewardLoader(config), training)
     if not config.tasks:
-        sources = {"train": config.data.train, "eval": config.data.eval}
-        return [load({**sources, "rewards": config.rewards, **given}, "")]
+        stated = {"train": config.data.train, "eval": config.data.eval, "rewards": config.rewards}
+        return [load(stated | given, "")]
     recipes_own = {recipe.get("rewards", Config.rewards) for recipe in RECIPES.values()}
     data_is_set = config.data.train != DataConfig.train or config.data.eval
     if given or data_is_set or config.rewards not in recipes_own:

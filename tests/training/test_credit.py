@@ -1,33 +1,41 @@
+import json
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rljax.config import AdvantageConfig, Config, RolloutConfig
-from rljax.training import credit, metrics
+from rljax import advantages
+from rljax.config import AdvantageConfig, Config, RolloutConfig, SelectionConfig
+from rljax.training import credit, metrics, selection
 from rljax.training.scoring import Scored
-from rljax.training.tasks import Reward, Task
+from rljax.training.task_rewards import Reward
+from rljax.training.tasks import Task
 from tests import tiny
 
 NAN = np.nan
 
 
-def shaped(scores, lengths=None, *, rewards=None, limit=512, dynamic=False, **advantage):
+def shaped(
+    scores, lengths=None, *, rewards=None, limit=512, dynamic=False, selection=None, **advantage
+):
     scores = np.array(scores, np.float32).reshape(len(scores), -1)
     rewards = rewards or [Reward(str(column), len) for column in range(scores.shape[1])]
     config = Config(
         rollout=RolloutConfig(max_new_tokens=limit, dynamic_sampling=dynamic),
         advantage=AdvantageConfig(**{"estimator": "grpo"} | advantage),
+        selection=SelectionConfig(**selection or {}),
     )
     responses = [
         tiny.response([5] * n, limit=limit, ended=n < limit) for n in lengths or [3] * len(scores)
     ]
     scored = Scored(tiny.group([1], responses), [""] * len(scores), scores, 0)
-    return credit.shape(scored, Task("t", [], [], tuple(rewards)), config), config
+    assigner = credit.Assigner([Task("t", [], [], tuple(rewards))], config)
+    return assigner.shape([scored], 0)[0], assigner
 
 
 def assigned(*arguments, **options):
-    group, config = shaped(*arguments, **options)
-    return credit.assign([group], config)
+    group, assigner = shaped(*arguments, **options)
+    return assigner.assign([group])[0]
 
 
 def test_a_missing_main_reward_leaves_the_loss():
@@ -73,12 +81,66 @@ def test_truncated_responses(mode, total, counted):
 
 def test_a_flat_group_counts_unless_dynamic_sampling_is_on():
     for dynamic, scale in ((False, np.std([1, 0, 5, 5], ddof=1)), (True, np.std([1, 0], ddof=1))):
-        (mixed, config), (flat, _) = (
+        (mixed, assigner), (flat, _) = (
             shaped(s, dynamic=dynamic, estimator="lite_ppo") for s in ([1, 0], [5, 5])
         )
-        result = credit.assign([mixed, flat], config)
+        result, _ = assigner.assign([mixed, flat])
         assert_allclose(result.advantages, [[0.5 / scale, -0.5 / scale], [0, 0]], atol=1e-5)
         assert result.counted[1].any() != dynamic
+
+
+@pytest.mark.parametrize(("estimator", "kept"), [("gdpo", True), ("rdpo", True), ("grpo", False)])
+def test_signal_is_judged_on_what_the_estimator_reads(estimator, kept):
+    result = assigned([[2, 0, 0], [0, 1, 1]], dynamic=True, estimator=estimator)
+    assert result.counted.all() == kept
+    assert_allclose(result.advantages, np.array([[-0.7071, 0.7071]]) * kept, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "expected"),
+    [("grpo", [0, -1.1547, 0, 0.5773, 0, 0.5773]), ("dr_grpo", [0, -0.6667, 0, 0.3333, 0, 0.3333])],
+)
+def test_rejected_responses_enter_no_statistic_but_stay_counted(estimator, expected):
+    shortest = {"metric": "shortest", "keep": 3}
+    lengths = [50, 20, 90, 30, 70, 40]
+    result = assigned([1, 0, 1, 1, 0, 1], lengths, selection=shortest, estimator=estimator)
+    assert_allclose(result.advantages, [expected], atol=1e-4)
+    assert result.counted.all()
+
+
+def test_token_efficiency_reads_the_weighted_sum_and_skips_the_unscored():
+    rewards = [Reward("main", len), Reward("other", len, weight=10)]
+    scores, efficient = (
+        [[1, 0], [1, 1], [NAN, 9], [1, 0]],
+        {"metric": "token_efficiency", "keep": 2},
+    )
+    group, _ = shaped(scores, [4, 20, 1, 2], rewards=rewards, selection=efficient)
+    assert_array_equal(group.selected, [False, True, False, True])
+
+
+def test_adaptive_counts_follow_the_quartiles_of_all_steps_so_far():
+    counts, digest = selection.adaptive_counts(np.arange(8) / 8, 8, None)
+    assert_array_equal(counts, [8, 8, 8, 8, 6, 6, 4, 4])
+    counts, _ = selection.adaptive_counts(
+        np.array([0.1, NAN, 0.9]), 8, json.loads(json.dumps(digest))
+    )
+    assert_array_equal(counts, [8, 8, 4])
+
+
+@pytest.mark.parametrize("mean", [0, 0.1, -0.7, 1])
+def test_a_mean_on_a_quartile_goes_to_the_harder_bucket(mean):
+    assert_array_equal(selection.adaptive_counts(np.full(50, mean), 8, None)[0], 8)
+
+
+@pytest.mark.parametrize("estimator", ["gdpo", "rdpo"])
+def test_a_run_gets_the_pure_functions_advantages(estimator):
+    scores = np.random.default_rng(0).random((6, 2))
+    rewards = [Reward("a", len, weight=2), Reward("b", len)]
+    result = assigned(scores, rewards=rewards, estimator=estimator, whitening_warmup=0)
+    expected = advantages.gdpo(scores[None], [2, 1])
+    if estimator == "rdpo":
+        expected, _ = advantages.rdpo(advantages.init_whitening(2), scores[None], [2, 1], warmup=0)
+    assert_allclose(result.advantages, expected, atol=1e-5)
 
 
 def test_loops_are_recognised():

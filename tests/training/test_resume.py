@@ -130,7 +130,7 @@ def test_sigkill_with_responses_in_flight(model, tmp_path, recipe):
 
 def test_a_changed_run_says_what_changed(trainer):
     list(trainer("run"))
-    with pytest.raises(rljax.RljaxError, match="advantage.estimator: 'lite_ppo' → 'rloo'"):
+    with pytest.raises(rljax.RljaxError, match=r"advantage\.estimator: 'lite_ppo' → 'rloo'"):
         trainer("run", recipe="rloo")
     with pytest.raises(rljax.RljaxError, match="rows of the training data"):
         trainer("run", data=tiny.ROWS[1:])
