@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from absl import app
+from absl import app, logging
 from ml_collections import ConfigDict, config_flags
 
 from rljax import RljaxError
@@ -14,6 +14,7 @@ def run(main: Callable[[ConfigDict], None], **defaults: Any) -> None:
     flag = config_flags.DEFINE_config_dict("config", ConfigDict(defaults))
 
     def call(_: list[str]) -> str | None:
+        logging.set_verbosity(logging.WARNING)  # absl would show every library's chatter.
         try:
             main(flag.value)
         except RljaxError as error:

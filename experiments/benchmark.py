@@ -114,6 +114,7 @@ def main(config: ConfigDict) -> None:
         raise RljaxError(
             "steps must be at least 2, as the first isn't timed, and rounds at least 1."
         )
+    jax.config.update("jax_platforms", "cpu")
     print(f"RDPO on 512 × 16 × 6 rewards: {rdpo_milliseconds():.1f} ms", flush=True)
     pythons = {library: interpreter(library) for library in config.libraries.split(",")}
     model = hub.locate(workload.MODEL, weights=True)

@@ -199,7 +199,8 @@ def main(config: ConfigDict) -> None:
     }
     second = (
         f"Real engine, on {jax.devices()[0].device_kind}: 32 slots, "
-        f"{config.updates} rollouts of 4 × 8, mean length {mean_length:.0f}.\n\n{table(measured, 32, rates)}"
+        f"{config.updates} rollouts of 4 × 8, mean length {mean_length:.0f}.\n\n"
+        f"{table(measured, 32, rates)}"
     )
     print(second)
     (folder / "results.md").write_text(text + second, encoding="utf-8")

@@ -1,6 +1,9 @@
 """Small random checkpoints in Hugging Face's format, and runs over them."""
 
+import contextlib
+import http.server
 import json
+import threading
 
 import jax
 import numpy as np
@@ -94,6 +97,34 @@ def write_model(folder, family="llama", *, dtype=np.float32, end_tokens=END_TOKE
     (folder / "generation_config.json").write_text(json.dumps(generation))
     write_tokenizer(folder)
     return folder
+
+
+def write_reward_model(folder):
+    file = write_model(folder, architectures=["LlamaForSequenceClassification"]) / "model.safetensors"
+    head = {"score.weight": np.linspace(-0.5, 0.5, 32, dtype=np.float32)[None]}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(file) | head, file)
+    return folder
+
+
+@contextlib.contextmanager
+def judge_server(reply):
+    """Yields the URL of an endpoint that answers `reply(request)`, and the headers that it got."""
+    headers = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            headers.append(self.headers)
+            text = reply(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": text}}]}).encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1", headers
+        finally:
+            server.shutdown()
 
 
 def load(folder, mesh=(1, 1, 1), dtype="float32"):

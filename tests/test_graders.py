@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rljax
+from rljax.models import hub
+from rljax.models.tokenizer import Tokenizer
+from tests import tiny
+from tests.plain import PlainModel
+
+
+def test_the_local_judge_replies_greedily_and_in_order(model):
+    chats = [[{"role": "user", "content": text}] for text in ("a", "long" * 9, "x" * 5000, "b", "cc")]
+    tokenizer, plain = Tokenizer(model), PlainModel(model)
+
+    def greedy(chat):
+        (ids,), reply = tokenizer.encode([chat]), []
+        while len(reply) < 5 and not set(reply) & set(tiny.END_TOKENS):
+            reply.append(int(plain.distributions(ids + reply)[-1].argmax()))
+        return tokenizer.decode(reply)
+
+    judge = rljax.LocalJudge(model, max_tokens=5, concurrency=2)
+    assert judge(chats) == [*map(greedy, chats[:2]), None, *map(greedy, chats[3:])]
+    assert judge(chats[:1]) == [greedy(chats[0])] and judge([]) == []
+
+
+def test_a_reward_model_is_scaled_and_clipped(tmp_path):
+    folder = tiny.write_reward_model(tmp_path)
+    wide, too_long = rljax.RewardModel(folder, low=-10, high=10)(["a", "a"], ["b", "b" * 5000])
+    scalar = wide * 20 - 10
+    assert too_long is None and 0 < wide < 1
+    assert rljax.RewardModel(folder, low=scalar - 1, high=scalar + 3)(["a"], ["b"]) == [pytest.approx(0.25, abs=1e-5)]
+    assert rljax.RewardModel(folder, low=scalar + 1, high=scalar + 3)(["a"], ["b"]) == [0]
+
+
+def test_a_language_model_is_no_reward_model(model):
+    with pytest.raises(rljax.RljaxError, match="sequence-classification"):
+        rljax.RewardModel(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "pad"), [("llama", tiny.EOS), ("qwen2", 0), ("qwen3", None)])
+def test_a_reward_model_matches_transformers(tmp_path, family, pad):
+    import torch
+
+    library = hub.transformers()
+    stated = hub.read_json(tiny.write_model(tmp_path, family) / "config.json")
+    config = library.AutoConfig.for_model(**stated, num_labels=1, pad_token_id=pad)
+    torch.manual_seed(0)
+    theirs = library.AutoModelForSequenceClassification.from_config(config).eval()
+    for weight in theirs.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    theirs.save_pretrained(tmp_path)
+    tokenizer, replies = library.AutoTokenizer.from_pretrained(tmp_path), ["Yes.", "No, " * 30]
+    expected = []
+    for reply in replies:
+        chat = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": reply}]
+        expected.append(theirs(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item())
+    ours = rljax.RewardModel(tmp_path, low=-10, high=10)(["Well?"] * 2, replies)
+    assert_allclose(np.array(ours) * 20 - 10, expected, atol=1e-4)
