@@ -1,24 +1,37 @@
 """RDPO's four tasks: math, code, instruction following and open conversation.
 
-python -m experiments.train --config=configs/rdpo_mixture.py:FOLDER
+python -m experiments.train --config=configs/rdpo_mixture.py:full,FOLDER
+python -m experiments.train --config=configs/rdpo_mixture.py:small,FOLDER
 
-FOLDER holds four files, with these columns beside the prompt:
+FOLDER, which is `data` by default, holds four files, with these columns beside the prompt:
     math.jsonl     answer, reference_length
     code.jsonl     tests (or HumanEval's or MBPP's columns), reference_length
     ifeval.jsonl   instruction_id_list, kwargs, rubrics
     chat.jsonl     rubrics, reference_length
-`rljax data profile` writes reference_length. The models here are small ones, to be replaced.
+`rljax data profile` writes reference_length. The models and sizes are ours.
+The full size is for 8 × H100. Each host also holds the judge and the reward model.
 """
 
 from ml_collections import ConfigDict
 
 import rljax
 
+_FULL = {
+    "steps": 500,
+    "model.name": "Qwen/Qwen3-8B",
+    "data.max_prompt_tokens": 2048,
+    "rollout.prompts": 128,
+    "rollout.max_new_tokens": 8192,
+    "judge.model": "Qwen/Qwen2.5-7B-Instruct",
+}
+_SMALL = {"steps": 8, "rollout.max_new_tokens": 64, "judge.model": "Qwen/Qwen2.5-0.5B-Instruct"}
 
-def get_config(folder: str = "data") -> ConfigDict:
+
+def get_config(argument: str = "full") -> ConfigDict:
+    size, _, folder = argument.partition(",")
     config = rljax.recipe("rdpo")
-    config.workdir = "runs/rdpo_mixture"
-    config.judge.model = "Qwen/Qwen2.5-1.5B-Instruct"
+    config.workdir = f"runs/rdpo_mixture_{size}"
+    config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])
     config.reward_model.name = "Skywork/Skywork-Reward-V2-Qwen3-0.6B"
     rewards = {
         "math": "math,length",
@@ -27,7 +40,7 @@ def get_config(folder: str = "data") -> ConfigDict:
         "chat": "rubrics,rm,length",
     }
     config.tasks = [
-        {"name": name, "train": f"{folder}/{name}.jsonl", "rewards": entries}
+        {"name": name, "train": f"{folder or 'data'}/{name}.jsonl", "rewards": entries}
         for name, entries in rewards.items()
     ]
     return config

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from experiments import arguments
+from experiments import arguments, data_loading
 from experiments.reference_step import workload
 from rljax import advantages
 from rljax.errors import RljaxError, unknown_name
@@ -115,7 +115,14 @@ def main(config: ConfigDict) -> None:
             "steps must be at least 2, as the first isn't timed, and rounds at least 1."
         )
     jax.config.update("jax_platforms", "cpu")
+    if config.rows and sys.platform == "linux":
+        data_loading.report(config.rows)
     print(f"RDPO on 512 × 16 × 6 rewards: {rdpo_milliseconds():.1f} ms", flush=True)
+    if config.libraries:
+        compare(config)
+
+
+def compare(config: ConfigDict) -> None:
     pythons = {library: interpreter(library) for library in config.libraries.split(",")}
     model = hub.locate(workload.MODEL, weights=True)
     results: dict[str, list[Measurement]] = {library: [] for library in pythons}
@@ -136,4 +143,4 @@ def main(config: ConfigDict) -> None:
 
 
 if __name__ == "__main__":
-    arguments.run(main, libraries="rljax,trl,tunix", rounds=3, steps=3)
+    arguments.run(main, libraries="rljax,trl,tunix", rounds=3, steps=3, rows=1_000_000)

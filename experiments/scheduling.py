@@ -98,12 +98,12 @@ def measure(config: ConfigDict) -> dict[str, Result]:
     rotary = rope.from_parameters({"rope_theta": 1e4}, 64)
     arch = Architecture(4096, config.width, 3 * config.width, 4, 4, 2, 64, 4096, 1e-6, rotary, True)
     spec = ModelSpec(
-        arch, sharding.make_mesh(1, 1), hardware.tuning().compute_dtype, arch.vocab_size
+        arch, sharding.make_mesh(1, 1), hardware.detect().compute_dtype, arch.vocab_size
     )
     rng = np.random.default_rng(config.seed)
     params = {
         name: jax.device_put(rng.normal(0, 0.05, x.shape).astype(x.dtype), x.sharding)
-        for name, x in abstract_params(arch, spec.mesh).items()
+        for name, x in abstract_params(spec.trained, spec.mesh).items()
     }
     engine = Engine(spec, Sampling(), (), slots=32, max_length=16 + 256)
     engine.warm_up(engine.load_params(params), engine.max_length)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import rljax
 from rljax import config, flags
+from rljax.data import sources
+from rljax.data.columns import Columns
 from rljax.errors import RljaxError
 from rljax.recipes import RECIPES
 
@@ -19,7 +21,7 @@ _TRIES_PER_PROMPT = 8
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if rest and options.command not in (_train, _evaluate, _serve, _profile, _clean):
+    if rest and options.command not in (_train, _evaluate, _serve, _plan, _profile, _clean):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         options.command(options, rest)
@@ -53,14 +55,26 @@ def _serve(options: argparse.Namespace, rest: list[str]) -> None:
     serving.serve(options.source, values, options.step, options.host, options.port)
 
 
+def _plan(options: argparse.Namespace, rest: list[str]) -> None:
+    from rljax import planning
+
+    print(planning.plan(config.validate(flags.parse(rest)), options.accelerator, options.count))
+
+
 def _export(options: argparse.Namespace, rest: list[str]) -> None:
     step = rljax.export(options.run, options.destination, step=options.step)
     print(f"Exported step {step} to {options.destination}")
 
 
 def _show_data(options: argparse.Namespace, rest: list[str]) -> None:
-    for row in rljax.data.load(options.source):
-        print(json.dumps(row, ensure_ascii=False))
+    loaded = sources.read(options.source, Columns(options.prompt_column, options.answer_column))
+    print(loaded.summary, file=sys.stderr)
+    for row in loaded.rows:
+        print(
+            json.dumps(row, ensure_ascii=False, default=str)
+            .encode(errors="backslashreplace")
+            .decode()
+        )
 
 
 def _profile(options: argparse.Namespace, rest: list[str]) -> None:
@@ -118,6 +132,15 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=9000, help="default: %(default)s; 0 picks one")
     serve.set_defaults(command=_serve)
 
+    plan = commands.add_parser(
+        "plan",
+        help="estimate each device's memory, without the weights or the hardware",
+        epilog="It also takes the --config flags of `rljax train`.",
+    )
+    plan.add_argument("--accelerator", help="such as t4, h100 or v5e (default: the devices here)")
+    plan.add_argument("--count", type=int, help="the number of devices, on all hosts (default: 1)")
+    plan.set_defaults(command=_plan)
+
     export = commands.add_parser("export", help="write a run's model for transformers")
     export.add_argument("run", help="the run's folder")
     export.add_argument("destination", help="a new folder")
@@ -131,7 +154,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_data_commands(data: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     show = data.add_parser("show", help="print the rows as they were understood, as JSON Lines")
-    show.add_argument("source", help="a file or a built-in task")
+    show.add_argument("source", help="a file, a folder, a glob, a built-in task or a hub name")
+    show.add_argument("--prompt-column", default="", help="in place of the usual names")
+    show.add_argument("--answer-column", default="", help="in place of the usual names")
     show.set_defaults(command=_show_data)
 
     settings = (

@@ -41,12 +41,25 @@ class ModelConfig:
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: bool = True
+    yarn_factor: AboveOne | None = None
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: CountOrZero = 0
+    alpha: Positive = 32.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / max(self.rank, 1)
 
 
 @dataclass(frozen=True)
 class DataConfig:
     train: str = "arithmetic"
     eval: str = ""
+    prompt_column: str = ""
+    answer_column: str = ""
     max_prompt_tokens: CountOrZero = 0
     shuffle: bool = True
 
@@ -175,6 +188,15 @@ class MeshConfig:
 
 
 @dataclass(frozen=True)
+class HostsConfig:
+    coordinator: str = ""
+    count: Count = 1
+    index: CountOrZero = 0
+    detect: bool = False
+    timeout: Count = 100
+
+
+@dataclass(frozen=True)
 class Config:
     workdir: str = "runs/default"
     steps: CountOrZero = 100
@@ -182,6 +204,7 @@ class Config:
     rewards: str = "math"
     tasks: tuple = ()
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     advantage: AdvantageConfig = AdvantageConfig()
@@ -195,6 +218,7 @@ class Config:
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     mesh: MeshConfig = MeshConfig()
+    hosts: HostsConfig = HostsConfig()
 
 
 Section = TypeVar("Section")
@@ -219,7 +243,7 @@ def validate(values: ConfigDict | Mapping[str, Any]) -> Config:
     if not isinstance(values, ConfigDict | Mapping):
         raise RljaxError(f"A config is a ConfigDict from rljax.recipe(name), not {values!r}.")
     config = build(Config, values)
-    rollout, loss, selection = config.rollout, config.loss, config.selection
+    rollout, loss, selection, hosts = config.rollout, config.loss, config.selection, config.hosts
     if selection.metric not in ("", *SELECTION_METRICS) and ":" not in selection.metric:
         cause = unknown_name("selection.metric", selection.metric, SELECTION_METRICS)
         raise RljaxError(f"{cause} For your own, write file.py:function or module:function.")
@@ -268,6 +292,19 @@ def validate(values: ConfigDict | Mapping[str, Any]) -> Config:
             loss.importance_cap is not None and loss.old_logprobs == "sampler",
             "loss.importance_cap would do nothing, since π_old is already the sampler. "
             "Set loss.old_logprobs to learner.",
+        ),
+        (
+            (hosts.coordinator or hosts.count > 1)
+            and not re.fullmatch(r".+:\d+", hosts.coordinator),
+            "Several hosts need hosts.coordinator, as ADDRESS:PORT of the host whose index is 0.",
+        ),
+        (
+            hosts.index >= hosts.count,
+            f"hosts.index counts from 0, so it must be below hosts.count, which is {hosts.count}.",
+        ),
+        (
+            hosts.detect and hosts.coordinator,
+            "hosts.detect finds the coordinator by itself. Give only one of the two.",
         ),
     ):
         if broken:

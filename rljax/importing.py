@@ -1,4 +1,4 @@
-"""Imports a user's function, named in the config as `file.py:function` or `module:function`."""
+"""Imports an extra, or a user's function named as `file.py:function` or `module:function`."""
 
 import contextlib
 import hashlib
@@ -23,6 +23,16 @@ def import_function(entry: str) -> Callable:
     with _import_errors_explained(source):
         module = importlib.import_module(source)
     return _function_in(module, name, source)
+
+
+def import_extra(extra: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(extra.replace("-", "_"))
+    except ImportError as error:
+        raise RljaxError(
+            f"{needed_by} needs an extra ({error}). "
+            f'In the rljax folder, run: pip install ".[{extra}]"'
+        ) from error
 
 
 class _FileFunction:

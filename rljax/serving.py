@@ -25,7 +25,7 @@ def serve(source: str, values: ConfigDict, step: int | None, host: str, port: in
     """Serves until Ctrl-C or SIGTERM."""
     config, port = build(Config, values), jetstream_server.free_port(host, port)
     model, rollout = ModelOrRun(source, step), config.rollout
-    arch = read_architecture(model.description)
+    arch = read_architecture(model.description, config.model.yarn_factor)
     tokenizer = Tokenizer(model.description, chat_template=config.model.chat_template)
     mesh = sharding.make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     room = arch.context - rollout.max_new_tokens
@@ -37,7 +37,7 @@ def serve(source: str, values: ConfigDict, step: int | None, host: str, port: in
         )
     slots, max_length = rollout.slots or _SLOTS, prompt_tokens + rollout.max_new_tokens
     engine = Engine(
-        make_spec(arch, tokenizer, mesh, config.model.dtype),
+        make_spec(arch.for_length(max_length), tokenizer.vocab_size, mesh, config.model.dtype),
         Sampling(rollout.temperature, rollout.top_k, rollout.top_p),
         tokenizer.end_tokens,
         slots=slots,

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 # Set before JAX is imported, and inherited by the processes that tests start.
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("RLJAX_TEST_DEVICES", "4")
 # Small models spend their time compiling, not running.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

@@ -8,7 +8,9 @@ from tests import tiny
 
 
 def clean(question, answer, **options):
-    kept, dropped = cleaning.clean([{"prompt": question, "answer": answer}], max_answer_chars=20, **options)
+    kept, dropped = cleaning.clean(
+        [{"prompt": question, "answer": answer}], max_answer_chars=20, **options
+    )
     return (kept[0]["prompt"], kept[0]["answer"]) if kept else dropped[0]["dropped_reason"]
 
 
@@ -50,18 +52,31 @@ def test_the_judge_catches_what_rules_miss():
     assert clean("Find the sum.", "5", judge=judge) == ("Find the sum.", "5")
 
 
-@pytest.mark.parametrize(("reply", "expected"), [("12 cm.", ("Q", "12 cm")), ("13 cm", "reference too long")])
+@pytest.mark.parametrize(
+    ("reply", "expected"), [("12 cm.", ("Q", "12 cm")), ("13 cm", "reference too long")]
+)
 def test_the_judge_may_shorten_a_reference_but_not_invent_one(reply, expected):
-    assert clean("Q", "All in all the rod has 12 cm of length", judge=says(lambda _: reply)) == expected
+    assert (
+        clean("Q", "All in all the rod has 12 cm of length", judge=says(lambda _: reply))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
     ("votes", "dropped"),
-    [(["7", "So \\boxed{7.0}"], True), (["7", "8"], False), (["5", "5"], False), (["Hm", "Hm"], False), ([None, "7"], False)],
+    [
+        (["7", "So \\boxed{7.0}"], True),
+        (["7", "8"], False),
+        (["5", "5"], False),
+        (["Hm", "Hm"], False),
+        ([None, "7"], False),
+    ],
 )
 def test_a_reference_is_outvoted_only_by_agreement(votes, dropped):
     voters = [says(lambda _, vote=vote: vote) for vote in votes]
-    assert clean("Q", "5", voters=voters) == ("models agree against the reference" if dropped else ("Q", "5"))
+    assert clean("Q", "5", voters=voters) == (
+        "models agree against the reference" if dropped else ("Q", "5")
+    )
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
-import gzip
 import json
+import sys
 
+import numpy as np
 import pytest
 
-from rljax import RljaxError, data
-from rljax.rewards import python_tests
+from rljax import RljaxError, Trainer, data
+from rljax.data.layouts import for_saving
+from rljax.rewards import python_tests, reasoning_gym
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "Q"}]
@@ -52,28 +54,106 @@ def test_answers_stay_as_typed(tmp_path):
     assert repr([row["answer"] for row in rows]) == repr(answers)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_encodings_and_line_ends(tmp_path, encoding, pack):
-    (tmp_path / "a").write_bytes(
-        pack('{"prompt": "é\u2028"}\r\n\r\n{"prompt": "b"}'.encode(encoding))
-    )
-    assert data.load(tmp_path / "a") == [{"prompt": "é\u2028"}, {"prompt": "b"}]
+REPLY = {"role": "assistant", "content": "So \\boxed{1250}."}
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("record", "prompt"),
     [
-        ('{"prompt": "a"}\n{"prompt": ', "line 2"),
-        ('{"prompt": "a"}\n{"title": "a", "label": 1}', "line 2 has no prompt.*title, label"),
-        ('{"prompt": " "}', "must be text"),
-        ("\n", "no rows"),
+        ({"problem": "Q", "solution": "It is \\boxed{1250}."}, "Q"),
+        ({"Question": "Q", " Expected Answer": "1250", "Solution": "Long."}, "Q"),
+        ({"query": "Q", "answer": "Long.", "final_answer": "1250"}, "Q"),
+        ({"instruction": "Q", "input": "R", "output": "1250"}, "Q\n\nR"),
+        ({"prompt": str(MESSAGES), "reward_model": "{'ground_truth': '1250'}"}, MESSAGES),
+        ({"prompt": np.array(MESSAGES), "answer": float("nan"), "target": "1250"}, MESSAGES),
+        ({"messages": [*MESSAGES, REPLY]}, MESSAGES),
+        ({"prompt": [*MESSAGES, REPLY], "answer": "1250"}, [*MESSAGES, REPLY]),
+        (
+            {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "1250"}]},
+            MESSAGES,
+        ),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "text", "text": "Q"}], "name": None}
+                ],
+                "label": "1250",
+            },
+            MESSAGES,
+        ),
     ],
 )
-def test_bad_files(tmp_path, text, message):
-    (tmp_path / "a.jsonl").write_text(text)
-    with pytest.raises(RljaxError, match=message):
-        data.load(tmp_path / "a.jsonl")
+def test_more_layouts_survive_being_saved(record, prompt):
+    (row,) = data.load([record])
+    for each in (row, *data.load([for_saving(row)])):
+        assert (each["prompt"], each["answer"]) == (prompt, "1250")
+
+
+def test_named_columns_displace_the_usual_ones_and_lose_nothing():
+    record = {"prompt": "A", "Riddle": "B", "answer": "C", "info": {"key": [1, {"x": 2}]}}
+    (row,) = data.load([record], prompt_column="riddle", answer_column="info.key")
+    assert (row["prompt"], row["answer"], row["Riddle"]) == ("B", [1, {"x": 2}], "B")
+    assert (row["original_prompt"], row["original_answer"]) == ("A", "C")
+    with pytest.raises(RljaxError, match=r"no answers under 'anser'.*Riddle"):
+        data.load([record], answer_column="anser")
+
+
+def test_a_run_says_which_columns_it_uses(model, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("Riddle;solution;Key\nQ;long;1\n")
+    changes = {
+        "data.train": str(tmp_path / "a.csv"),
+        "data.prompt_column": "riddle",
+        "data.answer_column": "Key",
+    }
+    Trainer(tiny.config(model, tmp_path / "run", changes=changes))
+    assert (
+        "a.csv: 1 row with the prompt from 'Riddle' and the answer from 'Key'."
+        in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "extra"), [("owner/name", "datasets"), ("reasoning-gym:chain_sum", "reasoning-gym")]
+)
+def test_a_missing_extra_names_its_install_command(monkeypatch, source, extra):
+    monkeypatch.setitem(sys.modules, extra.replace("-", "_"), None)
+    with pytest.raises(RljaxError, match=rf"pip install .*\[{extra}\]"):
+        data.load(source)
+
+
+@pytest.mark.slow
+def test_datasets_objects_and_hub_names(monkeypatch):
+    import datasets
+
+    table, asked = datasets.Dataset.from_list(tiny.ROWS), []
+    assert data.load(table) == data.load(table.to_pandas()) == tiny.ROWS
+    with pytest.raises(RljaxError, match="pick one"):
+        data.load(datasets.DatasetDict(train=table))
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *a, split: asked.append((*a, split)) or table
+    )
+    assert data.load("openai/gsm8k/main:test[:9]") == data.load("owner/name") == tiny.ROWS
+    assert asked == [("openai/gsm8k", "main", "test[:9]"), ("owner/name", None, "train")]
+
+
+@pytest.mark.slow
+def test_reasoning_gym_tasks_and_their_reward(tmp_path):
+    def score(row, response):
+        return reasoning_gym([response], [row["question"]], [row["metadata"]], [row.get("answer")])[
+            0
+        ]
+
+    train, held_out = (
+        data.load("reasoning-gym:chain_sum"),
+        data.load("reasoning-gym:chain_sum:eval"),
+    )
+    assert len(held_out) == 200 and not {r["prompt"] for r in train} & {
+        r["prompt"] for r in held_out
+    }
+    assert score(train[0], f"So <answer>{train[0]['answer']}</answer>") == 1 > score(train[0], "x")
+    puzzle = data.load("reasoning-gym:puzzle24:eval")[0]
+    assert score(puzzle, puzzle["answer"]) == 1
+    assert score(puzzle, f"open('{tmp_path}/written', 'w')") == 0 and not list(tmp_path.iterdir())
 
 
 def test_arithmetic_holds_out_whole_sums():

@@ -10,7 +10,9 @@ from tests.plain import PlainModel
 
 
 def test_the_local_judge_replies_greedily_and_in_order(model):
-    chats = [[{"role": "user", "content": text}] for text in ("a", "long" * 9, "x" * 5000, "b", "cc")]
+    chats = [
+        [{"role": "user", "content": text}] for text in ("a", "long" * 9, "x" * 5000, "b", "cc")
+    ]
     tokenizer, plain = Tokenizer(model), PlainModel(model)
 
     def greedy(chat):
@@ -29,7 +31,9 @@ def test_a_reward_model_is_scaled_and_clipped(tmp_path):
     wide, too_long = rljax.RewardModel(folder, low=-10, high=10)(["a", "a"], ["b", "b" * 5000])
     scalar = wide * 20 - 10
     assert too_long is None and 0 < wide < 1
-    assert rljax.RewardModel(folder, low=scalar - 1, high=scalar + 3)(["a"], ["b"]) == [pytest.approx(0.25, abs=1e-5)]
+    assert rljax.RewardModel(folder, low=scalar - 1, high=scalar + 3)(["a"], ["b"]) == [
+        pytest.approx(0.25, abs=1e-5)
+    ]
     assert rljax.RewardModel(folder, low=scalar + 1, high=scalar + 3)(["a"], ["b"]) == [0]
 
 
@@ -55,6 +59,8 @@ def test_a_reward_model_matches_transformers(tmp_path, family, pad):
     expected = []
     for reply in replies:
         chat = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": reply}]
-        expected.append(theirs(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item())
+        expected.append(
+            theirs(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
+        )
     ours = rljax.RewardModel(tmp_path, low=-10, high=10)(["Well?"] * 2, replies)
     assert_allclose(np.array(ours) * 20 - 10, expected, atol=1e-4)

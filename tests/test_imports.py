@@ -10,14 +10,14 @@ import rljax
 PACKAGE = Path(rljax.__file__).parent
 # Each part may import only those on earlier lines.
 LAYERS = [
-    {"errors", "buckets", "hardware", "losses", "advantages"},
-    {"importing"},
+    {"errors", "buckets", "losses", "advantages"},
+    {"importing", "storage", "hardware"},
     {"sharding", "config", "rewards", "diagnostics"},
-    {"models", "recipes", "data"},
+    {"hosts", "models", "recipes", "data"},
     {"rollout", "flags"},
     {"graders"},
     {"training"},
-    {"serving", "curation"},
+    {"serving", "planning", "curation"},
     {"cli"},
     {"__main__"},
 ]

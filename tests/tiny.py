@@ -1,8 +1,10 @@
 """Small random checkpoints in Hugging Face's format, and runs over them."""
 
 import contextlib
+import dataclasses
 import http.server
 import json
+import re
 import threading
 
 import jax
@@ -11,9 +13,9 @@ import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import rljax
-from rljax import sharding
+from rljax import hardware, sharding
 from rljax.models.architecture import read_architecture
-from rljax.models.decoder import ModelSpec
+from rljax.models.model import make_spec
 from rljax.models.weights import read_params
 from rljax.rollout.buffer import Group, Piece, Prompt, Response
 
@@ -28,7 +30,7 @@ TEMPLATE = (
 ROWS = [{"prompt": f"{a} + {b}" + "?" * a, "answer": str(a + b)} for a in (1, 5) for b in (2, 3, 4)]
 
 
-def write_tokenizer(folder, *, adds_bos=True, template=TEMPLATE):
+def write_tokenizer(folder, *, adds_bos=True, template=TEMPLATE, eos="</s>"):
     vocab = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -40,7 +42,7 @@ def write_tokenizer(folder, *, adds_bos=True, template=TEMPLATE):
         )
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
-    settings |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    settings |= {"bos_token": "<s>", "eos_token": eos, "pad_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
@@ -81,7 +83,23 @@ def write_model(folder, family="llama", *, dtype=np.float32, end_tokens=END_TOKE
     }
     if family == "qwen2":
         layer |= {f"self_attn.{n}_proj.bias": (queries if n == "q" else keys,) for n in "qkv"}
-    if family == "qwen3":
+    if family == "qwen3_moe":
+        config |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": mlp}
+        for name in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
+            layer |= dict.fromkeys(
+                [f"mlp.experts.{e}.{name}" for e in range(8)], layer.pop(f"mlp.{name}")
+            )
+        layer["mlp.gate.weight"] = (8, width)
+    if family == "phi3":
+        config["pad_token_id"] = 0
+        layer = {
+            name: shape
+            for name, shape in layer.items()
+            if not re.search(r"\.([qkv]|gate|up)_", name)
+        }
+        layer["self_attn.qkv_proj.weight"] = (queries + 2 * keys, width)
+        layer["mlp.gate_up_proj.weight"] = (2 * mlp, width)
+    if family.startswith("qwen3"):
         layer |= {f"self_attn.{n}_norm.weight": (config["head_dim"],) for n in "qk"}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
@@ -100,7 +118,9 @@ def write_model(folder, family="llama", *, dtype=np.float32, end_tokens=END_TOKE
 
 
 def write_reward_model(folder):
-    file = write_model(folder, architectures=["LlamaForSequenceClassification"]) / "model.safetensors"
+    file = (
+        write_model(folder, architectures=["LlamaForSequenceClassification"]) / "model.safetensors"
+    )
     head = {"score.weight": np.linspace(-0.5, 0.5, 32, dtype=np.float32)[None]}
     safetensors.numpy.save_file(safetensors.numpy.load_file(file) | head, file)
     return folder
@@ -127,8 +147,11 @@ def judge_server(reply):
             server.shutdown()
 
 
-def load(folder, mesh=(1, 1, 1), dtype="float32"):
-    spec = ModelSpec(read_architecture(folder), sharding.make_mesh(*mesh), dtype, KNOWN_TOKENS)
+def load(folder, mesh=(1, 1, 1), dtype="float32", unrolled=True):
+    devices = dataclasses.replace(hardware.detect(), unrolled_decode=unrolled)
+    spec = make_spec(
+        read_architecture(folder), KNOWN_TOKENS, sharding.make_mesh(*mesh), dtype, devices
+    )
     return spec, read_params(folder, spec.arch, spec.mesh)
 
 

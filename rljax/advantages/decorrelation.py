@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
 from rljax.advantages import moments
@@ -49,7 +48,9 @@ def maq(rewards: ArrayLike, *, beta: float = 1.0, recenter: bool = False) -> jax
     u = jnp.sum(jnp.where(other <= own, gaps[:, None], 0.0), axis=2) / jnp.where(
         total > 0, total, 1
     )
-    scores = jnp.where(total > 0, ndtri((0.5 + (n - 1) * u) / jnp.maximum(n, 1)), 0.0)
+    # Φ⁻¹(p) = √2·erf⁻¹(2p − 1). JAX's own ndtri fails on explicit mesh axes.
+    scores = 2**0.5 * jax.lax.erf_inv((n - 1) * (2 * u - 1) / jnp.maximum(n, 1))
+    scores = jnp.where(total > 0, scores, 0.0)
     if recenter:
         scores = moments.deviations(jnp.where(present, scores, jnp.nan), 1)
     return jnp.where(present, scores, jnp.nan)

@@ -10,7 +10,7 @@ from pathlib import Path
 from rljax import data
 from rljax.config import Config
 from rljax.curation import cleaning
-from rljax.data.layouts import Row
+from rljax.data.layouts import Row, for_saving
 from rljax.errors import RljaxError
 from rljax.graders import judge
 from rljax.training import results
@@ -20,7 +20,7 @@ from rljax.training.tasks import load_tasks
 
 def profile(model: str, source: str, output: Path, config: Config) -> str:
     _check_is_new(output)
-    rows = _profiled(model, data.load(source), config)
+    rows = _profiled(model, _load(source, config), config)
     _write(output, rows)
     solved = sum(row["reference_length"] is not None for row in rows)
     return f"Wrote {len(rows)} rows to {output}. The model solved {solved} of them at least once."
@@ -42,7 +42,7 @@ def clean(
         raise RljaxError(
             "One model can't outvote a reference. Give --voter two or more different ones."
         )
-    rows, voting = data.load(source), []
+    rows, voting = _load(source, config), []
     for voter in voters:
         model, _, url = voter.partition("@http")
         changes = {
@@ -73,8 +73,16 @@ def clean(
     return "\n".join(lines)
 
 
+def _load(source: str, config: Config) -> list[Row]:
+    names = config.data
+    return data.load(source, prompt_column=names.prompt_column, answer_column=names.answer_column)
+
+
 def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
     """Both columns are None for a prompt that is too long to sample."""
+    config = dataclasses.replace(
+        config, data=dataclasses.replace(config.data, prompt_column="prompt", answer_column="")
+    )
     (task,) = load_tasks(config, eval_data=rows, training=False)
     profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
     for scored in results.sample_model(model, None, config, [task]):
@@ -97,4 +105,4 @@ def _check_is_new(path: Path) -> None:
 
 
 def _write(path: Path, rows: Sequence[Row]) -> None:
-    replace_file(path, "".join(json.dumps(row) + "\n" for row in rows))
+    replace_file(path, "".join(json.dumps(for_saving(row), default=str) + "\n" for row in rows))

@@ -50,9 +50,7 @@ def cleaned(row: Row) -> Row:
         if isinstance(row["prompt"], str)
         else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
     )
-    # A copy of the old prompt under "messages" would win over the new one when the file is read.
-    others = {name: value for name, value in row.items() if value != row["prompt"]}
-    return {"prompt": prompt, **others, "answer": answer}
+    return row | {"prompt": prompt, "answer": answer}
 
 
 def _split_options(question: str) -> tuple[str, dict[str, str]]:

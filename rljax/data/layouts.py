@@ -1,78 +1,195 @@
-"""Finds the prompt and the reference answer in the layouts that data sets use."""
+"""Turns the records of the layouts that data sets use into rows."""
 
+import ast
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from rljax.data import limits
+from rljax.data.columns import ANSWERS, CONVERSATIONS, PROMPTS, WORKED, Columns, key
+from rljax.data.messages import as_messages
 from rljax.errors import RljaxError
+from rljax.rewards.math_extraction import last_box
 
 Row = dict[str, Any]
 
-# In order of preference: messages before plain text, a short answer before a worked solution.
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "text")
-ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "solution")
+# A table can hold these only as text.
+_STRUCTURED = (
+    "reward_model",
+    "instruction_id_list",
+    "kwargs",
+    "rubrics",
+    "test_list",
+    "test_imports",
+    "tests",
+)
+_KNOWN = {*PROMPTS, *ANSWERS, *_STRUCTURED}
+_OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_GSM8K_ENDING = re.compile(r"(?:^|\s)#### *+([^\n]*+)\s*\Z")
 
 
-def to_row(record: Any, place: str) -> Row:
-    """A row with "prompt", "answer" if there is one, and every other column."""
-    if not isinstance(record, Mapping):
-        raise RljaxError(f"{place} must be an object with a prompt, not {str(record)[:60]!r}.")
-    columns = {str(name).strip().lower(): name for name in record if record[name] is not None}
-    prompt_column = next((columns[name] for name in PROMPT_COLUMNS if name in columns), None)
-    if prompt_column is None:
-        raise RljaxError(
-            f"{place} has no prompt. Its columns are {', '.join(map(str, record)) or 'none'}; "
-            f"give it one of {', '.join(PROMPT_COLUMNS)}."
+class _Plan(NamedTuple):
+    """How to read the records that have a given set of columns."""
+
+    names: list[str]
+    prompts: list[str]
+    answers: list[str]
+    structured: list[str]
+
+
+class Layout:
+    """Makes rows, and counts the columns that their prompts and answers came from."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._plans: dict[tuple, _Plan] = {}
+        self.used: Counter[tuple[str, str]] = Counter()
+
+    def row(self, record: Any, place: str) -> Row | None:
+        """A row with "prompt", "answer" if there is one, and every other column. None if blank."""
+        if not isinstance(record, Mapping):
+            if not isinstance(record, str):
+                raise RljaxError(
+                    f"{place} must be an object with a prompt, not a {type(record).__name__}."
+                )
+            record = {self._columns.prompt or "prompt": record}
+        given = tuple(record)
+        plan = self._plans.get(given) or self._plans.setdefault(given, self._plan(given, place))
+        cells = dict(zip(plan.names, map(_plain, record.values()), strict=True))
+        limits.check(cells, place)
+        for name in plan.structured:
+            cells[name] = _structure(cells[name])
+
+        prompt_column, prompt = _first(cells, plan.prompts)
+        if prompt is None:
+            if _first(cells, plan.names)[1] is None:
+                return None
+            raise self._columns.no_prompt(place, plan.names)
+        row = {"prompt": _prompt(prompt, place)}
+        answer_column, answer = _first(cells, plan.answers)
+        # A whole conversation, as for supervised training, ends with what the model should say.
+        if prompt_column in CONVERSATIONS and _ends_with_reply(row["prompt"]):
+            reply = row["prompt"].pop()["content"]
+            if answer is None and not self._columns.answer:
+                answer_column, answer = prompt_column, reply
+        if answer is not None:
+            row["answer"] = _answer(answer, answer_column in (*WORKED, *CONVERSATIONS))
+        if "instruction" in cells and prompt_column == "instruction" and cells.get("input"):
+            row["prompt"] = f"{row['prompt']}\n\n{cells['input']}"
+        if "tests" not in cells and (tests := _tests(cells)):
+            row["tests"] = tests
+        self.used[prompt_column, answer_column] += 1
+
+        for name, source in (("prompt", prompt_column), ("answer", answer_column)):
+            if name != source and cells.get(name) not in (None, row.get(name)):
+                cells[f"original_{name}"] = cells.pop(name)
+        return row | {name: value for name, value in cells.items() if name not in row}
+
+    def _plan(self, given: tuple, place: str) -> _Plan:
+        names = [key(name) if key(name) in _KNOWN else str(name).strip() for name in given]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise RljaxError(
+                f"{place} has the column {twice!r} twice, in two spellings. Rename one."
+            )
+        by_key = {key(name): name for name in names}
+
+        def present(wanted: tuple[str, ...]) -> list[str]:
+            return [
+                by_key.get(name, name)
+                for name in wanted
+                if name in by_key or name.partition(".")[0] in by_key
+            ]
+
+        prompts, answers = present(self._columns.prompts), present(self._columns.answers)
+        return _Plan(
+            names,
+            prompts,
+            [name for name in answers if name not in prompts[:1]],
+            present(_STRUCTURED),
         )
-    row = {"prompt": _prompt(record[prompt_column], place)}
-    answer_column = next((columns[name] for name in ANSWER_COLUMNS if name in columns), None)
-    if answer_column is not None:
-        row["answer"] = _answer(record[answer_column])
-    elif isinstance(record.get("reward_model"), Mapping):
-        row["answer"] = _answer(record["reward_model"].get("ground_truth"))
-    if "tests" not in record and (tests := _tests(record)):
-        row["tests"] = tests
-    # The original columns stay under their own names too, for reward functions that ask for them.
-    return {**row, **{name: value for name, value in record.items() if name not in row}}
+
+
+def for_saving(row: Row) -> Row:
+    """Renames the columns that would be preferred to "prompt" and "answer" in a saved file."""
+    preferred = (*PROMPTS[: PROMPTS.index("prompt")], *ANSWERS[: ANSWERS.index("answer")])
+    return {f"original_{name}" if name in preferred else name: x for name, x in row.items()}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values become Python's, and NaN, which pandas writes for a gap, None."""
+    if type(value) is not str:
+        value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and value != value else value
+
+
+def _first(cells: Row, names: list[str]) -> tuple[str, Any]:
+    """The first of these columns that isn't blank."""
+    for name in names:
+        value = cells.get(name)
+        if name not in cells:
+            value = cells
+            for part in name.split("."):
+                inner = _structure(value)
+                value = (
+                    next((x for n, x in inner.items() if key(n) == part), None)
+                    if isinstance(inner, Mapping)
+                    else None
+                )
+        if value is not None and (not isinstance(value, str) or value.strip()):
+            return name, value
+    return "", None
+
+
+def _structure(value: Any) -> Any:
+    """The list or mapping that a text spells, in JSON or as pandas writes it, or else the text."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue
+    return value
 
 
 def _prompt(value: Any, place: str) -> Any:
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            return value
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and not _OPENS_AS_MESSAGES.match(value):
+        prompt: Any = value
+    elif (prompt := as_messages(_structure(value))) is None:
+        raise RljaxError(
+            f"{place}: the prompt is {str(value)[:60]!r}. "
+            'It must be text, or a whole list of messages with "role" and text "content".'
+        )
+    for text in [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]:
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise RljaxError(
+                f"{place}: the prompt has half of a Unicode surrogate pair. Remove it."
+            )
+    return prompt
+
+
+def _ends_with_reply(prompt: Any) -> bool:
+    return isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
+
+
+def _answer(value: Any, is_worked: bool) -> Any:
+    """GSM8K ends its worked solutions with a line such as "#### 1,250", and MATH with a box."""
+    if not isinstance(value, str):
         return value
-    if isinstance(value, list | tuple) and value and all(map(_is_message, value)):
-        return [dict(message) for message in value]
-    raise RljaxError(
-        f"{place}: the prompt is {str(value)[:60]!r}. "
-        'It must be text, or a list of messages with "role" and "content".'
-    )
+    if "####" in value and (final := _GSM8K_ENDING.search(value)):
+        answer = final[1].strip()
+        has_commas = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
+        return answer.replace(",", "") if has_commas else answer
+    return (is_worked and last_box(value)) or value
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value and isinstance(value.get("content"), str)
-
-
-def _tests(record: Mapping[str, Any]) -> str | None:
+def _tests(cells: Row) -> str | None:
     """Source that runs the checks of a HumanEval or MBPP row."""
-    if isinstance(record.get("test"), str) and record.get("entry_point"):
-        return f"{record['test']}\ncheck({record['entry_point']})\n"
-    if not isinstance(record.get("test_list"), list):
+    if isinstance(cells.get("test"), str) and cells.get("entry_point"):
+        return f"{cells['test']}\ncheck({cells['entry_point']})\n"
+    if not isinstance(cells.get("test_list"), list):
         return None
-    setup = [*(record.get("test_imports") or ()), record.get("test_setup_code") or ""]
-    return "\n".join(map(str, filter(None, [*setup, *record["test_list"]])))
-
-
-def _answer(value: Any) -> Any:
-    """GSM8K ends its worked solutions with a line such as "#### 1,250"."""
-    final = isinstance(value, str) and re.search(r"(?:^|\s)#### *([^\n]*)\s*\Z", value)
-    if not final:
-        return value
-    answer = final[1].strip()
-    return (
-        answer.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer) else answer
-    )
+    setup = [*(cells.get("test_imports") or ()), cells.get("test_setup_code") or ""]
+    return "\n".join(map(str, filter(None, [*setup, *cells["test_list"]])))

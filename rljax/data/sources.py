@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rljax.data import arithmetic, knights
-from rljax.data.layouts import Row, to_row
-from rljax.data.readers import read_records
+from rljax.data import arithmetic, files, knights, libraries
+from rljax.data.columns import Columns
+from rljax.data.layouts import Layout, Row
+from rljax.data.readers import Records, read_records
 from rljax.errors import RljaxError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -19,27 +19,72 @@ BUILT_IN: dict[str, Callable[[bool], list[Row]]] = {
 HELD_OUT = ":eval"
 
 
-def load(source: Source) -> list[Row]:
+class Loaded(NamedTuple):
+    rows: list[Row]
+    summary: str  # Says which columns were used.
+
+
+def load(source: Source, *, prompt_column: str = "", answer_column: str = "") -> list[Row]:
     """Rows with "prompt", "answer" if there is one, and every other column.
 
-    `source` is a JSON Lines file, an iterable of mappings, or a built-in task's name, to which
-    ":eval" can be added for its held-out rows.
+    Args:
+        source: a JSON Lines, JSON, CSV, TSV or Parquet file; a folder or glob of them; an iterable
+            of mappings, such as a `datasets.Dataset`; "OWNER/NAME[/SUBSET][:SPLIT]" on the Hub; or
+            "arithmetic", "knights" or "reasoning-gym:TASK", with ":eval" for the held-out rows.
+        prompt_column, answer_column: in place of the usual names, which docs/data.md lists.
     """
-    if isinstance(source, str) and source.removesuffix(HELD_OUT) in BUILT_IN:
-        return BUILT_IN[source.removesuffix(HELD_OUT)](source.endswith(HELD_OUT))
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if not path.is_file():
+    return read(source, Columns(prompt_column, answer_column)).rows
+
+
+def is_generated(source: Any) -> bool:
+    return isinstance(source, str) and (
+        source.removesuffix(HELD_OUT) in BUILT_IN or source.startswith(libraries.GYM)
+    )
+
+
+def read(source: Source, columns: Columns, default_split: str = "train") -> Loaded:
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+    layout = Layout(columns)
+    made = (
+        layout.row(record, place)
+        for place, record in _records(source, name, columns, default_split)
+    )
+    if not (rows := [row for row in made if row]):
+        raise RljaxError(f"{name} has no rows. Give at least one prompt.")
+    if columns.answer and not any(answer for _, answer in layout.used):
+        raise RljaxError(
+            f"{name} has no answers under {columns.answer!r}. Its columns are {', '.join(rows[0])}."
+        )
+    parts = (
+        f"{count:,} row{'s' * (count > 1)} with the prompt from {prompt!r} and "
+        + (f"the answer from {answer!r}" if answer else "no answer")
+        for (prompt, answer), count in layout.used.most_common()
+    )
+    return Loaded(rows, f"{name}: {'; '.join(parts)}.")
+
+
+def _records(source: Any, name: str, columns: Columns, default_split: str) -> Records:
+    if is_generated(source):
+        task, held_out = name.removesuffix(HELD_OUT), name.endswith(HELD_OUT)
+        source = (
+            BUILT_IN[task](held_out)
+            if task in BUILT_IN
+            else libraries.from_gym(task.removeprefix(libraries.GYM), held_out)
+        )
+    elif isinstance(source, str | os.PathLike):
+        if name and (paths := files.find(name)):
+            return (record for path in paths for record in read_records(path, columns))
+        if not isinstance(source, str) or not libraries.is_hub_name(source):
             raise RljaxError(
-                f"There is no data file {str(source)!r}. "
+                f"There is no data file {'in ' * os.path.isdir(name)}{name!r}. "
                 f"Check the path, or name a built-in task: {', '.join(BUILT_IN)}."
             )
-        name, records = str(source), read_records(path)
-    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
-        name, records = "The data", ((f"Row {n}", row) for n, row in enumerate(source, 1))
-    else:
-        raise RljaxError(f"Data must be a path or a list of rows, not a {type(source).__name__}.")
-    rows = [to_row(record, place) for place, record in records]
-    if not rows:
-        raise RljaxError(f"{name} has no rows. Give at least one prompt.")
-    return rows
+        source = libraries.from_hub(source, default_split)
+    elif hasattr(source, "itertuples"):  # A DataFrame would give its columns' names.
+        source = source.to_dict("records")
+    elif isinstance(source, Mapping) or not isinstance(source, Iterable):
+        raise RljaxError(
+            f"Data must be a path or a list of rows, not a {type(source).__name__}. "
+            'From a set of splits, pick one: data["train"].'
+        )
+    return ((f"{name}, row {number}", record) for number, record in enumerate(source, 1))

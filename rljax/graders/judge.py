@@ -37,7 +37,9 @@ class LocalJudge:
     ) -> None:
         folder = hub.locate(model, weights=False)
         self._model, self._tokenizer = model, Tokenizer(folder)
-        spec = make_spec(read_architecture(folder), self._tokenizer, sharding.make_mesh(), "auto")
+        spec = make_spec(
+            read_architecture(folder), self._tokenizer.vocab_size, sharding.make_mesh(local=True)
+        )
         self._rollout = RolloutConfig(group_size=1, max_new_tokens=max_tokens)
         self._engine = Engine(
             spec,
@@ -60,7 +62,8 @@ class LocalJudge:
     @functools.cached_property
     def _sampler(self) -> EngineSampler:
         sampler, spec = EngineSampler(self._engine, (0,)), self._engine.spec
-        sampler.load(read_params(hub.locate(self._model, weights=True), spec.arch, spec.mesh))
+        folder = hub.locate(self._model, weights=True)
+        sampler.load(read_params(folder, spec.arch, spec.mesh, spec.dtype))
         return sampler
 
 

@@ -26,7 +26,7 @@ from rljax.rewards.contract import in_process, text_of
 class RewardModel:
     """A reward function: clip((the model's scalar − low) / (high − low), 0, 1).
 
-    The model is a Llama, Qwen2 or Qwen3 sequence classifier with one label, by hub name or folder.
+    The model is a sequence classifier with one label, of a supported family, by hub name or folder.
     Its weights load at the first call. A conversation longer than its context gets None.
     """
 
@@ -44,7 +44,7 @@ class RewardModel:
         arch = dataclasses.replace(read_architecture(folder), tied_head=False, scalar_head=True)
         self._model, self._low, self._high = model, low, high
         self._tokenizer, self._pad = Tokenizer(folder), stated.get("pad_token_id")
-        self._spec = make_spec(arch, self._tokenizer, sharding.make_mesh(), "auto")
+        self._spec = make_spec(arch, self._tokenizer.vocab_size, sharding.make_mesh(local=True))
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float | None]:
         conversations = [
@@ -62,12 +62,14 @@ class RewardModel:
         # transformers reads, and so trains, the last token that isn't the pad token.
         last = max((index for index, token in enumerate(ids) if token != self._pad), default=0)
         padded = np.pad(ids, (0, buckets.doubled_to(64, len(ids)) - len(ids)))
-        scalar = float(_scalar(self._spec, self._params, padded[None], last))
+        spec = dataclasses.replace(self._spec, arch=self._spec.arch.for_length(len(ids)))
+        scalar = float(_scalar(spec, self._params, padded[None], last))
         return float(np.clip((scalar - self._low) / (self._high - self._low), 0, 1))
 
     @functools.cached_property
     def _params(self) -> Params:
-        return read_params(hub.locate(self._model, weights=True), self._spec.arch, self._spec.mesh)
+        spec = self._spec
+        return read_params(hub.locate(self._model, weights=True), spec.arch, spec.mesh, spec.dtype)
 
 
 def from_config(config: RewardModelConfig) -> RewardModel:

@@ -1,21 +1,27 @@
-"""What a checkpoint's config.json says: the decoder's options, and the weights that follow."""
+"""What a checkpoint's config.json says of the decoder."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError
 from rljax.models import hub, rope
-from rljax.sharding import Axes
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "phi3")
+
+
+class Experts(NamedTuple):
+    total: int
+    active: int  # For each token.
+    normalized: bool  # The active ones' shares add up to 1.
 
 
 @dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     width: int
-    mlp_width: int
+    mlp_width: int  # Of one expert, if there are experts.
     layers: int
     heads: int
     kv_heads: int
@@ -27,102 +33,93 @@ class Architecture:
     qk_norm: bool = False
     scalar_head: bool = False  # A reward model's, in place of one over the vocabulary.
     biases: tuple[str, ...] = ()  # The projections that have one.
+    fused: bool = False  # The checkpoint joins query, key and value, and also gate and up.
+    window: int | None = None  # A sliding one. Sequences must fit in it, so it hides nothing.
+    experts: Experts | None = None
+
+    def for_length(self, length: int) -> "Architecture":
+        return replace(self, rope=self.rope.for_length(length))
 
 
-class Weight(NamedTuple):
-    """One array of the decoder.
-
-    With "{}" in its checkpoint name it has one part per layer, stacked on a first axis. Those
-    matrices are [in, out], the transpose of the checkpoint's.
-    """
-
-    checkpoint_name: str
-    shape: tuple[int, ...]
-    axes: Axes
-
-    @property
-    def stacked(self) -> bool:
-        return "{}" in self.checkpoint_name
-
-
-def weight_table(arch: Architecture) -> dict[str, Weight]:
-    width, queries, keys = arch.width, arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-    table = {
-        "embedding": Weight(
-            "model.embed_tokens.weight", (arch.vocab_size, width), ("vocab", "embed")
-        ),
-        "final_norm": Weight("model.norm.weight", (width,), (None,)),
-    }
-    if arch.scalar_head:
-        table["head"] = Weight("score.weight", (1, width), (None, None))
-    elif not arch.tied_head:
-        table["head"] = table["embedding"]._replace(checkpoint_name="lm_head.weight")
-
-    def per_layer(name: str, suffix: str, shape: tuple[int, ...], axes: Axes) -> None:
-        table[name] = Weight("model.layers.{}." + suffix, (arch.layers, *shape), (None, *axes))
-
-    per_layer("attention_norm", "input_layernorm.weight", (width,), (None,))
-    per_layer("mlp_norm", "post_attention_layernorm.weight", (width,), (None,))
-    if arch.qk_norm:
-        per_layer("query_norm", "self_attn.q_norm.weight", (arch.head_dim,), (None,))
-        per_layer("key_norm", "self_attn.k_norm.weight", (arch.head_dim,), (None,))
-    for name, module, shape, axes in (
-        ("query", "self_attn.q_proj", (width, queries), ("embed", "heads")),
-        ("key", "self_attn.k_proj", (width, keys), ("embed", "heads")),
-        ("value", "self_attn.v_proj", (width, keys), ("embed", "heads")),
-        ("output", "self_attn.o_proj", (queries, width), ("heads", "embed")),
-        ("gate", "mlp.gate_proj", (width, arch.mlp_width), ("embed", "mlp")),
-        ("up", "mlp.up_proj", (width, arch.mlp_width), ("embed", "mlp")),
-        ("down", "mlp.down_proj", (arch.mlp_width, width), ("mlp", "embed")),
-    ):
-        per_layer(name, f"{module}.weight", shape, axes)
-        if name in arch.biases:
-            per_layer(f"{name}_bias", f"{module}.bias", shape[1:], axes[1:])
-    return table
-
-
-def read_architecture(folder: Path) -> Architecture:
-    stated = hub.read_json(folder / "config.json")
-    family = stated.get("model_type")
-    if family not in FAMILIES:
-        raise RljaxError(
-            f"The model in {folder} is of type {family!r}, which isn't supported. "
-            f"Use a model of type {', '.join(FAMILIES)}."
-        )
-    try:
-        # transformers knows each family's defaults, and the older spellings of its fields.
-        config = hub.transformers().AutoConfig.for_model(**stated)
-    except Exception as error:
-        raise RljaxError(f"{folder / 'config.json'} isn't a valid config: {error}") from error
+def read_architecture(folder: Path, yarn_factor: float | None = None) -> Architecture:
+    config = _parse(read_config(folder, yarn_factor), folder)
+    family, sparse = config.model_type, config.model_type == "qwen3_moe"
     for unsupported, feature in (
         (config.hidden_act != "silu", f"the activation {config.hidden_act!r}"),
         ("sliding_attention" in (getattr(config, "layer_types", None) or ()), "sliding windows"),
-        ("quantization_config" in stated, "quantized weights"),
+        (hasattr(config, "quantization_config"), "quantized weights"),
+        (
+            sparse and (config.mlp_only_layers or config.decoder_sparse_step != 1),
+            "dense layers among its sparse ones",
+        ),
     ):
         if unsupported:
             raise RljaxError(f"The model in {folder} has {feature}; use a model without.")
 
     biases = ["query", "key", "value"] if family == "qwen2" else []
-    if family != "qwen2" and config.attention_bias:
+    if family not in ("qwen2", "phi3") and config.attention_bias:
         biases += ["query", "key", "value", "output"]
     if family == "llama" and config.mlp_bias:
         biases += ["gate", "up", "down"]
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    scaling, context = config.rope_parameters, config.max_position_embeddings
-    if scaling.get("rope_type") == "yarn":
-        context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
+    scaling, context = dict(config.rope_parameters), config.max_position_embeddings
+    if original := scaling.get("original_max_position_embeddings"):
+        scaling["factor"] = scaling.get("factor") or context / original
+        if scaling["rope_type"] == "yarn":
+            context = max(context, int(scaling["factor"] * original))
+    window = config.sliding_window if family in ("phi3", "qwen3_moe") else None
     return Architecture(
         vocab_size=config.vocab_size,
         width=config.hidden_size,
-        mlp_width=config.intermediate_size,
+        mlp_width=config.moe_intermediate_size if sparse else config.intermediate_size,
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        context=context,
+        context=min(context, window or context),
         norm_eps=config.rms_norm_eps,
         rope=rope.from_parameters(scaling, head_dim),
         tied_head=config.tie_word_embeddings,
-        qk_norm=family == "qwen3",
+        qk_norm=family.startswith("qwen3"),
         biases=tuple(biases),
+        fused=family == "phi3",
+        window=window,
+        experts=Experts(config.num_experts, config.num_experts_per_tok, config.norm_topk_prob)
+        if sparse
+        else None,
     )
+
+
+def read_config(folder: Path, yarn_factor: float | None = None) -> dict[str, Any]:
+    """config.json, with its original context stretched by YaRN if a factor is given."""
+    stated = hub.read_json(folder / "config.json")
+    if not yarn_factor:
+        return stated
+    config = _parse(stated, folder)
+    own = config.rope_parameters
+    if config.model_type == "phi3" or own["rope_type"] not in ("default", "yarn"):
+        raise RljaxError("This model has its own way to scale RoPE. Set model.yarn_factor to None.")
+    original = own.get("original_max_position_embeddings", config.max_position_embeddings)
+    # In the older spelling, which every version of transformers reads.
+    return {name: value for name, value in stated.items() if name != "rope_parameters"} | {
+        "max_position_embeddings": int(original * yarn_factor),
+        "rope_theta": own["rope_theta"],
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": yarn_factor,
+            "original_max_position_embeddings": original,
+        },
+    }
+
+
+def _parse(stated: dict[str, Any], folder: Path) -> Any:
+    """transformers knows each family's defaults, and the older spellings of its fields."""
+    if stated.get("model_type") not in FAMILIES:
+        raise RljaxError(
+            f"The model in {folder} is of type {stated.get('model_type')!r}, which isn't "
+            f"supported. Use a model of type {', '.join(FAMILIES)}."
+        )
+    try:
+        return hub.transformers().AutoConfig.for_model(**copy.deepcopy(stated))
+    except Exception as error:
+        raise RljaxError(f"{folder / 'config.json'} isn't a valid config: {error}") from error

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 MASKED = -1e30  # Finite, so that a query with nothing to see gives no NaN.
 _CAUSAL_SPANS = 4
-_QUERY_BLOCK = 256
+QUERY_BLOCK = 256
 
 
 def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -20,13 +20,68 @@ def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     )
 
 
+def contract_then_transpose(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """A CPU is much faster when a product's first operand needs no transposition or repacking."""
+    # The maximum changes no value. It stops XLA swapping the operands to save the transposition.
+    return jnp.maximum(contract(subscripts, left, right), MASKED).mT
+
+
+@jax.custom_vjp
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
-    """Queries [B, T, H, D], keys and values [B, K, S, D], visible [B, T, S] → [B, T, H, D]."""
-    batch, length, _, head_dim = queries.shape
-    grouped = queries.reshape(batch, length, keys.shape[1], -1, head_dim)
-    scores = contract("btkgd,bksd->bktgs", grouped, keys) * head_dim**-0.5
-    weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, MASKED))
-    return contract("bktgs,bksd->btkgd", weights, values).reshape(queries.shape)
+    """Queries [B, T, H, D], keys and values [B, K, S, D], visible [B, T, S] → [B, T, H, D].
+
+    As in flash attention, the backward pass recomputes the weights from their log-sum-exp.
+    """
+    return _attend_forward(queries, keys, values, visible)[0]
+
+
+def _attend_forward(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array
+) -> tuple[jax.Array, tuple]:
+    rows = _by_key_head(queries, keys)
+    scores = contract("bkmd,bksd->bkms", rows, keys) * keys.shape[-1] ** -0.5
+    scores = jnp.where(_for_each_row(visible, rows), scores, MASKED)
+    peak = scores.max(-1, keepdims=True)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    mixed = contract("bkms,bksd->bkmd", weights, values) / total
+    saved = rows, keys, values, visible, mixed, (peak + jnp.log(total)).mT
+    return _by_token(mixed, queries.shape), saved
+
+
+def _attend_backward(saved: tuple, dy: jax.Array) -> tuple:
+    rows, keys, values, visible, mixed, log_total = saved
+    dmixed, scale = _by_key_head(dy, keys), keys.shape[-1] ** -0.5
+    scores = contract("bksd,bkmd->bksm", keys, rows) * scale
+    weights = jnp.where(_for_each_row(visible, rows).mT, jnp.exp(scores - log_total), 0.0)
+    dweights = contract("bksd,bkmd->bksm", values, dmixed.astype(values.dtype))
+    dscores = weights * (dweights - jnp.sum(dmixed * mixed, -1)[:, :, None]) * scale
+    drows = contract_then_transpose("bkds,bksm->bkdm", keys.mT, dscores.astype(keys.dtype))
+    dkeys = contract("bksm,bkmd->bksd", dscores, rows)
+    dvalues = contract("bksm,bkmd->bksd", weights, dmixed.astype(values.dtype))
+    return (
+        _by_token(drows, dy.shape).astype(rows.dtype),
+        dkeys.astype(keys.dtype),
+        dvalues.astype(values.dtype),
+        None,
+    )
+
+
+attend.defvjp(_attend_forward, _attend_backward)
+
+
+def _by_key_head(x: jax.Array, keys: jax.Array) -> jax.Array:
+    """[B, T, H, D] → [B, K, M, D], where M covers the T tokens of each of a key head's queries."""
+    return x.swapaxes(1, 2).reshape(*keys.shape[:2], -1, x.shape[-1])
+
+
+def _by_token(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    batch, length, heads, head_dim = shape
+    return x.reshape(batch, heads, length, head_dim).swapaxes(1, 2)
+
+
+def _for_each_row(visible: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.tile(visible[:, None], (1, 1, rows.shape[2] // visible.shape[1], 1))
 
 
 def attend_packed(
@@ -46,7 +101,7 @@ def attend_packed(
 
     def span(start: int, stop: int) -> jax.Array:
         """Queries in [start, stop), which need no key beyond `stop`."""
-        size = _QUERY_BLOCK if (stop - start) % _QUERY_BLOCK == 0 else stop - start
+        size = QUERY_BLOCK if (stop - start) % QUERY_BLOCK == 0 else stop - start
 
         def block(first: jax.Array | int) -> jax.Array:
             block_queries, group, response = (

@@ -1,7 +1,7 @@
 """The transformer. Training, prefill and decoding differ only in the attention they pass in."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,12 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from rljax import sharding
-from rljax.models import attention, rope
-from rljax.models.architecture import Architecture, weight_table
+from rljax.config import LoraConfig
+from rljax.hardware import Hardware, detect
+from rljax.models import accumulation, attention, experts, kernels, lora, rope
+from rljax.models.architecture import Architecture
 from rljax.models.attention import contract
+from rljax.models.layout import PROJECTIONS, UNSTACKED, Weight, weight_table
 from rljax.models.weights import Params
 
 # (queries [B, T, H, D], keys and values [B, T, K, D], cache, layer) -> ([B, T, H, D], cache)
@@ -28,6 +31,21 @@ class ModelSpec:
     mesh: Mesh
     dtype: str  # Of matrix products and the cache. The residual stream is always float32.
     vocab_limit: int  # Ids from here on have no probability: the tokenizer doesn't know them.
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    hardware: Hardware = field(default_factory=detect)
+
+    @property
+    def adapters(self) -> dict[str, Weight]:
+        return lora.adapter_table(self.arch, self.lora.rank) if self.lora.rank else {}
+
+    @property
+    def unrolls_decode(self) -> bool:
+        """It takes a second copy of the weights, which LoRA is meant to save."""
+        return self.hardware.unrolled_decode and not self.lora.rank
+
+    @property
+    def trained(self) -> dict[str, Weight]:
+        return self.adapters or weight_table(self.arch)
 
 
 @jax.custom_vjp
@@ -49,14 +67,33 @@ def _project_backward(inputs: tuple[jax.Array, jax.Array], dy: jax.Array) -> tup
 _project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_backward)
 
 
+def _project_few(x: jax.Array, transposed: jax.Array) -> jax.Array:
+    """For a few tokens, a CPU is twice as fast with the [out, in] weight as the first operand."""
+    tokens = x.reshape(-1, x.shape[-1]).astype(transposed.dtype)
+    return attention.contract_then_transpose("oi,ti->ot", transposed, tokens).reshape(
+        *x.shape[:-1], -1
+    )
+
+
 class Linear(nnx.Module):
-    def __init__(self, params: Params, name: str, dtype: str) -> None:
-        self.dtype = dtype
-        self.kernel = nnx.Param(params[name])
-        self.bias = nnx.Param(params[f"{name}_bias"]) if f"{name}_bias" in params else None
+    """It applies an adapter if the weights include one. Without, it is the base model's."""
+
+    def __init__(self, params: Params, name: str, spec: ModelSpec) -> None:
+        self.dtype, self.lora_scale = spec.dtype, spec.lora.scale
+        self.is_transposed = name not in params
+        self.kernel = nnx.Param(params[f"{name}_transposed" if self.is_transposed else name])
+        self.bias, self.lora_a, self.lora_b = (
+            nnx.Param(params[f"{name}_{part}"]) if f"{name}_{part}" in params else None
+            for part in ("bias", "lora_a", "lora_b")
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _project(x.astype(self.dtype), self.kernel[...].astype(self.dtype))
+        def project(x: jax.Array, kernel: nnx.Param) -> jax.Array:
+            return _project(x.astype(self.dtype), kernel[...].astype(self.dtype))
+
+        y = _project_few(x, self.kernel[...]) if self.is_transposed else project(x, self.kernel)
+        if self.lora_a is not None and self.lora_b is not None:
+            y += project(project(x, self.lora_a) * self.lora_scale, self.lora_b)
         return (y if self.bias is None else y + self.bias[...]).astype(self.dtype)
 
 
@@ -76,9 +113,34 @@ def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
     return jax.nn.silu(gate) * up
 
 
-class Block(nnx.Module):
-    """One layer, or all of them with their weights stacked for a scan."""
+class Mlp(nnx.Module):
+    def __init__(self, spec: ModelSpec, params: Params) -> None:
+        self.gate, self.up, self.down = (Linear(params, n, spec) for n in ("gate", "up", "down"))
 
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(_gated(self.gate(x), self.up(x)))
+
+
+class SparseMlp(nnx.Module):
+    def __init__(self, spec: ModelSpec, params: Params) -> None:
+        self.spec = spec
+        self.router, self.gate, self.up, self.down = (
+            nnx.Param(params[name])
+            for name in ("router", "expert_gate", "expert_up", "expert_down")
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        spec, settings = self.spec, self.spec.arch.experts
+        assert settings is not None
+        router, *weights = (
+            w[...].astype(spec.dtype) for w in (self.router, self.gate, self.up, self.down)
+        )
+        logits = contract("bti,ie->bte", x, router)
+        shares, chosen = experts.route(logits, settings.active, settings.normalized)
+        return experts.mix(spec.mesh, x, shares, chosen, tuple(weights))
+
+
+class Block(nnx.Module):
     def __init__(self, spec: ModelSpec, params: Params) -> None:
         eps, qk_norm = spec.arch.norm_eps, spec.arch.qk_norm
         self.head_dim = spec.arch.head_dim
@@ -86,10 +148,10 @@ class Block(nnx.Module):
         self.mlp_norm = RmsNorm(params["mlp_norm"], eps)
         self.query_norm = RmsNorm(params["query_norm"], eps) if qk_norm else None
         self.key_norm = RmsNorm(params["key_norm"], eps) if qk_norm else None
-        self.query, self.key, self.value, self.output, self.gate, self.up, self.down = (
-            Linear(params, name, spec.dtype)
-            for name in ("query", "key", "value", "output", "gate", "up", "down")
+        self.query, self.key, self.value, self.output = (
+            Linear(params, name, spec) for name in ("query", "key", "value", "output")
         )
+        self.mlp = (SparseMlp if spec.arch.experts else Mlp)(spec, params)
 
     def __call__(
         self, x: jax.Array, tables: Any, attend: Attend, cache: Any, layer: jax.Array
@@ -104,17 +166,26 @@ class Block(nnx.Module):
         queries, keys = rope.rotate(queries, tables), rope.rotate(keys, tables)
         mixed, cache = attend(queries, keys, values, cache, layer)
         x = x + self.output(mixed.reshape(*x.shape[:2], -1))
-        normed = self.mlp_norm(x)
-        return x + self.down(_gated(self.gate(normed), self.up(normed))), cache
+        return x + self.mlp(self.mlp_norm(x)), cache
 
 
 class Decoder(nnx.Module):
     """Build it inside a jitted function, from weights passed in: that costs nothing per call."""
 
-    def __init__(self, spec: ModelSpec, params: Params) -> None:
-        self.spec = spec
+    def __init__(
+        self,
+        spec: ModelSpec,
+        params: Params,
+        layers: Sequence[Params] = (),
+        totals: Params | None = None,
+    ) -> None:
+        """With `layers`, from `unstack`, it runs them one by one in place of a scan.
+
+        With `totals`, for some of the stacked weights, their gradient comes out added to those.
+        """
+        self.spec, self.layers, self.totals = spec, nnx.data(tuple(layers)), nnx.data(totals or {})
+        self.stacked = nnx.data({name: x for name, x in params.items() if name not in UNSTACKED})
         self.embedding = nnx.Param(params["embedding"])
-        self.blocks = Block(spec, params)
         self.final_norm = RmsNorm(params["final_norm"], spec.arch.norm_eps)
         self.head = self.embedding if spec.arch.tied_head else nnx.Param(params["head"])
 
@@ -128,19 +199,30 @@ class Decoder(nnx.Module):
         remat: bool = False,
     ) -> tuple[jax.Array, Any]:
         """[B, T] tokens and positions → the [B, T, width] final states, and the new cache."""
-        tables = self.spec.arch.rope.tables(positions)
+        spec, tables = self.spec, self.spec.arch.rope.tables(positions)
 
-        def apply(carry: tuple[jax.Array, Any], layer: tuple[Block, jax.Array]) -> tuple[Any, None]:
-            (x, cache), (block, index) = carry, layer
-            x = sharding.constrain(x, self.spec.mesh, ("batch", None, None))
-            return block(x, tables, attend, cache, index), None
+        def constrain(x: jax.Array) -> jax.Array:
+            # The backward pass keeps this for every layer, so the tensor axis shares it too.
+            return sharding.constrain(x, spec.mesh, ("batch", "tokens", None))
 
-        x = self.embedding[...][tokens].astype(jnp.float32)
-        (x, cache), _ = jax.lax.scan(
-            jax.checkpoint(apply, prevent_cse=False) if remat else apply,
-            (x, cache),
-            (self.blocks, jnp.arange(self.spec.arch.layers)),
-        )
+        def apply(x: jax.Array, cache: Any, layer: Params, index: Any) -> tuple[jax.Array, Any]:
+            x, cache = Block(spec, layer)(x, tables, attend, cache, index)
+            return constrain(x), cache
+
+        def step(carry: tuple, inputs: tuple[Params, jax.Array]) -> tuple[tuple, None]:
+            (x, cache, summed), (layer, index) = carry, inputs
+            summed, own = accumulation.take(summed, {name: layer[name] for name in summed}, index)
+            function = jax.checkpoint(apply, prevent_cse=False) if remat else apply
+            return (*function(x, cache, layer | own, index), summed), None
+
+        x = constrain(self.embedding[...][tokens].astype(jnp.float32))
+        for index, layer in enumerate(self.layers):
+            x, cache = apply(x, cache, layer, index)
+        if not self.layers:
+            summed = {name: self.stacked[name] for name in self.totals}
+            inputs = self.stacked | jax.lax.stop_gradient(summed), jnp.arange(spec.arch.layers)
+            (x, cache, summed), _ = jax.lax.scan(step, (x, cache, summed), inputs)
+            x = accumulation.start_from(self.totals, summed, x)
         return self.final_norm(x), cache
 
     def packed(
@@ -151,10 +233,16 @@ class Decoder(nnx.Module):
         response_ids: jax.Array,
         *,
         remat: bool = False,
+        kernel: str = "",
     ) -> jax.Array:
-        """The final states of packed rows, as `attention.attend_packed` describes them."""
+        """The final states of packed rows, as `attention.attend_packed` describes them.
+
+        With a fused `kernel`, each group in a row must have one response.
+        """
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> tuple[jax.Array, None]:
+            if kernel:
+                return kernels.attend(kernel, self.spec.mesh, q, k, v, group_ids), None
             return attention.attend_packed(q, k, v, group_ids, response_ids), None
 
         return self(tokens, positions, attend, remat=remat)[0]
@@ -166,14 +254,31 @@ class Decoder(nnx.Module):
 
     def logits(self, states: jax.Array) -> jax.Array:
         """[..., width] → [..., vocab], in float32."""
-        logits = contract("...d,vd->...v", states, self.head[...].astype(self.spec.dtype))
+        head = self.head[...].astype(self.spec.dtype)
+        logits = (
+            _project_few(states, head) if self.layers else contract("...d,vd->...v", states, head)
+        )
         # Needed or not, the mask stops XLA's CPU backend fusing the product with the softmax,
         # which takes three times as long.
         known = jnp.arange(self.spec.arch.vocab_size) < self.spec.vocab_limit
         return jnp.where(known, logits, attention.MASKED)
 
 
+@partial(jax.jit, static_argnums=0)
+def unstack(spec: ModelSpec, params: Params, index: int) -> Params:
+    """One layer's weights, with its matrices laid out for a few tokens at a time."""
+    layer = {}
+    for name, weight in weight_table(spec.arch).items():
+        if name in PROJECTIONS:
+            layer[f"{name}_transposed"] = sharding.constrain(
+                params[name][index].T, spec.mesh, weight.axes[:0:-1]
+            )
+        elif weight.stacked:
+            layer[name] = sharding.constrain(params[name][index], spec.mesh, weight.axes[1:])
+    return layer
+
+
 def constrain_params(spec: ModelSpec, params: Params) -> Params:
     """Pins weights, or anything of their shape, to the weights' shardings."""
-    table = weight_table(spec.arch)
+    table = weight_table(spec.arch) | spec.adapters
     return {name: sharding.constrain(x, spec.mesh, table[name].axes) for name, x in params.items()}

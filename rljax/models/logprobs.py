@@ -1,34 +1,119 @@
-"""Token log-probs and entropy, computed in chunks so that the full logits never exist."""
+"""Token log-probs and entropy, computed in tiles so that the full logits never exist.
+
+The vocabulary is cut finely and the tokens coarsely, since each pass over the vocabulary adds to
+the whole head's gradient. The backward pass recomputes each tile from its tokens' log-sum-exp.
+"""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from rljax import sharding
-from rljax.models.decoder import Decoder
+from rljax import buckets, sharding
+from rljax.models.attention import MASKED, contract
+from rljax.models.decoder import Decoder, ModelSpec
 
+VOCAB_TILES = 16
+TILE_TOKENS = 2048
+_NO_MASS = -1e4  # A log-prob whose probability is exactly 0.
 
-def entropy_of(logprobs: jax.Array) -> jax.Array:
-    return -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
+Pair = tuple[jax.Array, jax.Array]
 
 
 def token_logprobs(
     decoder: Decoder, states: jax.Array, targets: jax.Array, temperature: float
 ) -> tuple[jax.Array, jax.Array]:
     """Log-probs of [B, T] targets and the entropy at each, from [B, T, width] final states."""
-    rows, length = targets.shape
-    rows_per_device = max(rows // sharding.shard_count(decoder.spec.mesh, "batch"), 1)
-    # Every chunk adds to the whole head's gradient, so long rows take larger chunks.
-    tokens = min(max(rows_per_device * length // 16, 128), 1024)
-    chunk = next(n for n in range(max(tokens // rows_per_device, 1), 0, -1) if length % n == 0)
-
-    @jax.checkpoint
-    def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logprobs = jax.nn.log_softmax(decoder.logits(part[0] / temperature))
-        is_target = part[1][..., None] == jnp.arange(logprobs.shape[-1])
-        return jnp.sum(jnp.where(is_target, logprobs, 0.0), axis=-1), entropy_of(logprobs)
+    spec, (rows, length) = decoder.spec, targets.shape
+    chunk = next(n for n in range(min(length, TILE_TOKENS), 0, -1) if length % n == 0)
+    shards = sharding.shard_count(spec.mesh, "vocab")
+    shards = 1 if spec.arch.vocab_size % shards else shards
+    head = decoder.head[...].astype(spec.dtype).reshape(shards, -1, spec.arch.width)
+    head = sharding.constrain(head, spec.mesh, ("vocab", None, None))
 
     def split(x: jax.Array) -> jax.Array:
-        return x.reshape(rows, -1, chunk, *x.shape[2:]).swapaxes(0, 1)
+        parts = x.reshape(rows, -1, chunk, *x.shape[2:]).swapaxes(0, 1)
+        parts = parts.reshape(-1, rows * chunk, *x.shape[2:])
+        return sharding.constrain(parts, spec.mesh, (None, "batch", None)[: x.ndim])
 
-    logprobs, entropy = jax.lax.map(score, (split(states), split(targets)))
-    return logprobs.swapaxes(0, 1).reshape(rows, -1), entropy.swapaxes(0, 1).reshape(rows, -1)
+    def join(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, rows, chunk).swapaxes(0, 1).reshape(rows, length)
+
+    scaled = (states / temperature).astype(spec.dtype)
+    logprobs, entropy = _score(spec, head, split(scaled), split(targets))
+    return join(logprobs), join(entropy)
+
+
+def _tile(
+    spec: ModelSpec, head: jax.Array, states: jax.Array, index: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """A tile's first row in each shard, its weights, its ids, and its [shards, size, N] logits."""
+    shards, per_shard, _ = head.shape
+    size = buckets.ceil_div(per_shard, VOCAB_TILES)
+    first = jnp.minimum(index * size, per_shard - size)  # The last may overlap the one before.
+    weights = jax.lax.dynamic_slice_in_dim(head, first, size, axis=1)
+    places = first + jnp.arange(size)[:, None]
+    ids = jnp.where(
+        places < index * size, -1, jnp.arange(shards)[:, None, None] * per_shard + places
+    )
+    known = (ids >= 0) & (ids < spec.vocab_limit)
+    return first, weights, ids, jnp.where(known, contract("svd,nd->svn", weights, states), MASKED)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _score(spec: ModelSpec, head: jax.Array, states: jax.Array, targets: jax.Array) -> Pair:
+    """States are [chunks, N, width], and targets and results [chunks, N]."""
+    return _score_forward(spec, head, states, targets)[0]
+
+
+def _score_forward(
+    spec: ModelSpec, head: jax.Array, states: jax.Array, targets: jax.Array
+) -> tuple[Pair, tuple]:
+    def summarize(chunk: Pair, index: jax.Array) -> tuple[jax.Array, ...]:
+        *_, ids, logits = _tile(spec, head, chunk[0], index)
+        peak = logits.max(axis=1)
+        shifted = logits - peak[:, None]
+        masses, ones = jnp.exp(shifted), jnp.ones(logits.shape[1])
+        chosen = jnp.where(ids == chunk[1], logits, 0.0)
+        # A CPU sums over a middle axis five times as fast by a product.
+        return peak, *(contract("v,svn->sn", ones, x) for x in (masses, masses * shifted, chosen))
+
+    def score(chunk: Pair) -> tuple[jax.Array, ...]:
+        peaks, masses, moments, chosen = jax.lax.map(
+            partial(summarize, chunk), jnp.arange(VOCAB_TILES)
+        )
+        log_total = jax.nn.logsumexp(peaks, axis=(0, 1), b=masses)
+        offsets = peaks - log_total
+        entropy = -jnp.sum(jnp.exp(offsets) * (moments + masses * offsets), axis=(0, 1))
+        return chosen.sum(axis=(0, 1)) - log_total, entropy, log_total
+
+    logprobs, entropy, log_total = jax.lax.map(score, (states, targets))
+    return (logprobs, entropy), (head, states, targets, log_total, entropy)
+
+
+def _score_backward(spec: ModelSpec, saved: tuple, cotangents: Pair) -> tuple:
+    head, *per_token = saved
+
+    def add_chunk(dhead: jax.Array, chunk: tuple) -> Pair:
+        states, targets, log_total, entropy, dlogprobs, dentropy = chunk
+
+        def add_tile(index: jax.Array, totals: Pair) -> Pair:
+            first, weights, ids, logits = _tile(spec, head, states, index)
+            logprobs = logits - log_total
+            pull = dlogprobs + dentropy * (jnp.maximum(logprobs, _NO_MASS) + entropy)
+            dlogits = jnp.where(ids == targets, dlogprobs, 0.0) - jnp.exp(logprobs) * pull
+            dweights = contract("svn,nd->svd", dlogits, states)
+            dweights += jax.lax.dynamic_slice_in_dim(totals[0], first, weights.shape[1], axis=1)
+            dstates = totals[1] + contract("sdv,svn->dn", weights.mT, dlogits.astype(head.dtype))
+            return jax.lax.dynamic_update_slice_in_dim(totals[0], dweights, first, axis=1), dstates
+
+        zeros = jnp.zeros_like(states.T, jnp.float32)
+        dhead, dstates = jax.lax.fori_loop(0, VOCAB_TILES, add_tile, (dhead, zeros))
+        return dhead, dstates.T.astype(states.dtype)
+
+    zeros = jnp.zeros_like(head, jnp.float32)
+    dhead, dstates = jax.lax.scan(add_chunk, zeros, (*per_token, *cotangents))
+    return dhead.astype(head.dtype), dstates, None
+
+
+_score.defvjp(_score_forward, _score_backward)

@@ -16,30 +16,37 @@ from rljax.errors import RljaxError
 class Rope:
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    beyond: tuple[int, tuple[float, ...]] | None = None  # Sequences over a length use other ones.
+
+    def for_length(self, length: int) -> "Rope":
+        if self.beyond and length > self.beyond[0]:
+            return Rope(self.beyond[1], self.magnitude)
+        return self
 
     def tables(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Cosines and sines, [B, T, 1, head_dim / 2], for [B, T] positions."""
+        """Cosines and sines, [B, T, 1, frequencies], for [B, T] positions."""
         angles = positions[..., None, None] * jnp.asarray(self.frequencies, jnp.float32)
         return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
 
 
 def rotate(x: jax.Array, tables: tuple[jax.Array, jax.Array]) -> jax.Array:
     cos, sin = tables
-    first, second = jnp.split(x, 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(x.dtype)
+    first, second, unrotated = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    parts = [first * cos - second * sin, second * cos + first * sin, unrotated]
+    return jnp.concatenate(parts, axis=-1).astype(x.dtype)
 
 
 def from_parameters(parameters: Mapping[str, Any], head_dim: int) -> Rope:
     """Reads the `rope_parameters` of a transformers config."""
     kind = parameters.get("rope_type", "default")
-    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise RljaxError("This model rotates only a part of each head, which isn't supported.")
+    head_dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     frequencies = parameters["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
     # Each scaling divides the slow frequencies by `factor`, and keeps the fast ones.
     kept, magnitude = np.zeros(head_dim // 2), 1.0
     if kind == "default":
         return Rope(tuple(frequencies.tolist()))
+    if kind == "longrope":
+        return _longrope(parameters, frequencies)
     if kind == "llama3":
         turns = parameters["original_max_position_embeddings"] * frequencies / (2 * math.pi)
         low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
@@ -49,10 +56,20 @@ def from_parameters(parameters: Mapping[str, Any], head_dim: int) -> Rope:
     elif kind != "linear":
         raise RljaxError(
             f"This model's RoPE type {kind!r} isn't supported. "
-            "Use a model with one of: default, linear, llama3, yarn."
+            "Use a model with one of: default, linear, llama3, longrope, yarn."
         )
     frequencies = frequencies * (kept + (1 - kept) / parameters["factor"])
     return Rope(tuple(frequencies.tolist()), magnitude)
+
+
+def _longrope(parameters: Mapping[str, Any], frequencies: np.ndarray) -> Rope:
+    """Phi's scaling: a divisor for each frequency, in two sets (arXiv 2402.13753)."""
+    original = parameters["original_max_position_embeddings"]
+    growth = math.sqrt(1 + math.log(max(parameters["factor"], 1), original))
+    short, long = (
+        tuple((frequencies / parameters[f"{n}_factor"]).tolist()) for n in ("short", "long")
+    )
+    return Rope(short, parameters.get("attention_factor") or growth, (original, long))
 
 
 def _yarn(parameters: Mapping[str, Any], head_dim: int) -> tuple[np.ndarray, float]:

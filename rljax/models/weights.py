@@ -1,7 +1,9 @@
 """Reads and writes weights as Hugging Face safetensors checkpoints."""
 
 import contextlib
+import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,8 @@ from jax.sharding import Mesh
 from rljax import sharding
 from rljax.errors import RljaxError
 from rljax.models import hub
-from rljax.models.architecture import Architecture, Weight, weight_table
+from rljax.models.architecture import Architecture
+from rljax.models.layout import Weight, weight_table
 
 Params = dict[str, jax.Array]
 
@@ -25,26 +28,40 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 
 
-def abstract_params(arch: Architecture, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shape and sharding of each float32 weight."""
+def abstract_params(
+    table: dict[str, Weight], mesh: Mesh, matrices: str = "float32"
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Each weight's shape, dtype and sharding. Norm scales and biases are always float32."""
     return {
         name: jax.ShapeDtypeStruct(
-            weight.shape, np.float32, sharding=sharding.named(mesh, weight.shape, weight.axes)
+            weight.shape,
+            np.dtype("float32" if name.endswith(("_norm", "_bias")) else matrices),
+            sharding=sharding.named(mesh, weight.shape, weight.axes),
         )
-        for name, weight in weight_table(arch).items()
+        for name, weight in table.items()
     }
 
 
-def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Params:
-    """Float32 weights on the mesh. Each device's share is read from the files by itself."""
+def read_params(folder: Path, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
+    """The weights on the mesh. Each device's share is read from the files by itself."""
     table = weight_table(arch)
     params: Params = {}
-    for name, target in abstract_params(arch, mesh).items():
+    for name, target in abstract_params(table, mesh, matrices).items():
         # Opened anew for each weight, so that the pages already read leave memory.
         with _open_tensors(folder) as tensor:
-            read = partial(_read_share, tensor, table[name])
+            read = partial(_read_share, tensor, table[name], target.dtype)
             params[name] = jax.make_array_from_callback(target.shape, target.sharding, read)
     return params
+
+
+def fingerprint(folder: Path, arch: Architecture) -> str:
+    """A hash of a corner of each weight, which tells a model from its fine-tuned relatives."""
+    digest = hashlib.sha256()
+    with _open_tensors(folder) as tensor:
+        for _, weight in sorted(weight_table(arch).items()):
+            corner = (slice(8),) * len(weight.shape)
+            digest.update(_read_share(tensor, weight, np.float32, corner).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def write_params(
@@ -53,16 +70,20 @@ def write_params(
     """Writes the weights in float32: bfloat16 would round most of an RL run's changes away."""
     files: list[dict[str, Weight]] = [{}]
     for name, weight in weight_table(arch).items():
-        if files[-1] and sum(params[held].nbytes for held in (*files[-1], name)) > file_bytes:
+        is_full = sum(params[held].nbytes for held in (*files[-1], name)) > file_bytes
+        if files[-1] and is_full and not (weight.within and weight.within[0]):
             files.append({})
         files[-1][name] = weight
     index: dict[str, str] = {}
     for number, weights in enumerate(files, 1):
-        tensors = {}
+        parts = defaultdict(list)
         for name, weight in weights.items():
             array = np.asarray(params[name])
-            for layer, part in enumerate([x.T for x in array] if weight.stacked else [array]):
-                tensors[weight.checkpoint_name.format(layer)] = np.ascontiguousarray(part)
+            for place in np.ndindex(array.shape[: weight.stacked]):
+                parts[weight.checkpoint_name.format(*place)].append(
+                    array[place].T if place else array
+                )
+        tensors = {name: np.ascontiguousarray(np.concatenate(rows)) for name, rows in parts.items()}
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else _SINGLE_FILE
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
         index.update(dict.fromkeys(tensors, file))
@@ -72,18 +93,23 @@ def write_params(
 
 
 def _read_share(
-    tensor: Callable[[str, tuple[int, ...]], Any], weight: Weight, index: Any
+    tensor: Callable[[str, tuple[int, ...]], Any], weight: Weight, dtype: Any, index: Any
 ) -> np.ndarray:
-    index = tuple(
-        slice(*part.indices(size)[:2]) for part, size in zip(index, weight.shape, strict=True)
+    spans = [range(size)[part] for part, size in zip(index, weight.shape, strict=True)]
+    stacked, order = weight.stacked, -1 if weight.stacked else 1
+    rows, *columns = spans[stacked:][::order]
+    stored = weight.shape[stacked:][::order]
+    first, all_rows = weight.within or (0, stored[0])
+    inside = (
+        slice(first + rows.start, first + rows.stop),
+        *(slice(c.start, c.stop) for c in columns),
     )
-    if not weight.stacked:
-        return tensor(weight.checkpoint_name, weight.shape)[index].astype(np.float32)
-    parts = [
-        tensor(weight.checkpoint_name.format(layer), weight.shape[:0:-1])[index[:0:-1]].T
-        for layer in range(weight.shape[0])
-    ]
-    return np.stack(parts).astype(np.float32, order="C")
+    share = np.empty(list(map(len, spans)), dtype)
+    for place in np.ndindex(share.shape[:stacked]):
+        name = weight.checkpoint_name.format(*(spans[axis][i] for axis, i in enumerate(place)))
+        part = tensor(name, (all_rows, *stored[1:]))[inside]
+        share[place] = part.T if stacked else part
+    return share
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ Worker processes import this package, so it must stay free of JAX and other slow
 
 from rljax.rewards.contract import in_process
 from rljax.rewards.endpoint import EndpointJudge
+from rljax.rewards.gym import reasoning_gym
 from rljax.rewards.instructions import ifeval
 from rljax.rewards.judges import generative_verifier, rubrics
 from rljax.rewards.knights import knights_and_knaves
@@ -23,6 +24,7 @@ __all__ = [
     "length_reward",
     "math_answer",
     "python_tests",
+    "reasoning_gym",
     "repetition",
     "rubrics",
     "think_format",

@@ -7,7 +7,7 @@ from typing import Any
 
 from rljax.errors import RljaxError, unknown_name
 from rljax.importing import import_function
-from rljax.rewards import instructions, judges, knights, programs, sandbox, shaping
+from rljax.rewards import gym, instructions, judges, knights, programs, sandbox, shaping
 from rljax.rewards.math_reward import math_answer, reference_text
 from rljax.rewards.thinking import think_format
 
@@ -20,6 +20,7 @@ BUILT_IN: dict[str, Callable] = {
     "rubrics": judges.rubrics,
     "generative_verifier": judges.generative_verifier,
     "knights": knights.knights_and_knaves,
+    "reasoning_gym": gym.reasoning_gym,
     "length": shaping.length_reward,
     "cosine_length": shaping.cosine_length,
     "repetition": shaping.repetition,

@@ -6,7 +6,7 @@ own tokens only, and a length limit costs nothing until it is approached.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from rljax import buckets, sharding
 from rljax.models.attention import MASKED, contract
 from rljax.models.decoder import ModelSpec
 
-_POOL_AXES = (None, "batch", "heads", None, None)
+POOL_AXES = (None, "batch", "heads", None, None)
 
 
 class KeysValues(NamedTuple):
@@ -26,18 +26,21 @@ class KeysValues(NamedTuple):
     values: jax.Array  # [layers, pages, kv_heads, page_tokens, head_dim]
 
 
+Pool = tuple[KeysValues, ...]  # One for all the layers, or one for each if decoding is unrolled.
+
+
 class PagePool:
     """The pages on the device, and the host's record of which slot owns which."""
 
     def __init__(self, spec: ModelSpec, page_tokens: int, rungs: Sequence[int]) -> None:
         self._spec, self._page_tokens, self._rungs = spec, page_tokens, list(rungs)
-        self.arrays = empty(spec, rungs[0], page_tokens, _POOL_AXES)
+        self.arrays = _empty_pool(spec, rungs[0], page_tokens)
         self.pages: dict[int, list[int]] = {}
         self._free = list(range(rungs[0]))
 
     @property
     def size(self) -> int:
-        return self.arrays.keys.shape[1]
+        return self.arrays[0].keys.shape[1]
 
     def reserve(self, slot: int, tokens: int) -> None:
         """Gives a slot the pages for that many tokens, moving up the ladder if need be."""
@@ -102,12 +105,14 @@ def attend_pages(
     rows, _, head_dim = queries.shape
     _, kv_heads, page_tokens, _ = values.shape
     grouped = queries.reshape(rows, kv_heads, -1, head_dim)
-    scores = contract("nkgd,nkdp->nkgp", grouped[owners], keys) * head_dim**-0.5
+    # Products with this gather and scatter. Unlike a scatter-add, one sums in the same order every
+    # time on a GPU. Unlike a gather, it doesn't get the queries recomputed for each page on a CPU.
+    owns = owners == jnp.arange(rows)[:, None]
+    by_page = contract("nb,bkgd->nkgd", owns.T, grouped)
+    scores = contract("nkgd,nkdp->nkgp", by_page, keys) * head_dim**-0.5
     visible = starts[:, None] + jnp.arange(page_tokens) <= positions[owners][:, None]
     visible = (visible & (owners >= 0)[:, None])[:, None, None]
     scores = jnp.where(visible, scores, MASKED)
-    # A product with this, unlike a scatter-add, sums in the same order every time on a GPU.
-    owns = owners == jnp.arange(rows)[:, None]
     peak = jnp.max(jnp.where(owns[..., None, None], scores.max(-1), MASKED), axis=1)
     weights = jnp.where(visible, jnp.exp(scores - peak[owners][..., None]), 0.0)
     mixed = contract("bn,nkgd->bkgd", owns, contract("nkgp,nkpd->nkgd", weights, values))
@@ -115,7 +120,7 @@ def attend_pages(
     return (mixed / jnp.maximum(total, 1.0)[..., None]).reshape(queries.shape)
 
 
-def constrain(spec: ModelSpec, arrays: KeysValues, axes: sharding.Axes = _POOL_AXES) -> KeysValues:
+def constrain(spec: ModelSpec, arrays: Any, axes: sharding.Axes = POOL_AXES) -> Any:
     return jax.tree.map(lambda x: sharding.constrain(x, spec.mesh, axes), arrays)
 
 
@@ -126,12 +131,24 @@ def empty(spec: ModelSpec, pages: int, page_tokens: int, axes: sharding.Axes) ->
     return constrain(spec, KeysValues(values.mT, values), axes)
 
 
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _empty_pool(spec: ModelSpec, pages: int, page_tokens: int) -> Pool:
+    return constrain(spec, _split(spec, empty(spec, pages, page_tokens, POOL_AXES)))
+
+
+def _split(spec: ModelSpec, arrays: KeysValues) -> Pool:
+    parts = spec.arch.layers if spec.unrolls_decode else 1
+    return tuple(map(KeysValues, *(jnp.split(x, parts) for x in arrays)))
+
+
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _write(spec: ModelSpec, pool: KeysValues, prefix: KeysValues, targets: jax.Array) -> KeysValues:
-    written = jax.tree.map(lambda x, new: x.at[:, targets].set(new, mode="drop"), pool, prefix)
-    return constrain(spec, written)
+def _write(spec: ModelSpec, pool: Pool, prefix: KeysValues, targets: jax.Array) -> Pool:
+    parts = _split(spec, prefix)
+    return constrain(
+        spec, jax.tree.map(lambda x, new: x.at[:, targets].set(new, mode="drop"), pool, parts)
+    )
 
 
 @partial(jax.jit, static_argnums=0)
-def _gather(spec: ModelSpec, pool: KeysValues, sources: jax.Array) -> KeysValues:
+def _gather(spec: ModelSpec, pool: Pool, sources: jax.Array) -> Pool:
     return constrain(spec, jax.tree.map(lambda x: x[:, sources], pool))

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rljax import buckets, hardware, sharding
+from rljax import buckets, sharding
 from rljax.errors import RljaxError
-from rljax.models.decoder import ModelSpec, constrain_params
-from rljax.models.weights import Params
+from rljax.models.decoder import ModelSpec, constrain_params, unstack
+from rljax.models.layout import weight_table
+from rljax.models.weights import Params, abstract_params
 from rljax.rollout import cache, programs
 from rljax.rollout.buffer import Piece
-from rljax.rollout.programs import DISPATCH_STEPS, PREFIX_AXES, Rows
+from rljax.rollout.programs import DISPATCH_STEPS, PREFIX_AXES, Rows, Weights
 from rljax.rollout.sampling import Sampling
 
 _CACHE_SHARE_OF_MEMORY = 0.2
@@ -55,7 +56,7 @@ class Engine:
         """`max_length` covers prompt and response. `cache_tokens` = 0 derives the budget."""
         self.spec, self.sampling, self.end_tokens = spec, sampling, end_tokens
         self.slots, self.max_length = slots, max_length
-        self._page_tokens = page = hardware.tuning().page_tokens
+        self._page_tokens = page = spec.hardware.page_tokens
         longest = self._pages_for(max_length)
         if 0 < cache_tokens < longest * page:
             raise RljaxError(
@@ -66,18 +67,29 @@ class Engine:
         token_bytes = (
             2 * arch.layers * arch.kv_heads * arch.head_dim * jax.numpy.dtype(spec.dtype).itemsize
         )
-        affordable = int(hardware.memory_bytes(spec.mesh) * _CACHE_SHARE_OF_MEMORY / token_bytes)
+        affordable = int(
+            spec.hardware.memory_bytes * spec.mesh.size * _CACHE_SHARE_OF_MEMORY / token_bytes
+        )
         self._budget = max(longest, min((cache_tokens or affordable) // page, slots * longest))
 
         def in_shards(size: int) -> int:
             return size + -size % sharding.shard_count(spec.mesh, "batch")
 
-        self._pool_rungs = buckets.ladder(in_shards(slots), in_shards(self._budget))
+        self._pool_rungs = buckets.ladder(in_shards(2 * slots), in_shards(self._budget))
         self._row_rungs = buckets.ladder(in_shards(max(8, slots // 8)), in_shards(slots))
 
-    def load_params(self, params: Params) -> Params:
+    @property
+    def most_pages(self) -> int:
+        return self._pool_rungs[-1]
+
+    def load_params(self, params: Params) -> Weights:
         """The weights as the other methods take them: matrices in the compute dtype."""
-        return params if self.spec.dtype == "float32" else cast_matrices(self.spec, params)
+        spec = self.spec
+        wanted = abstract_params(weight_table(spec.arch) | spec.adapters, spec.mesh, spec.dtype)
+        wide = {name: x for name, x in params.items() if x.dtype != wanted[name].dtype}
+        params = params | _cast(spec, wide) if wide else params
+        layers = range(spec.arch.layers if spec.unrolls_decode else 0)
+        return Weights(params, tuple(unstack(spec, params, index) for index in layers))
 
     def fits(self, lengths: Iterable[int]) -> bool:
         """Whether sequences of these lengths can all take one more call of `generate`."""
@@ -90,7 +102,7 @@ class Engine:
     def prefill(
         self,
         *,
-        params: Params,
+        params: Weights,
         existing_prefix: Prefix | None = None,
         padded_tokens: np.ndarray,
         true_length: int,
@@ -107,7 +119,7 @@ class Engine:
         chunk = programs.prefill_chunk(capacity, page)
         padded = np.pad(tokens[:-1], (0, capacity - len(tokens) + 1))
         chunks = cached // chunk, buckets.ceil_div(len(tokens) - 1, chunk)
-        return Prefix(tokens, programs.prefill(self.spec, params, arrays, padded, *chunks))
+        return Prefix(tokens, programs.prefill(self.spec, params.stacked, arrays, padded, *chunks))
 
     def insert(
         self,
@@ -132,7 +144,7 @@ class Engine:
         decode_state.rows.remaining[slot] = 0
 
     def generate(
-        self, params: Params, decode_state: DecodeState, *, max_steps: int = DISPATCH_STEPS
+        self, params: Weights, decode_state: DecodeState, *, max_steps: int = DISPATCH_STEPS
     ) -> tuple[DecodeState, dict[int, Piece]]:
         """Decodes several tokens for each running slot, and frees the slots that end."""
         pool, table = decode_state.pool, decode_state.rows
@@ -161,7 +173,7 @@ class Engine:
                 pool.release(slot)
         return decode_state, pieces
 
-    def warm_up(self, params: Params, longest_prefill: int) -> None:
+    def warm_up(self, params: Weights, longest_prefill: int) -> None:
         """Compiles every program that sequences of up to 1,024 tokens can need."""
         page, length = self._page_tokens, min(self.max_length, _WARM_UP_TOKENS)
         prefixes = [cache.empty(self.spec, 2, page, PREFIX_AXES)]
@@ -169,7 +181,7 @@ class Engine:
             prefixes.append(programs.doubled(self.spec, prefixes[-1]))
         for prefix in prefixes:
             tokens = np.zeros(prefix.keys.shape[1] * page, np.int32)
-            programs.prefill(self.spec, params, prefix, tokens, 0, 0)
+            programs.prefill(self.spec, params.stacked, prefix, tokens, 0, 0)
 
         pool = self.init_decode_state().pool
         pool.reserve(0, 0)
@@ -186,7 +198,7 @@ class Engine:
         pool.shrink()
 
     def _decode(
-        self, params: Params, pool: cache.PagePool, live: list[int], rows: Rows, *limits: int
+        self, params: Weights, pool: cache.PagePool, live: list[int], rows: Rows, *limits: int
     ) -> tuple[Rows, programs.Drawn]:
         settings = (self.spec, self.sampling, self.end_tokens)
         pool.arrays, rows, drawn = programs.decode(
@@ -199,13 +211,8 @@ class Engine:
 
 
 @partial(jax.jit, static_argnums=0)
-def cast_matrices(spec: ModelSpec, params: Params) -> Params:
-    """Norm scales and biases stay float32, as they are in the learner."""
-    cast = {
-        name: x if name.endswith(("_norm", "_bias")) else x.astype(spec.dtype)
-        for name, x in params.items()
-    }
-    return constrain_params(spec, cast)
+def _cast(spec: ModelSpec, params: Params) -> Params:
+    return constrain_params(spec, {name: x.astype(spec.dtype) for name, x in params.items()})
 
 
 def _idle_rows(count: int) -> Rows:

@@ -10,6 +10,7 @@ from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.models.weights import Params
 from rljax.rollout.engine import DecodeState, Engine, Prefix
+from rljax.rollout.programs import Weights
 
 try:
     from jetstream.engine import engine_api, token_utils, tokenizer_api, tokenizer_pb2
@@ -31,7 +32,7 @@ class JetStreamEngine(engine_api.Engine):
         # start at once can each wait for the other's devices.
         self._devices = threading.Lock()
 
-    def load_params(self, params: Params | None = None) -> Params:
+    def load_params(self, params: Params | None = None) -> Weights:
         return self._engine.load_params(self._params if params is None else params)
 
     def init_decode_state(self) -> DecodeState:
@@ -41,7 +42,7 @@ class JetStreamEngine(engine_api.Engine):
     def prefill(
         self,
         *,
-        params: Params,
+        params: Weights,
         existing_prefix: Prefix | None = None,
         padded_tokens: Any,
         true_length: int,
@@ -61,7 +62,7 @@ class JetStreamEngine(engine_api.Engine):
         with self._devices:
             return self._engine.insert(prefix, decode_state, slot, key=key, max_tokens=room)
 
-    def generate(self, params: Params, decode_state: DecodeState) -> tuple[DecodeState, Any]:
+    def generate(self, params: Weights, decode_state: DecodeState) -> tuple[DecodeState, Any]:
         with self._devices:
             decode_state, pieces = self._engine.generate(params, decode_state, max_steps=1)
         data = np.zeros((self._engine.slots, 3), np.int32)

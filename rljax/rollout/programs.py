@@ -6,17 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from rljax import sharding
 from rljax.models import attention
 from rljax.models.decoder import Decoder, ModelSpec
 from rljax.models.weights import Params
 from rljax.rollout import cache
-from rljax.rollout.cache import KeysValues
+from rljax.rollout.cache import KeysValues, Pool
 from rljax.rollout.sampling import Sampling, sample
 
 PREFIX_AXES = (None, None, "heads", None, None)
 DISPATCH_STEPS = 16  # The most tokens per row in one call. No more than a page holds.
 
 Dense = tuple[jax.Array, jax.Array]  # Keys and values, each [layers, kv_heads, tokens, head_dim].
+
+
+class Weights(NamedTuple):
+    stacked: Params
+    layers: tuple[Params, ...] = ()  # The same again, where decoding is unrolled.
 
 
 class Rows(NamedTuple):
@@ -43,7 +49,7 @@ def rows_to_go_on(live: int) -> int:
 
 
 def prefill_chunk(capacity: int, page_tokens: int) -> int:
-    return max(page_tokens, min(capacity // 4, 512))
+    return max(page_tokens, min(capacity // 4, 256))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -94,19 +100,19 @@ def decode(
     spec: ModelSpec,
     sampling: Sampling,
     end_tokens: tuple[int, ...],
-    params: Params,
-    pool: KeysValues,
+    weights: Weights,
+    pool: Pool,
     layout: tuple[jax.Array, jax.Array],
     rows: Rows,
     max_steps: int,
     min_live: int,
-) -> tuple[KeysValues, Rows, Drawn]:
+) -> tuple[Pool, Rows, Drawn]:
     """Decodes up to `max_steps` tokens per row, but stops once fewer than `min_live` rows run."""
-    decoder = Decoder(spec, params)
-    _, pool_size, _, page_tokens, _ = pool.values.shape
+    decoder = Decoder(spec, *weights)
+    _, pool_size, _, page_tokens, _ = pool[0].values.shape
     first_page = rows.positions // page_tokens
     keys = jax.random.wrap_key_data(rows.keys, impl="threefry2x32")
-    Carry = tuple[jax.Array, KeysValues, Rows, Drawn]
+    Carry = tuple[jax.Array, Pool, Rows, Drawn]
 
     def step(carry: Carry) -> Carry:
         index, pool, rows, drawn = carry
@@ -117,14 +123,16 @@ def decode(
         page, offset = jnp.where(live, page, pool_size), rows.positions % page_tokens
 
         def attend(
-            q: jax.Array, k: jax.Array, v: jax.Array, pool: KeysValues, layer: jax.Array
-        ) -> tuple[jax.Array, KeysValues]:
-            pool = KeysValues(
-                pool.keys.at[layer, page, :, :, offset].set(k[:, 0], mode="drop"),
-                pool.values.at[layer, page, :, offset].set(v[:, 0], mode="drop"),
+            q: jax.Array, k: jax.Array, v: jax.Array, pool: Pool, layer: Any
+        ) -> tuple[jax.Array, Pool]:
+            part, layer = (layer, 0) if weights.layers else (0, layer)
+            written = KeysValues(
+                pool[part].keys.at[layer, page, :, :, offset].set(k[:, 0], mode="drop"),
+                pool[part].values.at[layer, page, :, offset].set(v[:, 0], mode="drop"),
             )
-            pool = cache.constrain(spec, pool)
-            return cache.attend_pages(q[:, 0], pool, layer, *layout, rows.positions)[:, None], pool
+            written = cache.constrain(spec, written)
+            mixed = cache.attend_pages(q[:, 0], written, layer, *layout, rows.positions)
+            return mixed[:, None], (*pool[:part], written, *pool[part + 1 :])
 
         states, pool = decoder(rows.tokens[:, None], rows.positions[:, None], attend, pool)
         step_keys = jax.vmap(jax.random.fold_in)(keys, rows.positions)
@@ -143,4 +151,6 @@ def decode(
     shape = (len(rows.tokens), DISPATCH_STEPS)
     drawn = Drawn(jnp.zeros(shape, jnp.int32), *(jnp.zeros(shape, jnp.float32) for _ in range(2)))
     _, pool, rows, drawn = jax.lax.while_loop(goes_on, step, (jnp.int32(0), pool, rows, drawn))
+    # Every host reads these, to make the same decisions.
+    rows, drawn = jax.lax.with_sharding_constraint((rows, drawn), sharding.replicated(spec.mesh))
     return cache.constrain(spec, pool), rows, drawn

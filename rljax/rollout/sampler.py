@@ -7,6 +7,7 @@ import numpy as np
 from rljax.models.weights import Params
 from rljax.rollout.buffer import Piece
 from rljax.rollout.engine import DecodeState, Engine, Prefix
+from rljax.rollout.programs import Weights
 
 
 class EngineSampler:
@@ -15,7 +16,7 @@ class EngineSampler:
     def __init__(self, engine: Engine, seed: Sequence[int]) -> None:
         self.slots = engine.slots
         self._engine, self._seed = engine, tuple(seed)
-        self._params: Params = {}
+        self._params = Weights({})
         self._state: DecodeState | None = None
         self._prompt: Prefix | None = None
 
@@ -24,7 +25,7 @@ class EngineSampler:
 
     def unload(self) -> None:
         """Frees for the learner whatever no running response needs."""
-        self._params, self._prompt = {}, None
+        self._params, self._prompt = Weights({}), None
         if self._state and not self._state.rows.remaining.any():
             self._state = None
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from rljax.models.attention import MASKED
-from rljax.models.logprobs import entropy_of
 
 _BLOCK = 256
 
@@ -37,7 +36,7 @@ def sample(
             probs = jnp.where(probs >= _nucleus_floor(probs, settings.top_p), probs, 0)
         tokens = jax.vmap(_draw)(keys, probs)
     chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=-1)[:, 0]
-    return tokens.astype(jnp.int32), chosen, entropy_of(logprobs)
+    return tokens.astype(jnp.int32), chosen, -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
 
 
 def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:

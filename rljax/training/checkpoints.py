@@ -2,29 +2,37 @@
 
 import json
 import re
-import shutil
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint.experimental.v1 as ocp
+from etils import epath
 
+from rljax import storage
 from rljax.errors import RljaxError
+
+_COMMITTED = "commit_success.txt"
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+    """Orbax renames a checkpoint once it is whole. In a bucket, it adds a file to say so."""
+
+    def __init__(self, folder: Any) -> None:
+        self._is_remote = storage.is_remote(folder)
+        self._folder = folder if self._is_remote else folder.absolute()
 
     def steps(self) -> list[int]:
-        """Orbax writes under another name, and renames the checkpoint once it is whole."""
-        found = (re.fullmatch(r"step_(\d+)", path.name) for path in self._folder.glob("step_*"))
-        return sorted(int(match[1]) for match in found if match)
+        return sorted(
+            int(match[1])
+            for path in self._folder.glob("step_*")
+            if (match := re.fullmatch(r"step_(\d+)", path.name))
+            and (not self._is_remote or (path / _COMMITTED).exists())
+        )
 
     def save(self, step: int, arrays: dict[str, Any], state: dict[str, Any]) -> None:
         """`arrays` holds named trees of arrays, and `state` is JSON. It waits for the write."""
         try:
-            self._folder.mkdir(exist_ok=True)
+            self._folder.mkdir(parents=True, exist_ok=True)
             ocp.save_checkpointables(
                 self._path(step), arrays, custom_metadata={"state": json.dumps(state)}
             )
@@ -51,10 +59,15 @@ class Checkpoints:
     def prune(self, keep: Collection[int]) -> None:
         """Removes every other checkpoint, and what interrupted saves have left."""
         for step in set(self.steps()) - set(keep):
-            self._path(step).rename(self._path(step).with_suffix(".removed"))
-        for path in self._folder.glob("step_*.*"):
-            if path.suffix == ".removed" or path.suffix.startswith(".orbax-checkpoint-tmp"):
-                shutil.rmtree(path)
+            if self._is_remote:
+                (self._path(step) / _COMMITTED).unlink()
+            else:
+                self._path(step).rename(self._path(step).with_suffix(".removed"))
+        whole = [self._path(step).name for step in self.steps()]
+        for path in self._folder.glob("step_*"):
+            is_ours = re.fullmatch(r"step_\d{6,}(\.removed|\.orbax-checkpoint-tmp.*)?", path.name)
+            if is_ours and path.name not in whole:
+                epath.Path(path).rmtree()
 
-    def _path(self, step: int) -> Path:
+    def _path(self, step: int) -> Any:
         return self._folder / f"step_{step:06d}"

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from rljax import hosts
+
 
 class Interrupted(Exception):
     pass
@@ -13,7 +15,7 @@ class Interrupted(Exception):
 
 class StopRequest:
     def __init__(self) -> None:
-        self._signal: int | None = None
+        self._signal = 0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -28,7 +30,9 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def check(self) -> None:
-        if self._signal is not None:
+        """A signal to one host stops them all."""
+        if number := hosts.largest(self._signal):
+            self._signal = number
             raise Interrupted
 
     def exception(self) -> BaseException:

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rljax import hardware, sharding
+from rljax import hosts, sharding
 from rljax.config import Config
 from rljax.errors import RljaxError
 from rljax.models.decoder import ModelSpec, constrain_params
+from rljax.models.kernels import BLOCK, KERNELS
+from rljax.models.layout import UNSTACKED
 from rljax.models.weights import Params, abstract_params
 from rljax.rollout.buffer import Group
 from rljax.training import optimizer, packing
@@ -28,15 +30,23 @@ class Learner:
         self,
         spec: ModelSpec,
         config: Config,
+        longest_sequence: int,
         params: Params,
         optimizer_state: optimizer.State | None = None,
-        reference: Params | None = None,
+        start: Params | None = None,
     ) -> None:
-        self._spec, self._config, self._reference = spec, config, reference
-        self._row_length = config.learner.micro_batch_tokens or hardware.tuning().micro_batch_tokens
+        """`params` are the weights that train. KL and LoRA also need the model's `start`."""
+        self._spec, self._config = spec, config
+        self._reference = start if config.loss.kl_weight else None
+        self._frozen = start if start and spec.lora.rank else {}
+        self._row_lengths = row_lengths(spec, config, longest_sequence)
         self._bad_updates = 0
         self.params = params
         self.optimizer_state = optimizer_state or optimizer.zeros(optimizer.abstract_state(spec))
+
+    @property
+    def weights(self) -> Params:
+        return self._frozen | self.params
 
     def update(self, groups: Sequence[Group], credit: Credit, step: int) -> dict[str, float]:
         """All the updates of one step, which counts from 1. Returns their metrics."""
@@ -108,14 +118,16 @@ class Learner:
             "constant": len(counted) * self._config.rollout.max_new_tokens,
         }[loss.aggregation]
         needed = [e for e in counted if e.advantage != 0 or loss.kl_weight or loss.entropy_weight]
-        return self._pack(needed), Context(float(denominator), step - 1, self._reference)
+        return self._pack(needed), Context(
+            float(denominator), step - 1, self._reference, self._frozen
+        )
 
     def gradient(
         self, stacks: Sequence[Stack], context: Context, starts: Sequence[jax.Array] | None = None
     ) -> tuple[Params, Stats]:
         spec = self._spec
         scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding.replicated(spec.mesh))
-        totals = optimizer.zeros((abstract_params(spec.arch, spec.mesh), Stats(*[scalar] * 6)))
+        totals = optimizer.zeros((abstract_params(spec.trained, spec.mesh), Stats(*[scalar] * 6)))
         for index, stack in enumerate(stacks):
             start = None if starts is None else starts[index]
             totals = _accumulate(
@@ -123,7 +135,7 @@ class Learner:
                 totals,
                 self.params,
                 context,
-                stack.batch,
+                self._on_devices(stack),
                 start,
                 stack.depth,
             )
@@ -140,7 +152,7 @@ class Learner:
             ]
         )
         for stack in stacks:
-            scores = jax.device_get(self._score_stack(stack))
+            scores = hosts.fetch(self._score_stack(stack))
             for example, place in stack.places:
                 for name, new in zip(("logprobs", "entropy"), scores, strict=True):
                     old = np.asarray(getattr(example.response, name))
@@ -148,21 +160,41 @@ class Learner:
                     setattr(example.response, name, array("f", filled.tolist()))
 
     def _pack(self, examples: Sequence[Example]) -> list[Stack]:
-        return packing.pack(
-            examples, self._row_length, sharding.shard_count(self._spec.mesh, "batch")
+        rows = sharding.shard_count(self._spec.mesh, "batch")
+        kernel = KERNELS.get(self._spec.hardware.attention_kernel)
+        return packing.pack(examples, self._row_lengths, rows, kernel)
+
+    def _on_devices(self, stack: Stack) -> Batch:
+        return Batch(
+            *(sharding.put(x, self._spec.mesh, (None, "batch", None)) for x in stack.batch)
         )
 
     def _score(self, stacks: Sequence[Stack]) -> list[jax.Array]:
         return [self._score_stack(stack)[0] for stack in stacks]
 
     def _score_stack(self, stack: Stack) -> tuple[jax.Array, jax.Array]:
-        return _score_all(self._objective(stack), self.params, stack.batch, stack.depth)
+        return _score_all(
+            self._objective(stack), self.weights, self._on_devices(stack), stack.depth
+        )
 
     def _objective(self, stack: Stack) -> Objective:
-        remat = self._config.learner.remat
-        if remat is None:
-            remat = stack.batch.tokens.shape[-1] >= hardware.tuning().remat_from_tokens
-        return Objective(self._spec, self._config.loss, self._config.rollout.temperature, remat)
+        return objective_for(self._spec, self._config, stack.batch.tokens.shape[-1])
+
+
+def row_lengths(spec: ModelSpec, config: Config, longest_sequence: int) -> list[int]:
+    shortest = config.learner.micro_batch_tokens or spec.hardware.micro_batch_tokens
+    if spec.hardware.attention_kernel:
+        shortest += -shortest % (BLOCK // 2)
+    return packing.row_lengths(shortest, longest_sequence - 1)
+
+
+def objective_for(spec: ModelSpec, config: Config, row_length: int) -> Objective:
+    remat = config.learner.remat
+    if remat is None:
+        remat = row_length >= spec.hardware.remat_from_tokens
+    is_long = row_length > row_lengths(spec, config, row_length)[0]
+    kernel = spec.hardware.attention_kernel if is_long else ""
+    return Objective(spec, config.loss, config.rollout.temperature, remat, kernel)
 
 
 def _micro_batch(spec: ModelSpec, stacked: Batch, index: jax.Array) -> Batch:
@@ -184,12 +216,11 @@ def _accumulate(
 
     def add(index: jax.Array, totals: tuple[Params, Stats]) -> tuple[Params, Stats]:
         batch, start = _micro_batch(spec, stacked, index), None if starts is None else starts[index]
-        grads, stats = jax.grad(micro_batch_loss, has_aux=True)(
-            params, objective, context, batch, start
-        )
-        return constrain_params(spec, jax.tree.map(jnp.add, totals[0], grads)), totals[1].merge(
-            stats
-        )
+        stacked_totals = {name: x for name, x in totals[0].items() if name not in UNSTACKED}
+        gradient = jax.grad(micro_batch_loss, has_aux=True)
+        grads, stats = gradient(params, objective, context, batch, start, stacked_totals)
+        grads |= {name: grads[name] + totals[0][name] for name in UNSTACKED if name in grads}
+        return constrain_params(spec, grads), totals[1].merge(stats)
 
     grads, stats = jax.lax.fori_loop(0, depth, add, totals)
     stats = jax.tree.map(lambda x: sharding.constrain(x, spec.mesh, ()), stats)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rljax import hardware
 from rljax.rewards.pool import RewardPool
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training import metrics
@@ -60,7 +61,7 @@ class Loop:
     def warm_up(self) -> None:
         rollout = self._setup.config.rollout
         resumed = 0 if rollout.schedule == "sync" else rollout.max_new_tokens
-        self._sampler.load(self.learner.params)
+        self._sampler.load(self.learner.weights)
         self._sampler.warm_up(self._setup.longest_prompt + resumed)
         self._sampler.unload()
 
@@ -68,11 +69,12 @@ class Loop:
         """Returns the step's metrics and some of its responses."""
         tasks, version = self._setup.tasks, self.steps_done
         started = time.perf_counter()
-        self._sampler.load(self.learner.params)
+        self._sampler.load(self.learner.weights)
         batch, dropped, reward_seconds = self._gather()
         groups, dropped_groups = ([s.scored.group for s in part] for part in (batch, dropped))
         counters = self._scheduler.advance()
         self._sampler.unload()
+        hardware.return_freed_memory()
         gathered = time.perf_counter()
 
         self._on_phase("updating")

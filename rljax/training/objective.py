@@ -20,6 +20,7 @@ class Objective:
     loss: LossConfig
     temperature: float
     remat: bool
+    kernel: str = ""
 
 
 class Context(NamedTuple):
@@ -28,6 +29,7 @@ class Context(NamedTuple):
     denominator: Any
     version: Any  # Of the weights at the start of the step.
     reference: Params | None
+    frozen: Params  # The base model, under LoRA.
 
 
 class Stats(NamedTuple):
@@ -45,21 +47,36 @@ class Stats(NamedTuple):
         return total._replace(logprob_gap=jnp.maximum(self.logprob_gap, other.logprob_gap))
 
 
-def score(objective: Objective, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+def score(
+    objective: Objective, params: Params, batch: Batch, totals: Params | None = None
+) -> tuple[jax.Array, jax.Array]:
     """The [rows, T] log-probs of the targets, and the entropy."""
-    decoder = Decoder(objective.spec, params)
+    decoder = Decoder(objective.spec, params, totals=totals)
     states = decoder.packed(
-        batch.tokens, batch.positions, batch.group_ids, batch.response_ids, remat=objective.remat
+        batch.tokens,
+        batch.positions,
+        batch.group_ids,
+        batch.response_ids,
+        remat=objective.remat,
+        kernel=objective.kernel,
     )
     return token_logprobs(decoder, states, batch.targets, objective.temperature)
 
 
 def micro_batch_loss(
-    params: Params, objective: Objective, context: Context, batch: Batch, start: jax.Array | None
+    params: Params,
+    objective: Objective,
+    context: Context,
+    batch: Batch,
+    start: jax.Array | None,
+    totals: Params | None = None,
 ) -> tuple[jax.Array, Stats]:
-    """`start` has the log-probs before the step's first update, or is None in that update."""
+    """`start` has the log-probs before the step's first update, or is None in that update.
+
+    `totals` is as for `Decoder`.
+    """
     config, mask, ids = objective.loss, batch.response_ids > 0, batch.response_ids
-    logprobs, entropy = score(objective, params, batch)
+    logprobs, entropy = score(objective, context.frozen | params, batch, totals)
     start = jax.lax.stop_gradient(logprobs) if start is None else start
     sampled = batch.sampler_logprobs
     old = sampled if config.old_logprobs == "sampler" else start

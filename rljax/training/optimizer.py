@@ -21,7 +21,7 @@ def learning_rate(config: OptimizerConfig, step: int) -> float:
 
 
 def abstract_state(spec: ModelSpec) -> State:
-    moments = abstract_params(spec.arch, spec.mesh)
+    moments = abstract_params(spec.trained, spec.mesh)
     count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(spec.mesh))
     return {"count": count, "mu": moments, "nu": moments}
 

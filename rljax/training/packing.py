@@ -6,14 +6,17 @@ last token, so every input of a response has a target, and no output of the prom
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rljax import buckets
+from rljax.models.kernels import Kernel
 from rljax.rollout.buffer import Group, Response
 
 STACK_DEPTH = 16
+_LONG_ROW_UNIT = 1024  # Attention cuts such a row into equal blocks.
 
 
 class Example(NamedTuple):
@@ -49,10 +52,31 @@ class Stack(NamedTuple):
     places: list[tuple[Example, tuple[int, int, slice]]]
 
 
-def pack(examples: Sequence[Example], shortest_row: int, rows_per_batch: int) -> list[Stack]:
+def row_lengths(shortest: int, longest_example: int) -> list[int]:
+    """They double, but the last is no longer than it must be: it sets the peak of memory."""
+    needed = buckets.ceil_div(longest_example, _LONG_ROW_UNIT) * _LONG_ROW_UNIT
+    return buckets.ladder(
+        shortest, max(shortest, min(needed, buckets.doubled_to(shortest, longest_example)))
+    )
+
+
+def pack(
+    examples: Sequence[Example],
+    lengths: Sequence[int],
+    rows_per_batch: int,
+    kernel: Kernel | None = None,
+) -> list[Stack]:
+    """Rows beyond the shortest length are laid out for the fused kernel, if there is one."""
+    if kernel is None:
+        parts = [examples]
+    else:
+        long = [e._replace(group=replace(e.group)) for e in examples if e.length > lengths[0]]
+        parts = [[e for e in examples if e.length <= lengths[0]]]
+        parts += [long] if kernel.packs else [[example] for example in long]
     by_length = defaultdict(list)
-    for length, row in _plan_rows(examples, shortest_row):
-        by_length[length].append(row)
+    for part in parts:
+        for length, row in _plan_rows(part, lengths):
+            by_length[length].append(row)
     step = STACK_DEPTH * rows_per_batch
     return [
         _write_stack(rows[start : start + step], length, rows_per_batch)
@@ -62,7 +86,7 @@ def pack(examples: Sequence[Example], shortest_row: int, rows_per_batch: int) ->
 
 
 def _plan_rows(
-    examples: Sequence[Example], shortest_row: int
+    examples: Sequence[Example], lengths: Sequence[int]
 ) -> Iterator[tuple[int, list[Example]]]:
     """First fit, longest first. A row is as long as its first example needs."""
     left = defaultdict(list)
@@ -70,7 +94,7 @@ def _plan_rows(
         left[example.group].append(example)
     while left:
         order = sorted(left, key=lambda group: -left[group][0].length)
-        length = room = buckets.doubled_to(shortest_row, left[order[0]][0].length)
+        length = room = buckets.fit(lengths, left[order[0]][0].length)
         row = []
         for group in order:
             prompt_cost, unplaced = len(group.prompt.tokens) - 1, []

@@ -9,12 +9,13 @@ from typing import Any
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from rljax import sharding
-from rljax.config import Config, validate
+from rljax import hosts, sharding
+from rljax.config import Config, LoraConfig, validate
 from rljax.data.sources import Source
 from rljax.errors import RljaxError
-from rljax.models import hub
+from rljax.models import hub, lora
 from rljax.models.architecture import Architecture, read_architecture
+from rljax.models.layout import weight_table
 from rljax.models.weights import Params, abstract_params, read_params, write_params
 from rljax.recipes import recipe
 from rljax.training import evaluation
@@ -24,6 +25,7 @@ from rljax.training.progress import Display
 from rljax.training.run_folder import RunFolder
 from rljax.training.scoring import Scored, open_pool
 from rljax.training.setup import prepare
+from rljax.training.starting_model import StartingModel
 from rljax.training.tasks import Task, load_tasks
 
 PathLike = str | os.PathLike[str]
@@ -45,17 +47,28 @@ class ModelOrRun:
         self.description, self.step = self._run.model, steps[-1] if step is None else step
 
     def params(self, arch: Architecture, mesh: Mesh) -> Params:
+        """Float32 weights, with a run's adapters merged in."""
         if self.step is None:
             return read_params(hub.locate(self._source, weights=True), arch, mesh)
-        abstract = {"params": abstract_params(arch, mesh)}
-        return self._run.checkpoints.load(self.step, abstract)[0]["params"]
+        saved = self._run.read()[0]
+        adapted = LoraConfig(**saved["lora"])
+        table = lora.adapter_table(arch, adapted.rank) if adapted.rank else weight_table(arch)
+        arrays, state = self._run.checkpoints.load(
+            self.step, {"params": abstract_params(table, mesh)}
+        )
+        if not adapted.rank:
+            return arrays["params"]
+        base = StartingModel(**state["starting_model"]).at(saved["model"]["name"])
+        return lora.merge(base.read(arch, mesh), arrays["params"], adapted)
 
 
 def config_of(source: PathLike) -> ConfigDict:
     """A run's own config, on today's devices, or `lite_ppo` for a model."""
     config, run = recipe("lite_ppo"), RunFolder(source)
     if run.is_run:
-        config.update({name: value for name, value in run.read()[0].items() if name != "mesh"})
+        config.update(
+            {name: value for name, value in run.read()[0].items() if name not in ("mesh", "hosts")}
+        )
     return config
 
 
@@ -77,6 +90,7 @@ def evaluate(
         rewards: as for `Trainer`.
     """
     checked = validate(config_of(model_or_run) if config is None else config)
+    hosts.connect(checked.hosts)
     tasks = load_tasks(checked, eval_data=data, rewards=rewards, training=False)
     if not any(task.eval for task in tasks):
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
@@ -90,6 +104,8 @@ def sample_model(
     """Loads a model, and samples it on the tasks' held-out rows."""
     display = Display(stderr=True)
     with display.live(), open_pool(tasks, config.scoring) as pool:
+        for summary in (summary for task in tasks for summary in task.summaries):
+            display.say(summary)
         verb = "Loading" if hub.has_weights_on_disk(model_or_run) else "Downloading"
         display.wait(f"{verb} {model_or_run}")
         model = ModelOrRun(model_or_run, step)

@@ -4,29 +4,54 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rljax import storage
 from rljax.errors import RljaxError
 from rljax.models import hub
+from rljax.models.architecture import read_config
 from rljax.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
 
 # These don't change what is being learned. Data is compared by its content, not by its path.
 _FREE_TO_CHANGE = (
-    *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "learner.", "scoring."),
+    *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "hosts.", "learner.", "scoring."),
     *("rollout.slots", "rollout.cache_tokens", "data.train", "data.eval"),
     *("judge.url", "judge.api_key_env", "judge.concurrency", "judge.timeout", "judge.retries"),
 )
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    """`home` is where the run is kept, and `path` is where its small files are read and written.
+
+    For a bucket, `path` is a local copy that `publish` sends back. A host that doesn't write has a
+    copy too, which it never sends. So it runs the same code, and only one host's logs are kept.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], *, writes: bool = True) -> None:
+        self.home, self.writes, self._mirror = storage.locate(name), writes, None
+        if storage.is_remote(name) or not writes:
+            self._mirror = storage.Mirror(self.home)
+            if self.is_at_home:
+                self._mirror.pull(skip=("checkpoints", "samples", "tensorboard"))
+        self.path: Path = self._mirror.path if self._mirror else self.home
         self.model = self.path / "model"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.home / "checkpoints")
+
+    @property
+    def is_at_home(self) -> bool:
+        return (self.home / "run.json").exists()
+
+    def publish(self) -> None:
+        if self._mirror and self.writes:
+            self._mirror.push()
+
+    def prune(self, keep: Collection[int]) -> None:
+        if self.writes:
+            self.checkpoints.prune(keep)
 
     @property
     def is_run(self) -> bool:
@@ -35,11 +60,11 @@ class RunFolder:
     def read(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The saved config, and the fingerprint of each task's data."""
         if not self.is_run:
-            raise RljaxError(f"{self.path} isn't a run's folder. Name the run's workdir.")
+            raise RljaxError(f"{self.home} isn't a run's folder. Name the run's workdir.")
         run = hub.read_json(self.path / "run.json")
         if run.get("format_version") != FORMAT_VERSION:
             raise RljaxError(
-                f"{self.path} has format version {run.get('format_version')}, and this rljax reads "
+                f"{self.home} has format version {run.get('format_version')}, and this rljax reads "
                 f"version {FORMAT_VERSION}. Upgrade rljax."
             )
         saved = self.path / "config.json"
@@ -48,12 +73,11 @@ class RunFolder:
     def check(self, config: Mapping[str, Any], data: Mapping[str, str]) -> None:
         """Refuses a folder that holds anything but this run."""
         if not self.is_run:
-            strangers = self.path.is_file() or any(
-                not file.name.startswith(".rljax") for file in self.path.glob("*")
-            )
-            if strangers:
+            is_file = self.home.exists() and not self.home.is_dir()
+            strangers = is_file or any(not x.name.startswith(".rljax") for x in self.home.glob("*"))
+            if strangers and not self.is_at_home:
                 raise RljaxError(
-                    f"{self.path} isn't empty, and isn't a run's folder. Choose another workdir."
+                    f"{self.home} isn't empty, and isn't a run's folder. Choose another workdir."
                 )
             return
         saved_config, saved_data = self.read()
@@ -69,7 +93,7 @@ class RunFolder:
             changes.append("  the rows of the training data")
         if changes:
             raise RljaxError(
-                "\n".join([f"{self.path} holds a run with other settings:", *changes])
+                "\n".join([f"{self.home} holds a run with other settings:", *changes])
                 + "\nChange them back to resume it, or choose another --config.workdir."
             )
 
@@ -95,11 +119,15 @@ class RunFolder:
     def write(self, config: Mapping[str, Any], data: Mapping[str, str], model: Path) -> None:
         run = {"format_version": FORMAT_VERSION, "data": data}
         replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
+        self.publish()  # First, so that whatever follows is known to be a run's.
         replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")
         if model != self.model:
             for stale in self.model.glob("*"):
                 stale.unlink()
             hub.copy_description(model, self.model)
+            stated = read_config(model, config["model"]["yarn_factor"])
+            replace_file(self.model / "config.json", json.dumps(stated, indent=2) + "\n")
+        self.publish()
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rljax import hosts
 from rljax.config import ScoringConfig
 from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
@@ -70,14 +71,18 @@ class Scorer:
             "max_new_tokens": [self.max_new_tokens] * size,
         }
         keys = list(_functions(task, self.tasks))[: 1 if self.evaluation else None]
-        self._pending[group.number] = texts, {key: self.pool.submit(key, arguments) for key in keys}
+        own = keys if hosts.owns(group.number) else []
+        self._pending[group.number] = texts, {key: self.pool.submit(key, arguments) for key in own}
 
     def collect(self, groups: Sequence[Group]) -> list[Scored]:
         """Waits for the scores. A function that keeps failing ends the run."""
         scored, errors, worked = [], {}, set()
-        for group in groups:
-            texts, futures = self._pending.pop(group.number)
-            results = {key: future.result() for key, future in futures.items()}
+        pending = [self._pending.pop(group.number) for group in groups]
+        by_host = hosts.together(
+            lambda: [{key: f.result() for key, f in futures.items()} for _, futures in pending]
+        )
+        for group, (texts, _), *found in zip(groups, pending, *by_host, strict=True):
+            results = {key: Scores(*result) for own in found for key, result in own.items()}
             for key, result in results.items():
                 if result.failures < len(texts):
                     worked.add(key)
@@ -90,7 +95,7 @@ class Scorer:
         self._has_worked |= worked
         for key in worked:
             self._failed_batches[key] = 0
-        for key in errors.keys() - worked:
+        for key in sorted(errors.keys() - worked):
             self._failed_batches[key] += 1
             if key not in self._has_worked or self._failed_batches[key] >= _FAILED_BATCHES_TO_STOP:
                 raise RljaxError(f"The reward {key!r} fails on every response:\n{errors[key]}")

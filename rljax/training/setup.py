@@ -1,13 +1,14 @@
 """All that can be read and checked before the weights load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rljax import sharding
+from rljax import hardware, hosts, sharding
 from rljax.config import Config, RolloutConfig
 from rljax.errors import RljaxError
 from rljax.importing import import_function
+from rljax.models import kernels
 from rljax.models.architecture import read_architecture
 from rljax.models.decoder import ModelSpec
 from rljax.models.model import make_spec
@@ -17,6 +18,7 @@ from rljax.rollout.engine import Engine
 from rljax.rollout.jetstream_sampler import EngineSettings, JetStreamSampler
 from rljax.rollout.sampler import EngineSampler
 from rljax.rollout.sampling import Sampling
+from rljax.training.learner import row_lengths
 from rljax.training.prompts import encode_rows
 from rljax.training.tasks import Task
 
@@ -32,6 +34,11 @@ class Setup:
     train_prompts: list[list[Prompt]]  # For each task.
     eval_prompts: list[Prompt]
     longest_prompt: int
+
+    @property
+    def longest_sequence(self) -> int:
+        """In training."""
+        return self.longest_prompt + self.config.rollout.max_new_tokens
 
     @property
     def eval_rollout(self) -> RolloutConfig:
@@ -84,16 +91,16 @@ def prepare(
     config: Config, tasks: list[Task], model_folder: Path, warn: Callable[[str], None]
 ) -> Setup:
     mesh = sharding.make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-    arch = read_architecture(model_folder)
+    arch = read_architecture(model_folder, config.model.yarn_factor)
     tokenizer = Tokenizer(model_folder, chat_template=config.model.chat_template)
-    spec = make_spec(arch, tokenizer, mesh, config.model.dtype)
 
     def encode(index: int, split: str, rows: list, new_tokens: int) -> list[Prompt]:
         limit = config.data.max_prompt_tokens
         if max(limit, 1) + new_tokens > arch.context:
             raise RljaxError(
                 f"A prompt of {max(limit, 1)} and {new_tokens} new tokens don't fit the model's "
-                f"context of {arch.context}. Lower max_new_tokens or data.max_prompt_tokens."
+                f"context of {arch.context}. Lower max_new_tokens or data.max_prompt_tokens, "
+                "or set model.yarn_factor."
             )
         source = f"the {split} data" + (f" of {tasks[index].name}" if len(tasks) > 1 else "")
         prompts = encode_rows(
@@ -112,6 +119,25 @@ def prepare(
         rows = task.eval[: config.eval.prompts or None]
         eval_prompts += encode(index, "evaluation", rows, eval_rollout(config).max_new_tokens)
     longest = max(len(p.tokens) for prompts in (*train_prompts, eval_prompts) for p in prompts)
+    arch = arch.for_length(
+        longest + max(config.rollout.max_new_tokens, eval_rollout(config).max_new_tokens)
+    )
+    # Cache sizes follow from the memory, and all hosts must have the same.
+    own = hardware.detect()
+    devices = replace(own, memory_bytes=min(hosts.share(own.memory_bytes)))
+    spec = make_spec(arch, tokenizer.vocab_size, mesh, config.model.dtype, devices)
     setup = Setup(config, tasks, tokenizer, spec, train_prompts, eval_prompts, longest)
     setup.engine(config.rollout)  # It checks the cache budget.
     return setup
+
+
+def for_training(setup: Setup, warn: Callable[[str], None]) -> Setup:
+    """Adds the adapters, and keeps the fused attention kernel only if it passes its check."""
+    spec = replace(setup.spec, lora=setup.config.lora)
+    name = spec.hardware.attention_kernel
+    if name and len(row_lengths(spec, setup.config, setup.longest_sequence)) > 1:
+        faults = hosts.share(kernels.fault(name, spec.arch, spec.dtype))
+        if any(faults):
+            warn(f"Using portable attention, since the {name} kernel failed: {max(faults)}")
+            spec = replace(spec, hardware=replace(spec.hardware, attention_kernel=""))
+    return replace(setup, spec=spec)

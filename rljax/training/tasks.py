@@ -10,6 +10,7 @@ from typing import Any
 from rljax import config as settings
 from rljax.config import SELECTION_METRICS, Config, DataConfig, Positive
 from rljax.data import sources
+from rljax.data.columns import Columns
 from rljax.data.layouts import Row
 from rljax.errors import RljaxError
 from rljax.importing import import_function
@@ -25,6 +26,8 @@ class _TaskFields:
     name: str = "default"
     train: Any = None
     eval: Any = None
+    prompt_column: str = ""
+    answer_column: str = ""
     weight: Positive = 1.0
     rewards: Any = "math"
     full_marks: float = 1.0
@@ -39,6 +42,7 @@ class Task:
     weight: float = 1.0
     full_marks: float = 1.0
     metric: Callable[..., Any] | None = None  # The user's own, for selection.
+    summaries: tuple[str, ...] = ()  # Of how the data was read.
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -88,19 +92,26 @@ def _load_task(
 ) -> Task:
     fields = settings.build(_TaskFields, values, prefix)
     held_out = None if isinstance(fields.eval, str) and not fields.eval else fields.eval
-    if held_out is None and isinstance(fields.train, str) and fields.train in sources.BUILT_IN:
-        held_out = fields.train + sources.HELD_OUT
+    if held_out is None and sources.is_generated(fields.train):
+        held_out = fields.train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT
     if training and fields.train is None:
         raise RljaxError(f"The task {fields.name!r} has no data. Set its `train`.")
     has_metric = training and config.selection.metric not in ("", *SELECTION_METRICS)
+    data, nothing = config.data, sources.Loaded([], "")
+    columns = Columns(
+        fields.prompt_column or data.prompt_column, fields.answer_column or data.answer_column
+    )
+    train = sources.read(fields.train, columns) if training else nothing
+    evaluated = nothing if held_out is None else sources.read(held_out, columns, "test")
     task = Task(
         name=fields.name,
-        train=sources.load(fields.train) if training else [],
-        eval=[] if held_out is None else sources.load(held_out),
+        train=train.rows,
+        eval=evaluated.rows,
         rewards=loader.load(fields.rewards, f"{prefix}rewards.")[: None if training else 1],
         weight=fields.weight,
         full_marks=fields.full_marks,
         metric=import_function(config.selection.metric) if has_metric else None,
+        summaries=tuple(part.summary for part in (train, evaluated) if part.rows),
     )
     available = [*RUN_ARGUMENTS, *task.columns]
     for reward in task.rewards if task.train or task.eval else ():

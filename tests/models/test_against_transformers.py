@@ -4,6 +4,8 @@ from numpy.testing import assert_allclose
 
 import rljax
 from rljax.models import hub
+from rljax.models.architecture import FAMILIES
+from rljax.training.learner import Learner
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -18,14 +20,25 @@ SIZES = {
     "max_position_embeddings": 256,
 }
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1000.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+PHI = {"pad_token_id": 0, "eos_token_id": 2}
 IDS = np.random.default_rng(0).integers(0, 272, 100).tolist()
 
 
-def torch_logprobs(model, ids):
+def longrope(original):
+    factors = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.0, 2.0, 5.0]}
+    return {
+        "original_max_position_embeddings": original,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope", **factors},
+    }
+
+
+def torch_logprobs(model, ids, known=None):
     import torch
 
     with torch.no_grad():
-        logprobs = model.eval()(torch.tensor([ids])).logits[0].log_softmax(-1)
+        logprobs = model.eval()(torch.tensor([ids])).logits[0, :, :known].log_softmax(-1)
     return logprobs[range(len(ids) - 1), ids[1:]].numpy()
 
 
@@ -57,6 +70,15 @@ def open_in_transformers(folder, **options):
         ),
         ("qwen3", {"head_dim": 16}),
         ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
+        ("qwen3_moe", EXPERTS),
+        (
+            "qwen3_moe",
+            EXPERTS
+            | {"norm_topk_prob": True, "rope_parameters": STRETCHED | {"rope_type": "yarn"}},
+        ),
+        ("phi3", PHI | {"sliding_window": 100}),
+        ("phi3", PHI | longrope(original=64)),
+        ("phi3", PHI | longrope(original=128) | {"tie_word_embeddings": True}),
     ],
 )
 def test_random_models(tmp_path, family, options):
@@ -95,20 +117,37 @@ def test_smollm2():
     assert_allclose(rljax.load_model(name).logprobs(ids), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False), ("qwen3", False)])
-def test_a_trained_model_exports(tmp_path, family, tied):
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_trained_model_exports(tmp_path, monkeypatch, family, rank):
+    tied, yarn = family == "llama", 2.0 if rank and family != "phi3" else None
+    scored, update = [], Learner.update
+
+    def spy(learner, groups, *arguments):
+        scored[:] = [
+            [*groups[0].prompt.tokens, *groups[0].responses[0].tokens],
+            groups[0].responses[0].logprobs,
+        ]
+        return update(learner, groups, *arguments)
+
+    monkeypatch.setattr(Learner, "update", spy)
     start = tiny.write_model(
         tmp_path / "start", family, tie_word_embeddings=tied, torch_dtype="bfloat16"
     )
-    rljax.train(tiny.config(start, tmp_path / "run"), data=tiny.ROWS, rewards=tiny.low_ids)
-    rljax.export(tmp_path / "run", tmp_path / "out")
+    changes = {"steps": 3, "checkpoint.every": 1, "lora.rank": rank, "model.yarn_factor": yarn}
+    rljax.train(
+        tiny.config(start, tmp_path / "run", changes=changes), data=tiny.ROWS, rewards=tiny.low_ids
+    )
+    rljax.export(tmp_path / "run", tmp_path / "out", step=2)
 
     theirs = open_in_transformers(tmp_path / "out")
     ours = rljax.load_model(tmp_path / "out").logprobs(IDS)
     assert_allclose(ours, torch_logprobs(theirs, IDS), atol=1e-4)
     assert np.abs(ours - rljax.load_model(start).logprobs(IDS)).max() > 0.01
-    trained = tiny.saved_params(tmp_path / "run")["down"][1].T
-    np.testing.assert_array_equal(theirs.model.layers[1].mlp.down_proj.weight.detach(), trained)
+    ids, sampled = scored  # By the run's own engine, under the weights of step 2.
+    expected = torch_logprobs(theirs, ids, tiny.KNOWN_TOKENS)[-len(sampled) :]
+    assert_allclose(sampled, expected, atol=1e-4)
+    assert theirs.config.rope_parameters.get("factor") == yarn
     assert theirs.generation_config.eos_token_id == list(tiny.END_TOKENS)
     assert (
         hub.transformers().AutoTokenizer.from_pretrained(tmp_path / "out").chat_template

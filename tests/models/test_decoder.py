@@ -54,6 +54,17 @@ def test_unsupported_models_are_refused(tmp_path, changes, message):
         rljax.load_model(tiny.write_model(tmp_path, **changes))
 
 
+def test_a_sliding_window_caps_the_context(tmp_path):
+    with pytest.raises(rljax.RljaxError, match="context of 20"):
+        rljax.Trainer(
+            tiny.config(
+                tiny.write_model(tmp_path / "m", "phi3", sliding_window=20), tmp_path / "run"
+            )
+        )
+    with pytest.raises(ValueError, match="sliding window"):
+        rljax.load_model(tmp_path / "m").logprobs(IDS)
+
+
 def test_bfloat16_files_give_float32_weights(tmp_path):
     _, params = tiny.load(tiny.write_model(tmp_path, dtype=ml_dtypes.bfloat16), mesh=(1, 2, 2))
     stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")

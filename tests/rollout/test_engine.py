@@ -123,13 +123,13 @@ def test_a_prompt_is_prefilled_once_per_group(model, monkeypatch):
 def test_the_cache_follows_the_live_tokens(model):
     spec, params = tiny.load(model)
     engine = Engine(spec, Sampling(0.7), ENDS, slots=8, max_length=2**17)
-    state = engine.init_decode_state()
-    for slot, length in enumerate([5, 5, 400]):
+    params, state = engine.load_params(params), engine.init_decode_state()
+    for slot, length in enumerate([5, 5, 500]):
         prefix = engine.prefill(params=params, padded_tokens=np.full(512, 7), true_length=length)
         engine.insert(prefix, state, slot, key=np.array([0, slot]), max_tokens=2**16)
-        assert state.pool.size == (8 if length == 5 else 16)
+        assert state.pool.size == (16 if length == 5 else 32)
     engine.release(state, 2)
-    assert engine.generate(params, state)[0].pool.size == 8
+    assert engine.generate(params, state)[0].pool.size == 16
 
 
 def test_bfloat16_is_close(model):

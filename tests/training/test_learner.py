@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rljax import RljaxError
 from rljax.config import Config, LearnerConfig, LossConfig, OptimizerConfig, RolloutConfig
-from rljax.models.architecture import weight_table
+from rljax.models.layout import weight_table
 from rljax.models.weights import abstract_params
 from rljax.training import objective, optimizer, packing
 from rljax.training.credit import Credit
@@ -51,7 +51,7 @@ def make_learner(model, loss=None, *, row=128, mesh=(1, 1, 1), remat=None, **opt
     )
     spec, params = tiny.load(model, mesh)
     reference = jax.tree.map(lambda x: x * 0.9, params) if config.loss.kl_weight else None
-    return Learner(spec, config, params, reference=reference)
+    return Learner(spec, config, 128, params, start=reference)
 
 
 def padded_loss(plain, groups, credit, settings):
@@ -171,7 +171,7 @@ def test_no_work_is_spent_without_need(model, groups, monkeypatch):
 
 def test_a_prompt_is_packed_once_per_row():
     group = tiny.group(range(100, 131), [tiny.response([5] * 20) for _ in range(6)])
-    (stack,) = packing.pack([packing.Example(group, r) for r in group.responses], 128, 1)
+    (stack,) = packing.pack([packing.Example(group, r) for r in group.responses], [128], 1)
     assert stack.depth == 2
     assert (stack.batch.group_ids > 0).sum() == 2 * 30 + 6 * 20
 
@@ -210,12 +210,12 @@ def test_the_full_logits_never_exist(model):
     spec = dataclasses.replace(spec, arch=dataclasses.replace(spec.arch, vocab_size=151_936))
     group = tiny.group([5], [tiny.response([7] * 512) for _ in range(4)])
     for row, rows in ((512, 4), (2048, 1)):
-        (stack,) = packing.pack([packing.Example(group, r) for r in group.responses], row, rows)
+        (stack,) = packing.pack([packing.Example(group, r) for r in group.responses], [row], rows)
         gradient = jax.jit(jax.grad(objective.micro_batch_loss, has_aux=True), static_argnums=1)
         compiled = gradient.lower(
-            abstract_params(spec.arch, spec.mesh),
+            abstract_params(spec.trained, spec.mesh),
             objective.Objective(spec, LossConfig(entropy_weight=0.01), 1.0, remat=True),
-            objective.Context(1.0, 0, None),
+            objective.Context(1.0, 0, None, {}),
             jax.tree.map(lambda x: x[0], stack.batch),
             None,
         ).compile()

@@ -31,7 +31,10 @@ TASKS = [
     {
         "name": "even",
         "train": [{"prompt": "b"}],
-        "rewards": {"even_start": even_start, "low_ids": {"function": tiny.low_ids, "gate": "even_start"}},
+        "rewards": {
+            "even_start": even_start,
+            "low_ids": {"function": tiny.low_ids, "gate": "even_start"},
+        },
     },
 ]
 
@@ -46,7 +49,10 @@ def test_tasks_are_drawn_by_weight_and_reported_apart(model, tmp_path):
     start, *steps = rljax.train(mixture(model, tmp_path, changes={"steps": 4}))
     samples = [s for file in (tmp_path / "samples").iterdir() for s in tiny.read_lines(file)]
     assert sorted(s["task"] for s in samples) == ["even"] * 8 + ["low"] * 24
-    assert {tuple(s["rewards"]) for s in samples} == {("low_ids", "length"), ("even_start", "low_ids")}
+    assert {tuple(s["rewards"]) for s in samples} == {
+        ("low_ids", "length"),
+        ("even_start", "low_ids"),
+    }
     line = next(line for line in steps if "even/reward" in line)
     assert {"low/rewards/length", "even/rewards/low_ids", "low/accuracy"} <= set(line)
     assert all(0 < line[f"low/{name}"] <= 1 for name in DIAGNOSTICS)
@@ -112,7 +118,9 @@ def test_the_papers_mixture_trains(model, tmp_path):
     for name, row in rows.items():
         tiny.write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name, **row}])
     file = Path(__file__).parents[2] / "configs/rdpo_mixture.py"
-    config = flags.parse([f"--config={file}:{tmp_path}", *tiny.flags(model, tmp_path / "run")])
+    config = flags.parse(
+        [f"--config={file}:small,{tmp_path}", *tiny.flags(model, tmp_path / "run")]
+    )
     config.judge.model, config.judge.max_tokens = str(model), 2
     config.reward_model.name = str(tiny.write_reward_model(tmp_path / "rm"))
     config.tasks[1]["rewards"] = {
@@ -120,7 +128,11 @@ def test_the_papers_mixture_trains(model, tmp_path):
         "length": "length",
     }
     chat = load_tasks(validate(config))[3]
-    assert [(r.name, r.gate) for r in chat.rewards] == [("rubrics", None), ("rm", "rubrics"), ("length", "rubrics")]
+    assert [(r.name, r.gate) for r in chat.rewards] == [
+        ("rubrics", None),
+        ("rm", "rubrics"),
+        ("length", "rubrics"),
+    ]
     logged = {k: v for line in rljax.train(config) for k, v in line.items()}
     assert logged["math/rewards/math"] is not None and logged["code/rewards/code"] == 0
     assert 0 < logged["chat/rewards/rm"] < 1
@@ -141,7 +153,10 @@ def test_the_papers_mixture_trains(model, tmp_path):
         ({"tasks": [{"train": "arithmetic"}], "data.train": "knights"}, "would be ignored"),
         ({"tasks": [{"train": "arithmetic"}] * 2}, "same name"),
         ({"tasks": [{"train": "arithmetic", "rewards": {"math": {"gate": "x"}}}]}, "Unknown gate"),
-        ({"tasks": [{"train": "arithmetic", "rewards": {"math": {"settings": {"x": 1}}}}]}, "settings"),
+        (
+            {"tasks": [{"train": "arithmetic", "rewards": {"math": {"settings": {"x": 1}}}}]},
+            "settings",
+        ),
         ({"judge.api_key_env": "sk-secret"}, "must not be in the config"),
     ],
 )
@@ -160,4 +175,6 @@ def test_an_api_key_reaches_no_file(model, tmp_path, monkeypatch, capsys):
         history = rljax.train(tiny.config(model, tmp_path, changes=changes), data=tiny.ROWS)
     assert history[0]["reward"] > 0.5 and headers[0]["Authorization"] == "Bearer sk-secret"
     written = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
-    assert not any(b"sk-secret" in text for text in [*written, json.dumps(capsys.readouterr()).encode()])
+    assert not any(
+        b"sk-secret" in text for text in [*written, json.dumps(capsys.readouterr()).encode()]
+    )

@@ -39,6 +39,7 @@ def test_stopping_after_every_step_changes_nothing(trainer, tmp_path, recipe):
         assert any(line["max_staleness"] and line["reprefilled_tokens"] for line in unbroken)
 
 
+@pytest.mark.slow
 def test_another_mesh_resumes(trainer, tmp_path):
     expected = list(trainer("one", {"steps": 3}))
     for step, (fsdp, tensor) in enumerate([(2, 2), (4, 1), (1, 1)], 1):

@@ -48,6 +48,7 @@ def test_the_runs_folder(train, tmp_path):
     assert b"grad_norm" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_default_mesh_gives_the_one_device_run(model, tmp_path):
     runs = []
     for size in (0, 1):

@@ -1,0 +1,99 @@
+"""CSV and TSV, as spreadsheets save them. Cells stay as typed, and an empty one is None."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rljax.data import limits
+from rljax.data.columns import Columns, key
+from rljax.errors import RljaxError
+
+_DELIMITERS = "\t,;|"  # With one column the first is taken, which leaves commas in the text alone.
+_HEADER_LINES = 50
+
+
+def read(text: str, name: str, columns: Columns) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
+    head = [line[: 2**16] for line in text[: 2**22].split("\n")[:_HEADER_LINES]]
+    skipped, delimiter = _find_header(head, name, columns)
+    body = text.split("\n", skipped)[-1]
+    padded = all(
+        cell[:1] in ("", " ")
+        for line in head[skipped:][:2]
+        for cell in _cells(line, delimiter)[1:2]
+    )
+    options: dict[str, Any] = {
+        "delimiter": delimiter,
+        "skipinitialspace": padded and delimiter != "\t",
+    }
+    try:
+        (_, header), *rows = _rows(body, name, skipped, options)
+    except RljaxError:
+        # Much TSV has no quoting, and then a cell may begin with a quotation mark.
+        if delimiter != "\t" or "\t" not in head[skipped] or '"' in head[skipped]:
+            raise
+        (_, header), *rows = _rows(body, name, skipped, options | {"quoting": csv.QUOTE_NONE})
+
+    names = [cell.strip() for cell in header]
+    while not names[-1]:
+        names.pop()
+    names = [cell or f"column_{number}" for number, cell in enumerate(names, 1)]
+    if twice := [cell for cell in names if names.count(cell) > 1]:
+        raise RljaxError(
+            f"{name}, line {skipped + 1} has the column {twice[0]!r} twice. Rename one."
+        )
+    for line, cells in rows:
+        if cells == header or not "".join(cells).strip():
+            continue
+        if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+            raise RljaxError(
+                f"{name}, line {line} has {len(cells)} cell(s), but the header has {len(names)}. "
+                f"Give every row all its cells, and put quotes around any that holds {delimiter!r}."
+            )
+        yield (
+            f"{name}, line {line}",
+            {n: cell or None for n, cell in zip(names, cells, strict=False)},
+        )
+
+
+def _rows(
+    body: str, name: str, skipped: int, options: dict[str, Any]
+) -> list[tuple[int, list[str]]]:
+    """Each row, with the line on which it starts."""
+    reader, rows, line = csv.reader(io.StringIO(body), strict=True, **options), [], skipped + 1
+    try:
+        for cells in reader:
+            rows.append((line, cells))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise limits.too_large(f"{name}, line {line}") from error
+        raise RljaxError(
+            f"{name}, line {line} has a quotation mark out of place ({error}). "
+            'Put the whole cell in quotes, and write each " inside it as "".'
+        ) from error
+    return rows
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _find_header(head: list[str], name: str, columns: Columns) -> tuple[int, str]:
+    """The first line that names a prompt column and the most known ones, and its delimiter."""
+    best, widest = (0, 0, 0, ""), (0, 0, [""])
+    for (index, line), delimiter in itertools.product(enumerate(head), _DELIMITERS):
+        cells = [cell.strip().strip('"') for cell in _cells(line, delimiter)]
+        names = {key(cell) for cell in cells}
+        if names & set(columns.prompts):
+            known = len(names & {*columns.prompts, *columns.answers})
+            best = max(best, (known, -index, len(cells), delimiter), key=lambda found: found[:3])
+        if index < 5:
+            widest = max(
+                widest, (min(sum(map(bool, cells)), 2), -index, cells), key=lambda found: found[:2]
+            )
+    if not best[0]:
+        raise columns.no_prompt(name, [cell[:40] for cell in widest[2]])
+    return -best[1], best[3]

@@ -1,0 +1,51 @@
+"""The reward for reasoning-gym's tasks."""
+
+import ast
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rljax.importing import import_extra
+from rljax.rewards.contract import text_of
+from rljax.rewards.math_extraction import last_box
+from rljax.rewards.thinking import after_thinking
+
+_FORMULA = re.compile(
+    r"(?:[\d\s+*/^()-]|\.(?=\d)|(?<![A-Za-z])(?:[A-Za-z]|a?(?:sin|cos|tan)|exp|log|ln|sqrt|pi)(?![A-Za-z]))*+"
+)
+
+
+def reasoning_gym(
+    completions: Sequence[Any],
+    question: Sequence[str],
+    metadata: Sequence[Mapping[str, Any]],
+    answer: Sequence[Any],
+) -> list[float]:
+    """The score, from 0 to 1, that the row's own task gives the response's answer.
+
+    That answer is in the last `<answer>` tags, or else the last box, or else is all that follows
+    any reasoning. Some tasks evaluate it as Python, so they are given only formulas and lists;
+    anything else scores 0. It needs the extra `reasoning-gym`.
+    """
+    gym, scores = import_extra("reasoning-gym", "This reward"), []
+    for completion, *row in zip(completions, question, answer, metadata, strict=True):
+        text = after_thinking(text_of(completion))
+        tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL)
+        final = tagged[-1] if tagged else last_box(text) or text
+        entry: dict[str, Any] = dict(zip(("question", "answer", "metadata"), row, strict=True))
+        score = gym.get_score_answer_fn(entry["metadata"]["source_dataset"])
+        is_safe = not _runs_answers(score) or _FORMULA.fullmatch(final) or _is_literal(final)
+        scores.append(float(score(final.strip(), entry)) if is_safe else 0.0)
+    return scores
+
+
+def _runs_answers(score: Callable) -> bool:
+    return bool(re.search(r"\b(eval|exec|parse_expr|sympify)\(", inspect.getsource(score)))
+
+
+def _is_literal(text: str) -> bool:
+    try:
+        return isinstance(ast.literal_eval(text.strip()), list | tuple)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return False

@@ -1,0 +1,95 @@
+"""They run on four devices, and again on eight in a process of their own."""
+
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from rljax.config import Config, LearnerConfig, RolloutConfig
+from rljax.rollout import programs
+from rljax.rollout.buffer import Prompt
+from rljax.rollout.engine import Engine
+from rljax.rollout.sampler import EngineSampler
+from rljax.rollout.sampling import Sampling
+from rljax.rollout.scheduler import Scheduler
+from rljax.training.credit import Credit
+from rljax.training.learner import Learner
+from tests import tiny
+
+MESHES = {
+    4: [("llama", (1, 4, 1)), ("llama", (1, 1, 4)), ("qwen3_moe", (1, 2, 2))],
+    8: [("llama", (1, 8, 1)), ("llama", (1, 1, 8)), ("llama", (2, 2, 2)), ("qwen3_moe", (1, 2, 4))],
+}[jax.device_count()]
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 6}
+CONFIG = Config(
+    rollout=RolloutConfig(prompts=3, group_size=3, max_new_tokens=12), learner=LearnerConfig(32)
+)
+
+
+def step(folder, mesh):
+    spec, params = tiny.load(folder, mesh, unrolled=False)
+    sampler = EngineSampler(Engine(spec, Sampling(), tiny.END_TOKENS, slots=7, max_length=20), (0,))
+    sampler.load(params)
+    prompts = (Prompt(0, 0, list(range(10, 10 + size))) for size in (1, 4, 8))
+    groups = Scheduler(CONFIG.rollout, sampler, prompts.__next__).take(3)
+    advantages = np.linspace(-1, 2, 9).reshape(3, 3)
+    learner = Learner(spec, CONFIG, 20, params)
+    grads, stats = learner.gradient(
+        *learner.prepare(groups, Credit(advantages, *[advantages < 9] * 2), 1)
+    )
+    return (
+        [list(r.tokens) for g in groups for r in g.responses],
+        stats.loss,
+        grads,
+        learner,
+        sampler,
+    )
+
+
+@pytest.mark.parametrize(("family", "mesh"), MESHES)
+def test_a_mesh_gives_the_one_device_step_from_shares_of_its_state(
+    tmp_path, monkeypatch, family, mesh
+):
+    folder = tiny.write_model(tmp_path, family, **HEADS)
+    tokens, loss, grads, *_ = step(folder, (1, 1, 1))
+    decode, compiled = programs.decode, []
+
+    def spy(*arguments):
+        compiled[:] = compiled or [decode.lower(*arguments).compile()]
+        return compiled[0](*arguments[3:])
+
+    monkeypatch.setattr(programs, "decode", spy)
+    sharded_tokens, sharded_loss, sharded_grads, learner, sampler = step(folder, mesh)
+    assert sharded_tokens == tokens
+    assert_allclose(sharded_loss, loss, rtol=1e-5)
+    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-5), sharded_grads, grads)
+
+    def share(x):
+        return x.size / max(shard.data.size for shard in x.addressable_shards)
+
+    state = learner.optimizer_state
+    for tree in (learner.params, state["mu"], state["nu"], sharded_grads):
+        matrices = [x for name, x in tree.items() if not name.endswith("norm") and name != "router"]
+        assert set(map(share, matrices)) == {mesh[1] * mesh[2]}
+    (pool,) = sampler._state.pool.arrays
+    assert share(pool.keys) == share(pool.values) == jax.device_count()
+
+    # Only the cache ends in [head_dim, page_tokens], or the reverse.
+    lines = compiled[0].as_text().splitlines()
+    sent = [line for line in lines if re.search(r" (all-\w+|collective-permute)(-\w+)?\(", line)]
+    page = re.compile(r"\[[\d,]*,(6,32|32,6)\]")
+    assert sent and any(map(page.search, lines)) and not any(map(page.search, sent))
+
+
+@pytest.mark.slow
+def test_the_same_on_eight_devices():
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", __file__]
+    result = subprocess.run(
+        command, env=os.environ | {"RLJAX_TEST_DEVICES": "8"}, capture_output=True, text=True
+    )
+    assert "4 passed" in result.stdout and result.returncode == 0, result.stdout[-3000:]
