@@ -31,6 +31,8 @@ def connect(config: HostsConfig) -> None:
             "cluster_detection_method": "deactivate",  # Or it asks cloud metadata servers.
         }
     jax.config.update("jax_enable_preemption_service", False)  # The run handles SIGTERM itself.
+    # A CPU would overlap programs, and then the hosts' messages can cross.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     try:
         jax.distributed.initialize(
             heartbeat_timeout_seconds=config.timeout,

@@ -200,12 +200,17 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, Any]:
         """[B, T] tokens and positions → the [B, T, width] final states, and the new cache."""
         spec, tables = self.spec, self.spec.arch.rope.tables(positions)
+        table = weight_table(spec.arch) | spec.adapters
 
         def constrain(x: jax.Array) -> jax.Array:
             # The backward pass keeps this for every layer, so the tensor axis shares it too.
             return sharding.constrain(x, spec.mesh, ("batch", "tokens", None))
 
         def apply(x: jax.Array, cache: Any, layer: Params, index: Any) -> tuple[jax.Array, Any]:
+            if not self.layers:  # Or FSDP may gather the whole stack, ahead of the scan.
+                layer = {
+                    n: sharding.constrain(w, spec.mesh, table[n].axes[1:]) for n, w in layer.items()
+                }
             x, cache = Block(spec, layer)(x, tables, attend, cache, index)
             return constrain(x), cache
 

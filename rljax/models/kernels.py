@@ -36,10 +36,19 @@ def splash(
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
+    class Causal(library.CausalMask):
+        """Splash reads the whole mask while tracing, which takes minutes at 128k tokens."""
+
+        def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+            rows, columns = (range(length)[part] for part in index)
+            if rows[-1] < columns[0] or rows[0] >= columns[-1]:
+                return np.full((len(rows), len(columns)), rows[0] >= columns[-1])
+            return super().__getitem__(index)
+
     _, length, heads, head_dim = queries.shape
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     kernel = library.make_splash_mha_single_device(
-        library.MultiHeadMask([library.CausalMask((length, length))] * heads),
+        library.MultiHeadMask([Causal((length, length))] * heads),
         block_sizes=library.BlockSizes(**{f"block_{name}": BLOCK for name in names}),  # type: ignore[arg-type]
         interpret=interpret,
     )
@@ -77,6 +86,8 @@ def fault(name: str, arch: Architecture, dtype: str) -> str:
 
     Returns what went wrong, or "" if they agree.
     """
+    one = np.reshape(jax.local_devices()[:1], (1, 1, 1))  # type: ignore[arg-type]
+    mesh = Mesh(one, ("data", "fsdp", "tensor"))
     rng, length = np.random.default_rng(0), 2 * BLOCK
     *inputs, cotangent = (
         jnp.asarray(rng.normal(size=(1, length, heads, arch.head_dim)), dtype)
@@ -90,7 +101,7 @@ def fault(name: str, arch: Architecture, dtype: str) -> str:
 
     expected = results(lambda *x: attention.attend_packed(*x, ids, ids))  # type: ignore[call-arg]
     try:
-        found = results(lambda *x: KERNELS[name].attend(*x, ids))
+        found = results(lambda *x: attend(name, mesh, *x, ids))  # type: ignore[call-arg]
     except Exception as error:
         return f"{type(error).__name__}: {str(error)[:200]}"
     gap = np.max(

@@ -55,11 +55,13 @@ def estimate(spec: ModelSpec, config: Config, longest_prompt: int) -> Needs:
     pool, prefill = _cache(
         spec, config, longest, longest_prompt if rollout.schedule == "sync" else longest
     )
+    layer, head = _gathered(spec)
+    gathered = layer + head * (spec.mesh.shape["fsdp"] > 1)
     row = row_lengths(spec, config, longest)[-1]
     objective = objective_for(spec, config, row)
     return Needs(
         rollout={
-            "weights": weights + copies * for_compute,
+            "weights": weights + copies * for_compute + np.dtype(spec.dtype).itemsize * gathered,
             "optimizer": 2 * trained,
             "cache": pool,
             "activations": prefill,
@@ -108,9 +110,7 @@ def _cache(spec: ModelSpec, config: Config, longest: int, longest_prefill: int) 
         3 * capacity * per_token + 2 * 4 * attention.QUERY_BLOCK * capacity * arch.heads // tensor
     )
     logits = 3 * 4 * slots * arch.vocab_size // spec.mesh.size
-    return pool, max(pool // 2, prefill, logits) + size * _gathered(spec)[
-        0
-    ]  # A pool grows by a copy.
+    return pool, max(pool // 2, prefill, logits)  # A pool grows by a copy.
 
 
 def _training(spec: ModelSpec, tokens: int, remat: bool, kernel: str) -> int:

@@ -10,7 +10,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 import rljax
-from rljax import cli, flags, hardware, planning
+from rljax import cli, flags, hardware, planning, sharding
 from rljax.config import validate
 from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
@@ -37,29 +37,33 @@ def described(name, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("platform", "accelerator", "kernel"),
-    [("tpu", "v5p", "tpu_custom_call"), ("cuda", "h100", "cudnn$fmha")],
-)
 @pytest.mark.parametrize("name", FULL_SIZE)
-def test_the_programs_lower(tmp_path, monkeypatch, name, platform, accelerator, kernel):
-    # JAX asks the installed cuDNN for its version while it traces.
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+def test_the_programs_lower(tmp_path, name):
     config, (_, count, billions) = described(name, tmp_path), FULL_SIZE[name]
     arch = read_architecture(tmp_path, config.model.yarn_factor)
     assert round(sum(math.prod(w.shape) for w in weight_table(arch).values()) / 1e9, 1) == billions
-    spec = planning.abstract_spec(config, arch, hardware.named(accelerator), count)
     longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
-    lengths = learner.row_lengths(spec, config, longest)
-    traced = [shapes.gradient_step(spec, config, row) for row in sorted({lengths[0], lengths[-1]})]
-    traced = [
-        shapes.optimizer_step(spec, config),
-        *shapes.engine_steps(spec, config, longest),
-        *traced,
-    ]
-    texts = [step.lower(lowering_platforms=(platform,)).as_text() for step in traced]
-    assert all(f"num_partitions = {count} " in text for text in texts)
-    assert (kernel in texts[-1]) == (len(lengths) > 1)
+    # JAX lowers cuDNN only on a mesh of real devices, so that has the next test.
+    gpu = dataclasses.replace(hardware.named("h100"), attention_kernel="")
+    for platform, devices in (("tpu", hardware.named("v5p")), ("cuda", gpu)):
+        spec = planning.abstract_spec(config, arch, devices, count)
+        lengths = learner.row_lengths(spec, config, longest)
+        traced = [shapes.optimizer_step(spec, config), *shapes.engine_steps(spec, config, longest)]
+        traced.append(shapes.gradient_step(spec, config, lengths[-1]))
+        texts = [step.lower(lowering_platforms=(platform,)).as_text() for step in traced]
+        assert all(f"num_partitions = {count} " in text for text in texts)
+        assert ("tpu_custom_call" in texts[-1]) == (platform == "tpu" and len(lengths) > 1)
+
+
+@pytest.mark.slow
+def test_cudnn_attention_lowers(tmp_path, monkeypatch):
+    # JAX asks the installed cuDNN for its version while it traces.
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    config = described("gfpo_phi4", tmp_path)
+    spec = planning.abstract_spec(config, read_architecture(tmp_path), hardware.named("h100"), 4)
+    spec = dataclasses.replace(spec, mesh=sharding.make_mesh(*spec.mesh.axis_sizes))
+    text = shapes.gradient_step(spec, config, 32768).lower(lowering_platforms=("cuda",)).as_text()
+    assert "cudnn$fmhaSoftmax" in text and "cudnn$fmhaSoftmaxBackward" in text
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
@@ -133,7 +137,7 @@ def spec_here(folder, changes):
         dataclasses.replace(hardware.detect(), unrolled_decode=False),
     )
     spec = planning.abstract_spec(config, read_architecture(folder), devices, 4)
-    return dataclasses.replace(spec, mesh=rljax.sharding.make_mesh(*spec.mesh.axis_sizes)), config
+    return dataclasses.replace(spec, mesh=sharding.make_mesh(*spec.mesh.axis_sizes)), config
 
 
 ESTIMATED = [
@@ -163,7 +167,7 @@ def test_the_plan_is_within_a_fifth_of_xlas_analysis(tmp_path, name, changes):
         # Neither program holds the optimizer. Decoding holds no KL reference, and no prefill.
         held = sum(parts.values()) - parts["optimizer"]
         if phase == "rollout":
-            held -= parts["activations"] + parts["weights"] // 2 * bool(config.loss.kl_weight)
+            held -= parts["activations"] + needs.update["gradients"] * bool(config.loss.kl_weight)
         print(name, phase, round(held / compiled[phase], 2))
         assert held == pytest.approx(compiled[phase], rel=0.2)
 
