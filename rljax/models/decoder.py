@@ -97,6 +97,20 @@ class Linear(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(self.dtype)
 
 
+@jax.custom_vjp
+def _scale(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return x * scale
+
+
+def _scale_backward(inputs: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, ...]:
+    """The usual gradients. A CPU sums over leading axes several times as fast by a product."""
+    x, scale = inputs
+    return dy * scale, contract("...,...d->d", jnp.ones(x.shape[:-1]), x * dy)
+
+
+_scale.defvjp(lambda x, scale: (x * scale, (x, scale)), _scale_backward)
+
+
 class RmsNorm(nnx.Module):
     def __init__(self, scale: jax.Array, eps: float) -> None:
         self.eps = eps
@@ -105,7 +119,7 @@ class RmsNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
-        return (normed * self.scale[...]).astype(x.dtype)
+        return _scale(normed, self.scale[...]).astype(x.dtype)
 
 
 @partial(jax.checkpoint, prevent_cse=False)  # Cheaper to redo than to keep its wide temporaries.
@@ -207,7 +221,7 @@ class Decoder(nnx.Module):
             return sharding.constrain(x, spec.mesh, ("batch", "tokens", None))
 
         def apply(x: jax.Array, cache: Any, layer: Params, index: Any) -> tuple[jax.Array, Any]:
-            if not self.layers:  # Or FSDP may gather the whole stack, ahead of the scan.
+            if not self.layers and spec.mesh.shape["fsdp"] > 1:  # Or the whole stack is gathered.
                 layer = {
                     n: sharding.constrain(w, spec.mesh, table[n].axes[1:]) for n, w in layer.items()
                 }

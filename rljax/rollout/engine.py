@@ -76,7 +76,9 @@ class Engine:
             return size + -size % sharding.shard_count(spec.mesh, "batch")
 
         self._pool_rungs = buckets.ladder(in_shards(2 * slots), in_shards(self._budget))
-        self._row_rungs = buckets.ladder(in_shards(max(8, slots // 8)), in_shards(slots))
+        rows = buckets.ladder(in_shards(max(8, slots // 8)), in_shards(slots))
+        # Most steps run with over half of the rows, so that stretch has a rung of its own.
+        self._row_rungs = sorted({*rows, in_shards(max(slots * 3 // 32 * 8, rows[0]))})
 
     @property
     def most_pages(self) -> int:

@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from rljax.training.metrics import Metrics
 from rljax.training.run_folder import replace_file
@@ -22,7 +24,11 @@ class Logs:
         self.history: list[Metrics] = [line for line in whole_lines if line["step"] < first_step]
         replace_file(self._file, _as_lines(self.history))
         self._samples.mkdir(exist_ok=True)
-        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
+        (folder / "tensorboard").mkdir(exist_ok=True)
+        # SummaryWriter's thread would die on a full disk, and leave its queue to block for ever.
+        self._board = EventsWriter(str(folder / "tensorboard/events"), f".{first_step:06d}")
+        restart = SessionLog(status=SessionLog.START)
+        self._board.write_event(Event(wall_time=time.time(), step=first_step, session_log=restart))
 
     def write(self, metrics: Metrics) -> None:
         self.history.append(strict_json(metrics))
@@ -30,9 +36,11 @@ class Logs:
             file.write(_as_lines([metrics]))
             file.flush()
             os.fsync(file.fileno())  # A checkpoint may follow, and mustn't outlive this line.
+        event = Event(wall_time=time.time(), step=metrics["step"])
         for name, value in metrics.items():
             if name != "step" and value is not None and math.isfinite(value):
-                self._board.add_scalar(name, value, metrics["step"])
+                event.summary.value.add(tag=name, simple_value=value)
+        self._board.write_event(event)
         self._board.flush()
 
     def write_samples(self, step: int, samples: Sequence[Metrics]) -> None:

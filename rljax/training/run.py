@@ -134,7 +134,7 @@ class Run:
         self._unlogged = None
         self._display.report(metrics, config.steps)
         self._warn_if_stalled()
-        if step and _due(step, config.checkpoint.every):
+        if step and (_due(step, config.checkpoint.every) or self._best_step() == step):
             self._save()
         return self.logs.history[-1]
 
@@ -151,9 +151,12 @@ class Run:
         }
         folder.checkpoints.save(step, arrays, state)
         self._saved_step, saved = step, folder.checkpoints.steps()
-        evaluated = [m for m in self.logs.history if m["step"] in saved and "eval_accuracy" in m]
-        best = sorted(evaluated, key=lambda metrics: metrics["eval_accuracy"])[-1:]
-        folder.prune(keep=saved[-self._config.checkpoint.keep :] + [m["step"] for m in best])
+        folder.prune(keep=[*saved[-self._config.checkpoint.keep :], self._best_step()])
+
+    def _best_step(self) -> int:
+        """The first trained step with the highest held-out accuracy, or −1."""
+        evaluated = [m for m in self.logs.history if m["step"] and "eval_accuracy" in m]
+        return max(evaluated, key=lambda m: m["eval_accuracy"])["step"] if evaluated else -1
 
     def _on_dispatch(self, counters: Counters) -> None:
         self._display.phase(f"{self._activity}: {counters.generated_tokens:,} tokens")

@@ -121,7 +121,7 @@ class RunFolder:
         replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
         self.publish()  # First, so that whatever follows is known to be a run's.
         replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")
-        if model != self.model:
+        if model != self.model and not self.checkpoints.steps():
             for stale in self.model.glob("*"):
                 stale.unlink()
             hub.copy_description(model, self.model)

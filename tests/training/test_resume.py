@@ -129,6 +129,19 @@ def test_sigkill_with_responses_in_flight(model, tmp_path, recipe):
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 
+def test_a_disk_that_fills_up_stops_the_run_and_loses_no_checkpoint(trainer, tmp_path):
+    """Every write to /dev/full fails as on a full disk."""
+    if not os.path.exists("/dev/full"):
+        pytest.skip("there is no /dev/full")
+    changes, draft = {"steps": 4, "checkpoint.every": 2}, "run/samples/.rljax-step_000004.jsonl"
+    with pytest.raises(rljax.RljaxError, match=r"No space left.*checkpoints are whole"):
+        for line in trainer("run", changes):
+            if line["step"] == 3:
+                (tmp_path / draft).symlink_to("/dev/full")
+    (tmp_path / draft).unlink()
+    assert [line["step"] for line in trainer("run", changes)] == [3, 4]
+
+
 def test_a_changed_run_says_what_changed(trainer):
     list(trainer("run"))
     with pytest.raises(rljax.RljaxError, match=r"advantage\.estimator: 'lite_ppo' → 'rloo'"):
@@ -160,6 +173,6 @@ def test_the_best_checkpoint_outlives_pruning(trainer, tmp_path):
     def scripted(prompts):
         return [next(accuracies)] if len(prompts) == 1 else np.arange(4)
 
-    changes = {"steps": 5, "eval.every": 1, "checkpoint.every": 1, "checkpoint.keep": 1}
+    changes = {"steps": 5, "eval.every": 1, "checkpoint.every": 3, "checkpoint.keep": 1}
     list(trainer("run", changes, eval_data=tiny.ROWS[:1], rewards=scripted))
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step_000002", "step_000005"]
