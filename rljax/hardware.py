@@ -1,13 +1,15 @@
 """The choices whose best value depends on the platform, all in one place."""
 
-import contextlib
 import ctypes
 import os
+import platform
 from dataclasses import dataclass, replace
 
 import jax
 
 from rljax.errors import unknown_name
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Hardware:
     remat_from_tokens: int  # Rows this long recompute each layer in the backward pass.
     attention_kernel: str  # For rows longer than a micro-batch. "" is the portable path.
     unrolled_decode: bool = False  # A CPU would copy each layer out of a stack, at every token.
+    short_rows: tuple[int, ...] = ()  # A CPU step has few rows, so their padding is worth cutting.
     memory_bytes: int = 0  # What JAX may use of one device.
 
 
@@ -28,6 +31,7 @@ _CPU = Hardware(
     remat_from_tokens=1024,
     attention_kernel="",
     unrolled_decode=True,
+    short_rows=(256, 384),
 )
 _TPU = Hardware(
     "bfloat16", 128, micro_batch_tokens=2048, remat_from_tokens=0, attention_kernel="splash"
@@ -51,10 +55,21 @@ def detect() -> Hardware:
     return replace(kind, memory_bytes=stats.get("bytes_limit", host // jax.local_device_count()))
 
 
-def return_freed_memory() -> None:
-    """glibc keeps freed arrays of a few megabytes, where larger ones can't use them."""
-    with contextlib.suppress(AttributeError):  # Another C library.
-        ctypes.CDLL(None).malloc_trim(0)
+def dispatch_in_order() -> None:
+    """Makes a CPU run programs one at a time, from the calling thread. Others aren't affected.
+
+    That keeps several hosts' messages from crossing, and lets `reuse_freed_memory` work. It has no
+    effect once JAX has used a device.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def reuse_freed_memory() -> None:
+    """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step."""
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def named(name: str) -> Hardware:

@@ -12,13 +12,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rljax import buckets
+from rljax import buckets, hardware
 from rljax.config import HostsConfig
 from rljax.errors import RljaxError
 
 
 def connect(config: HostsConfig) -> None:
     """Waits for the other hosts. It must come before JAX first uses a device."""
+    hardware.dispatch_in_order()
     if jax.distributed.is_initialized() or not (config.coordinator or config.detect):
         return
     options: dict[str, Any] = {}
@@ -31,8 +32,6 @@ def connect(config: HostsConfig) -> None:
             "cluster_detection_method": "deactivate",  # Or it asks cloud metadata servers.
         }
     jax.config.update("jax_enable_preemption_service", False)  # The run handles SIGTERM itself.
-    # A CPU would overlap programs, and then the hosts' messages can cross.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     try:
         jax.distributed.initialize(
             heartbeat_timeout_seconds=config.timeout,

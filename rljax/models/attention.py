@@ -121,6 +121,6 @@ def attend_packed(
         blocks = jax.lax.map(jax.checkpoint(block), jnp.arange(start, stop, size))
         return blocks.swapaxes(0, 1).reshape(len(queries), stop - start, *queries.shape[2:])
 
-    spans = _CAUSAL_SPANS if length % (_CAUSAL_SPANS * 128) == 0 else 1
+    spans = next((n for n in range(_CAUSAL_SPANS, 1, -1) if length % (n * 128) == 0), 1)
     edges = range(0, length, length // spans)
     return jnp.concatenate([span(edge, edge + length // spans) for edge in edges], axis=1)

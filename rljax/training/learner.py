@@ -40,6 +40,7 @@ class Learner:
         self._reference = start if config.loss.kl_weight else None
         self._frozen = start if start and spec.lora.rank else {}
         self._row_lengths = row_lengths(spec, config, longest_sequence)
+        self._short_rows = [n for n in spec.hardware.short_rows if n < self._row_lengths[0]]
         self._bad_updates = 0
         self.params = params
         self.optimizer_state = optimizer_state or optimizer.zeros(optimizer.abstract_state(spec))
@@ -47,6 +48,14 @@ class Learner:
     @property
     def weights(self) -> Params:
         return self._frozen | self.params
+
+    def warm_up(self) -> None:
+        """Compiles for the shorter rows, which would otherwise hold up some later step."""
+        rows = sharding.shard_count(self._spec.mesh, "batch")
+        if stacks := [packing.write_stack([], length, rows) for length in self._short_rows]:
+            stacks.append(packing.write_stack([], self._row_lengths[0], rows))
+            context = Context(1.0, 0, self._reference, self._frozen)
+            self.gradient(stacks, context, self._starts(stacks))
 
     def update(self, groups: Sequence[Group], credit: Credit, step: int) -> dict[str, float]:
         """All the updates of one step, which counts from 1. Returns their metrics."""
@@ -57,8 +66,7 @@ class Learner:
         ]
         # With nothing to learn from there is no update, so momentum alone moves no weight.
         minibatches = [(stacks, context) for stacks, context in minibatches if stacks]
-        on_policy = settings.minibatches == settings.epochs == 1
-        starts = [None if on_policy else self._score(stacks) for stacks, _ in minibatches]
+        starts = [self._starts(stacks) for stacks, _ in minibatches]
         rate = optimizer.learning_rate(settings, step)
         total, norms, skipped = Stats(), [], 0
         for (stacks, context), start in (
@@ -162,14 +170,17 @@ class Learner:
     def _pack(self, examples: Sequence[Example]) -> list[Stack]:
         rows = sharding.shard_count(self._spec.mesh, "batch")
         kernel = KERNELS.get(self._spec.hardware.attention_kernel)
-        return packing.pack(examples, self._row_lengths, rows, kernel)
+        return packing.pack(examples, self._row_lengths, rows, kernel, self._short_rows)
 
     def _on_devices(self, stack: Stack) -> Batch:
         return Batch(
             *(sharding.put(x, self._spec.mesh, (None, "batch", None)) for x in stack.batch)
         )
 
-    def _score(self, stacks: Sequence[Stack]) -> list[jax.Array]:
+    def _starts(self, stacks: Sequence[Stack]) -> list[jax.Array] | None:
+        """The log-probs before a step's first update. If that is its only one, it has them."""
+        if self._config.optimizer.minibatches == self._config.optimizer.epochs == 1:
+            return None
         return [self._score_stack(stack)[0] for stack in stacks]
 
     def _score_stack(self, stack: Stack) -> tuple[jax.Array, jax.Array]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rljax import hardware
 from rljax.rewards.pool import RewardPool
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training import metrics
@@ -64,6 +63,7 @@ class Loop:
         self._sampler.load(self.learner.weights)
         self._sampler.warm_up(self._setup.longest_prompt + resumed)
         self._sampler.unload()
+        self.learner.warm_up()
 
     def step(self) -> tuple[Metrics, list[Metrics]]:
         """Returns the step's metrics and some of its responses."""
@@ -74,7 +74,6 @@ class Loop:
         groups, dropped_groups = ([s.scored.group for s in part] for part in (batch, dropped))
         counters = self._scheduler.advance()
         self._sampler.unload()
-        hardware.return_freed_memory()
         gathered = time.perf_counter()
 
         self._on_phase("updating")

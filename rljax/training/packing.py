@@ -65,8 +65,12 @@ def pack(
     lengths: Sequence[int],
     rows_per_batch: int,
     kernel: Kernel | None = None,
+    short_rows: Sequence[int] = (),
 ) -> list[Stack]:
-    """Rows beyond the shortest length are laid out for the fused kernel, if there is one."""
+    """Rows beyond the shortest length are laid out for the fused kernel, if there is one.
+
+    A row that isn't full is cut down to the first of `short_rows` that holds it.
+    """
     if kernel is None:
         parts = [examples]
     else:
@@ -75,11 +79,11 @@ def pack(
         parts += [long] if kernel.packs else [[example] for example in long]
     by_length = defaultdict(list)
     for part in parts:
-        for length, row in _plan_rows(part, lengths):
-            by_length[length].append(row)
+        for length, used, row in _plan_rows(part, lengths):
+            by_length[buckets.fit([*short_rows, length], used)].append(row)
     step = STACK_DEPTH * rows_per_batch
     return [
-        _write_stack(rows[start : start + step], length, rows_per_batch)
+        write_stack(rows[start : start + step], length, rows_per_batch)
         for length, rows in by_length.items()
         for start in range(0, len(rows), step)
     ]
@@ -87,8 +91,8 @@ def pack(
 
 def _plan_rows(
     examples: Sequence[Example], lengths: Sequence[int]
-) -> Iterator[tuple[int, list[Example]]]:
-    """First fit, longest first. A row is as long as its first example needs."""
+) -> Iterator[tuple[int, int, list[Example]]]:
+    """First fit, longest first. Yields each row's length, the part in use and its examples."""
     left = defaultdict(list)
     for example in sorted(examples, key=lambda example: -example.length):
         left[example.group].append(example)
@@ -108,10 +112,10 @@ def _plan_rows(
                     unplaced.append(example)
             if unplaced:
                 left[group] = unplaced
-        yield length, row
+        yield length, length - room, row
 
 
-def _write_stack(rows: Sequence[list[Example]], length: int, rows_per_batch: int) -> Stack:
+def write_stack(rows: Sequence[list[Example]], length: int, rows_per_batch: int) -> Stack:
     shape = (STACK_DEPTH, rows_per_batch, length)
     batch = Batch(*(np.zeros(shape, dtype) for dtype in [np.int32] * 6 + [np.float32] * 3))
     places = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rljax import hosts
+from rljax import hardware, hosts
 from rljax.models import hub, lora
 from rljax.models.weights import abstract_params
 from rljax.rollout.scheduler import Counters
@@ -91,6 +91,7 @@ class Run:
         config, loop, display = self._config, self._loop, self._display
         if loop.steps_done < config.steps:
             display.wait("Compiling")
+            hardware.reuse_freed_memory()
             loop.warm_up()
         try:
             while self._unlogged or loop.steps_done < config.steps:

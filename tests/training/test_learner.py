@@ -159,7 +159,7 @@ def test_several_updates_equal_optax_on_the_padded_loss(model, groups):
 
 
 def test_no_work_is_spent_without_need(model, groups, monkeypatch):
-    monkeypatch.setattr(Learner, "_score", None)
+    monkeypatch.setattr(Learner, "_score_stack", None)
     learner = make_learner(model)
     lengths = np.array([list(map(len, group.responses)) for group in groups])
     metrics = learner.update(groups, CREDIT, 1)
@@ -174,6 +174,14 @@ def test_a_prompt_is_packed_once_per_row():
     (stack,) = packing.pack([packing.Example(group, r) for r in group.responses], [128], 1)
     assert stack.depth == 2
     assert (stack.batch.group_ids > 0).sum() == 2 * 30 + 6 * 20
+
+
+def test_a_row_that_is_not_full_is_cut_down():
+    group = tiny.group([5] * 11, [tiny.response([7] * 100) for _ in range(8)])
+    stacks = packing.pack(
+        [packing.Example(group, r) for r in group.responses], [512], 1, None, (256, 384)
+    )
+    assert [(s.batch.tokens.shape[-1], len(s.places)) for s in stacks] == [(512, 5), (384, 3)]
 
 
 def test_many_rows_are_all_trained(model):
