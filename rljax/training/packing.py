@@ -84,7 +84,7 @@ def pack(
     step = STACK_DEPTH * rows_per_batch
     return [
         write_stack(rows[start : start + step], length, rows_per_batch)
-        for length, rows in by_length.items()
+        for length, rows in sorted(by_length.items(), key=lambda item: -item[0])
         for start in range(0, len(rows), step)
     ]
 

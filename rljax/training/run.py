@@ -91,8 +91,8 @@ class Run:
         config, loop, display = self._config, self._loop, self._display
         if loop.steps_done < config.steps:
             display.wait("Compiling")
-            hardware.reuse_freed_memory()
             loop.warm_up()
+            hardware.reuse_freed_memory()  # Not before, or what compiling frees is kept too.
         try:
             while self._unlogged or loop.steps_done < config.steps:
                 with self._stop.listening():
