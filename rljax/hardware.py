@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 @dataclass(frozen=True)
 class Hardware:
     compute_dtype: str
-    page_tokens: int  # The unit of the decode cache, and the smallest prefill chunk.
+    page_tokens: int  # The unit of the decode cache. A prefill chunk is two or more.
     micro_batch_tokens: int  # For each device.
     remat_from_tokens: int  # Rows this long recompute each layer in the backward pass.
     attention_kernel: str  # For rows longer than a micro-batch. "" is the portable path.

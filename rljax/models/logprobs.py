@@ -1,7 +1,8 @@
-"""Token log-probs and entropy, computed in tiles so that the full logits never exist.
+"""Token log-probs and entropy, computed in tiles so that a batch's full logits never exist.
 
 The vocabulary is cut finely and the tokens coarsely, since each pass over the vocabulary adds to
-the whole head's gradient. The backward pass recomputes each tile from its tokens' log-sum-exp.
+the whole head's gradient. The backward pass recomputes each tile from its tokens' log-sum-exp. Only
+a row so short that all its tiles are smaller than the head itself keeps them instead.
 """
 
 from functools import partial
@@ -45,7 +46,11 @@ def token_logprobs(
 
 
 def _tile(
-    spec: ModelSpec, head: jax.Array, states: jax.Array, index: jax.Array
+    spec: ModelSpec,
+    head: jax.Array,
+    states: jax.Array,
+    index: jax.Array,
+    kept: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """A tile's first row in each shard, its weights, its ids, and its [shards, size, N] logits."""
     shards, per_shard, _ = head.shape
@@ -56,6 +61,8 @@ def _tile(
     ids = jnp.where(
         places < index * size, -1, jnp.arange(shards)[:, None, None] * per_shard + places
     )
+    if kept is not None:
+        return first, weights, ids, kept[index]
     known = (ids >= 0) & (ids < spec.vocab_limit)
     return first, weights, ids, jnp.where(known, contract("svd,nd->svn", weights, states), MASKED)
 
@@ -69,36 +76,39 @@ def _score(spec: ModelSpec, head: jax.Array, states: jax.Array, targets: jax.Arr
 def _score_forward(
     spec: ModelSpec, head: jax.Array, states: jax.Array, targets: jax.Array
 ) -> tuple[Pair, tuple]:
-    def summarize(chunk: Pair, index: jax.Array) -> tuple[jax.Array, ...]:
+    keeps = targets.size <= head.shape[-1]
+
+    def summarize(chunk: Pair, index: jax.Array) -> tuple:
         *_, ids, logits = _tile(spec, head, chunk[0], index)
         peak = logits.max(axis=1)
         shifted = logits - peak[:, None]
         masses, ones = jnp.exp(shifted), jnp.ones(logits.shape[1])
         chosen = jnp.where(ids == chunk[1], logits, 0.0)
         # A CPU sums over a middle axis five times as fast by a product.
-        return peak, *(contract("v,svn->sn", ones, x) for x in (masses, masses * shifted, chosen))
+        sums = (contract("v,svn->sn", ones, x) for x in (masses, masses * shifted, chosen))
+        return peak, *sums, logits if keeps else None
 
-    def score(chunk: Pair) -> tuple[jax.Array, ...]:
-        peaks, masses, moments, chosen = jax.lax.map(
+    def score(chunk: Pair) -> tuple:
+        peaks, masses, moments, chosen, kept = jax.lax.map(
             partial(summarize, chunk), jnp.arange(VOCAB_TILES)
         )
         log_total = jax.nn.logsumexp(peaks, axis=(0, 1), b=masses)
         offsets = peaks - log_total
         entropy = -jnp.sum(jnp.exp(offsets) * (moments + masses * offsets), axis=(0, 1))
-        return chosen.sum(axis=(0, 1)) - log_total, entropy, log_total
+        return chosen.sum(axis=(0, 1)) - log_total, entropy, log_total, kept
 
-    logprobs, entropy, log_total = jax.lax.map(score, (states, targets))
-    return (logprobs, entropy), (head, states, targets, log_total, entropy)
+    logprobs, entropy, log_total, kept = jax.lax.map(score, (states, targets))
+    return (logprobs, entropy), (head, states, targets, log_total, entropy, kept)
 
 
 def _score_backward(spec: ModelSpec, saved: tuple, cotangents: Pair) -> tuple:
     head, *per_token = saved
 
     def add_chunk(dhead: jax.Array, chunk: tuple) -> Pair:
-        states, targets, log_total, entropy, dlogprobs, dentropy = chunk
+        states, targets, log_total, entropy, kept, dlogprobs, dentropy = chunk
 
         def add_tile(index: jax.Array, totals: Pair) -> Pair:
-            first, weights, ids, logits = _tile(spec, head, states, index)
+            first, weights, ids, logits = _tile(spec, head, states, index, kept)
             logprobs = logits - log_total
             pull = dlogprobs + dentropy * (jnp.maximum(logprobs, _NO_MASS) + entropy)
             dlogits = jnp.where(ids == targets, dlogprobs, 0.0) - jnp.exp(logprobs) * pull

@@ -75,10 +75,11 @@ class Engine:
         def in_shards(size: int) -> int:
             return size + -size % sharding.shard_count(spec.mesh, "batch")
 
-        self._pool_rungs = buckets.ladder(in_shards(2 * slots), in_shards(self._budget))
+        # The ladders double, but for one more rung where most decode steps are spent.
+        pools = buckets.ladder(in_shards(2 * slots), in_shards(self._budget))
         rows = buckets.ladder(in_shards(max(8, slots // 8)), in_shards(slots))
-        # Most steps run with over half of the rows, so that stretch has a rung of its own.
-        self._row_rungs = sorted({*rows, in_shards(max(slots * 3 // 32 * 8, rows[0]))})
+        self._pool_rungs = sorted({*pools, min(in_shards(3 * slots), pools[-1])})
+        self._row_rungs = sorted({*rows, max(in_shards(slots * 3 // 32 * 8), rows[0])})
 
     @property
     def most_pages(self) -> int:

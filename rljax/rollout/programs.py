@@ -49,7 +49,7 @@ def rows_to_go_on(live: int) -> int:
 
 
 def prefill_chunk(capacity: int, page_tokens: int) -> int:
-    return max(page_tokens, min(capacity // 4, 256))
+    return max(2 * page_tokens, min(capacity // 4, 256))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -127,6 +127,7 @@ def _training(spec: ModelSpec, tokens: int, remat: bool, kernel: str) -> int:
     layer, head = _gathered(spec)
     one_layer = tokens * (1.2 * inside + 5 * scores) + 3 * size * layer
     tile = min(tokens, logprobs.TILE_TOKENS) * arch.vocab_size / tensor / logprobs.VOCAB_TILES
+    tile *= logprobs.VOCAB_TILES / 3 if tokens <= arch.width else 1
     heads = 4 * (not spec.lora.rank) + size * (
         spec.mesh.shape["fsdp"] > 1
     )  # Its gradient, and itself.

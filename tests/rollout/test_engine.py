@@ -127,7 +127,7 @@ def test_the_cache_follows_the_live_tokens(model):
     for slot, length in enumerate([5, 5, 500]):
         prefix = engine.prefill(params=params, padded_tokens=np.full(512, 7), true_length=length)
         engine.insert(prefix, state, slot, key=np.array([0, slot]), max_tokens=2**16)
-        assert state.pool.size == (16 if length == 5 else 32)
+        assert state.pool.size == (16 if length == 5 else 24)
     engine.release(state, 2)
     assert engine.generate(params, state)[0].pool.size == 16
 
