@@ -1,6 +1,7 @@
 """The choices whose best value depends on the platform, all in one place."""
 
 import ctypes
+import functools
 import os
 import platform
 from dataclasses import dataclass, replace
@@ -65,11 +66,21 @@ def dispatch_in_order() -> None:
 
 
 def reuse_freed_memory() -> None:
-    """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step."""
+    """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
+
+    Call it between steps. Each time the heap has grown by 256 MiB, its holes are given back to the system.
+    """
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.sbrk.restype = ctypes.c_size_t
+        _trim_once(libc.sbrk(0) >> 28)
+
+
+@functools.lru_cache(maxsize=1)
+def _trim_once(heap_end: int) -> None:
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def named(name: str) -> Hardware:

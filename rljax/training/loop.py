@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rljax import hardware
 from rljax.rewards.pool import RewardPool
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training import metrics
@@ -69,6 +70,7 @@ class Loop:
         """Returns the step's metrics and some of its responses."""
         tasks, version = self._setup.tasks, self.steps_done
         started = time.perf_counter()
+        hardware.reuse_freed_memory()
         self._sampler.load(self.learner.weights)
         batch, dropped, reward_seconds = self._gather()
         groups, dropped_groups = ([s.scored.group for s in part] for part in (batch, dropped))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rljax import hardware, hosts
+from rljax import hosts
 from rljax.models import hub, lora
 from rljax.models.weights import abstract_params
 from rljax.rollout.scheduler import Counters
@@ -92,7 +92,6 @@ class Run:
         if loop.steps_done < config.steps:
             display.wait("Compiling")
             loop.warm_up()
-            hardware.reuse_freed_memory()  # Not before, or what compiling frees is kept too.
         try:
             while self._unlogged or loop.steps_done < config.steps:
                 with self._stop.listening():
