@@ -118,7 +118,7 @@ def measure(config: ConfigDict) -> dict[str, Result]:
             inner.load(params)
 
         chosen = dataclasses.replace(rollout, **SCHEDULES[name])
-        return run(chosen, sampler, 16, config.updates, new_weights)
+        return run(chosen, sampler, 16, config.engine_updates, new_weights)
 
     rounds = [{name: once(name) for name in SCHEDULES} for _ in range(config.rounds)]
     return {
@@ -192,14 +192,14 @@ def main(config: ConfigDict) -> None:
     )
     print(text, flush=True)
     measured = measure(config)
-    mean_length = measured["sync"].useful / (32 * config.updates)
+    mean_length = measured["sync"].useful / (32 * config.engine_updates)
     rates = {
         "useful tokens per decode step": per_step,
         "useful tokens per second": lambda r: r.useful / r.seconds,
     }
     second = (
         f"Real engine, on {jax.devices()[0].device_kind}: 32 slots, "
-        f"{config.updates} rollouts of 4 × 8, mean length {mean_length:.0f}.\n\n"
+        f"{config.engine_updates} rollouts of 4 × 8, mean length {mean_length:.0f}.\n\n"
         f"{table(measured, 32, rates)}"
     )
     print(second)
@@ -215,5 +215,6 @@ if __name__ == "__main__":
         prefill_rate=400,
         training_rate=100,
         width=256,
-        rounds=3,
+        engine_updates=12,
+        rounds=1,
     )

@@ -13,7 +13,7 @@ def run(name, *flags):
 
 
 def test_the_scheduling_study(tmp_path):
-    printed = run("scheduling", f"workdir={tmp_path}", "updates=2", "rounds=1", "width=16")
+    printed = run("scheduling", f"workdir={tmp_path}", "updates=2", "engine_updates=1", "width=16")
     assert printed.count("| sorted, overlapping |") == 2 and "Simulation" in printed
     assert (tmp_path / "occupancy.png").read_bytes().startswith(b"\x89PNG")
 
