@@ -69,12 +69,10 @@ def _export(options: argparse.Namespace, rest: list[str]) -> None:
 def _show_data(options: argparse.Namespace, rest: list[str]) -> None:
     loaded = sources.read(options.source, Columns(options.prompt_column, options.answer_column))
     print(loaded.summary, file=sys.stderr)
+    escapes = "utf" not in (sys.stdout.encoding or "utf").lower()
     for row in loaded.rows:
-        print(
-            json.dumps(row, ensure_ascii=False, default=str)
-            .encode(errors="backslashreplace")
-            .decode()
-        )
+        line = json.dumps(row, ensure_ascii=escapes, default=str)
+        print(line.encode(errors="backslashreplace").decode())
 
 
 def _profile(options: argparse.Namespace, rest: list[str]) -> None:

@@ -299,6 +299,10 @@ def validate(values: ConfigDict | Mapping[str, Any]) -> Config:
             "Several hosts need hosts.coordinator, as ADDRESS:PORT of the host whose index is 0.",
         ),
         (
+            config.lora.rank and rollout.engine,
+            "The engine from rollout.engine wouldn't apply the adapters. Set lora.rank to 0.",
+        ),
+        (
             hosts.index >= hosts.count,
             f"hosts.index counts from 0, so it must be below hosts.count, which is {hosts.count}.",
         ),

@@ -52,7 +52,7 @@ def _value(text: str | None, annotation: Any) -> Any:
         return text == "1"
     try:
         return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 

@@ -68,7 +68,7 @@ def dispatch_in_order() -> None:
 def reuse_freed_memory() -> None:
     """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
 
-    Call it between steps. Each time the heap has grown by 256 MiB, its holes are given back to the system.
+    Call it between steps. The heap's holes go back to the system whenever it has grown by 256 MiB.
     """
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

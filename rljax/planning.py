@@ -11,7 +11,7 @@ from rljax.errors import RljaxError
 from rljax.models import hub
 from rljax.models.architecture import Architecture, read_architecture
 from rljax.models.decoder import ModelSpec
-from rljax.models.model import make_spec
+from rljax.models.model import make_spec, unsharded_warning
 from rljax.training import memory
 
 _ASSUMED_PROMPT_TOKENS = 512
@@ -42,13 +42,14 @@ def plan(config: Config, accelerator: str | None, count: int | None) -> str:
     spec = abstract_spec(config, arch, devices, count)
     needs = memory.estimate(spec, config, prompt)
     lines = [
-        f"{config.model.name} on {count} × {accelerator or jax.default_backend()}, in {spec.dtype}",
+        f"{config.model.name} on {spec.mesh.size} × {accelerator or jax.default_backend()}, in {spec.dtype}",
         f"mesh: {', '.join(f'{axis} {size}' for axis, size in spec.mesh.shape.items())}; "
         f"up to {prompt} prompt and {config.rollout.max_new_tokens} new tokens\n",
         f"{'GiB per device':16}{'rollout':>9}{'update':>9}",
         *(_row(part, *(phase.get(part, 0) for phase in needs)) for part in memory.REMEDIES),
         _row("total", *(sum(phase.values()) for phase in needs)),
     ]
+    lines += filter(None, [unsharded_warning(spec)])
     room = (
         f"{_USABLE:.0%} of the {devices.memory_bytes / 2**30:.1f} GiB that JAX gets on each device"
     )

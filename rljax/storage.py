@@ -20,7 +20,7 @@ def is_remote(name: str | os.PathLike[str]) -> bool:
 def locate(name: str | os.PathLike[str]) -> Any:
     """A local Path, or one with the same methods for a bucket."""
     if not is_remote(name):
-        return Path(name).expanduser()
+        return Path(os.path.expanduser(name))
     scheme = os.fspath(name).partition("://")[0]
     if scheme not in _INSTALL:
         raise RljaxError(f"Checkpoints can't be kept in {name}. Use a folder, or gs://BUCKET/PATH.")

@@ -32,6 +32,8 @@ ROOT = Path(__file__).parent.parent
         ("--config.mesh.fsdp=8", "4 device"),
         ("--config.mesh.tensor=4", "one of [1, 2]"),
         ("--config.data.train=nowhere.jsonl", "no data file"),
+        ("--config.seed={[1]}", "whole number"),
+        ("--config.hosts.count=2", "hosts.coordinator"),
         ("--config.rewards=maths", "Did you mean 'math'"),
         ("--config.model.name=./no/such/model", "no model folder"),
         ("--config.tasks=[{'trian':'arithmetic'}]", "tasks[0].train"),
@@ -102,6 +104,8 @@ def test_train_evaluate_and_export(model, tmp_path, capsys):
 
     assert cli.main(["export", str(run), str(model)]) == 1
     assert "isn't empty" in capsys.readouterr().err
+    assert cli.main(["export", str(run), "foo://bucket/model"]) == 1
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
 
 
 def test_data_show(tmp_path, capsys):

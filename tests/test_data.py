@@ -65,7 +65,7 @@ REPLY = {"role": "assistant", "content": "So \\boxed{1250}."}
         ({"query": "Q", "answer": "Long.", "final_answer": "1250"}, "Q"),
         ({"instruction": "Q", "input": "R", "output": "1250"}, "Q\n\nR"),
         ({"prompt": str(MESSAGES), "reward_model": "{'ground_truth': '1250'}"}, MESSAGES),
-        ({"prompt": np.array(MESSAGES), "answer": float("nan"), "target": "1250"}, MESSAGES),
+        ({"prompt": np.array(MESSAGES), "query": float("nan"), "target": "1250"}, MESSAGES),
         ({"messages": [*MESSAGES, REPLY]}, MESSAGES),
         ({"prompt": [*MESSAGES, REPLY], "answer": "1250"}, [*MESSAGES, REPLY]),
         (
@@ -87,6 +87,13 @@ def test_more_layouts_survive_being_saved(record, prompt):
     (row,) = data.load([record])
     for each in (row, *data.load([for_saving(row)])):
         assert (each["prompt"], each["answer"]) == (prompt, "1250")
+
+
+def test_a_blank_answer_is_missing_and_paths_are_not_prompts(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer,label\nQ,,geometry\n")
+    assert [row["answer"] for row in data.load([str(tmp_path / "a.csv")] * 2)] == [None, None]
+    with (tmp_path / "a.csv").open() as file, pytest.raises(RljaxError, match="must be a path"):
+        data.load(file)
 
 
 def test_named_columns_displace_the_usual_ones_and_lose_nothing():

@@ -106,6 +106,13 @@ def test_one_column_unquoted_tsv_and_an_index(load):
     assert load(",prompt\n0,a\n") == [{"prompt": "a", "column_1": "0"}]
 
 
+def test_neither_a_title_nor_a_prompts_text_is_the_header(load):
+    assert load("Problem\nprompt,level\na,1\n") == [{"prompt": "a", "level": "1"}]
+    assert load('prompt,x\n"a\ninput,output\nb",1\n') == [
+        {"prompt": "a\ninput,output\nb", "x": "1"}
+    ]
+
+
 def test_verl_parquet(load):
     chat = [{"role": "user", "content": "Q"}]
     (row,) = load(

@@ -35,8 +35,8 @@ def clean(
     voters: Sequence[str],
     max_answer_chars: int,
 ) -> str:
-    rejects = output.with_name(f"{output.name.removesuffix('.jsonl')}.dropped.jsonl")
     _check_is_new(output)
+    rejects = output.with_name(f"{output.name.removesuffix('.jsonl')}.dropped.jsonl")
     _check_is_new(rejects)
     if len(set(voters)) == 1:
         raise RljaxError(
@@ -83,7 +83,7 @@ def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
     config = dataclasses.replace(
         config, data=dataclasses.replace(config.data, prompt_column="prompt", answer_column="")
     )
-    (task,) = load_tasks(config, eval_data=rows, training=False)
+    (task,) = load_tasks(config, eval_data=list(map(for_saving, rows)), training=False)
     profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
     for scored in results.sample_model(model, None, config, [task]):
         right = scored.scores[:, 0] >= task.full_marks
@@ -100,7 +100,7 @@ def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
 def _check_is_new(path: Path) -> None:
     if os.path.lexists(path):
         raise RljaxError(f"{path} exists, and is never overwritten. Name a new file.")
-    if not os.access(path.parent, os.W_OK):
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise RljaxError(f"Can't write in {path.parent}. Name a file in a folder that exists.")
 
 

@@ -4,7 +4,7 @@ import re
 
 from rljax.data.layouts import Row
 from rljax.rewards.contract import text_of
-from rljax.rewards.math_extraction import marked_answer
+from rljax.rewards.math_extraction import last_box
 
 _PART_LABELS = (("a", "b"), ("i", "ii"), ("1", "2"))
 _TASK_VERB = (
@@ -13,11 +13,15 @@ _TASK_VERB = (
 _OPTION = re.compile(r"(?:(?<=\s)|^)(?:\\text(?:bf)?\{\s*)?(?:\(([A-F])\)|([A-F])[.):])(?:\s*\})?")
 _OPTION_PADDING = re.compile(r"^(?:\s|\\ )+|(?:[\s,;]|\\q?quad|\\ )+$")
 _NEEDS_OPTIONS = re.compile(
-    r"\b(of the following|of these|below|options?|choices?|the above)\b", re.I
+    r"\b(which|of the following|of these|below|options?|choices?|the above)\b", re.I
 )
 _PROOF = re.compile(
     r"(?:^|[.?!,:]\s+)(prove|show that|demonstrate that|give a proof)\b", re.I | re.M
 )
+
+
+_ANY_OPTIONS = re.compile(r"\(A\).*\(B\)", re.I | re.S)
+_STATED = re.compile(r"(?:answer is|answer:|^A:)[ \t]*(.+?)\.?\s*\Z", re.I | re.M)
 
 
 class Unusable(Exception):
@@ -32,7 +36,7 @@ def cleaned(row: Row) -> Row:
     if answer is None or not str(answer).strip():
         raise Unusable("no reference")
     if isinstance(answer, str):
-        answer = marked_answer(answer) or answer.strip()
+        answer = _shortened(answer)
     word = re.sub(r"\\text\w*|[\s{}().*$]", "", str(answer))
     if word.lower() in ("true", "false", "yes", "no"):
         raise Unusable("true or false")
@@ -41,6 +45,12 @@ def cleaned(row: Row) -> Row:
         answer = options.get(word, answer if str(answer) in options.values() else None)
         if answer is None or _NEEDS_OPTIONS.search(f"{stem} {answer}"):
             raise Unusable("multiple choice")
+    elif (
+        row.get("choices")
+        or row.get("options")
+        or (word in list("ABCDEabcde") and _ANY_OPTIONS.search(question))
+    ):
+        raise Unusable("multiple choice")
     if _has_several_parts(stem):
         raise Unusable("several sub-questions")
     if not options:
@@ -51,6 +61,14 @@ def cleaned(row: Row) -> Row:
         else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
     )
     return row | {"prompt": prompt, "answer": answer}
+
+
+def _shortened(reference: str) -> str:
+    """The only box, or all that follows "the answer is". Anything less sure is left whole."""
+    boxes = {last_box("\\boxed" + part) for part in reference.split("\\boxed")[1:]}
+    if boxes:
+        return (len(boxes) == 1 and boxes.pop()) or reference.strip()
+    return stated[1] if (stated := _STATED.search(reference)) else reference.strip()
 
 
 def _split_options(question: str) -> tuple[str, dict[str, str]]:
@@ -65,6 +83,8 @@ def _split_options(question: str) -> tuple[str, dict[str, str]]:
     texts = [
         _OPTION_PADDING.sub("", question[m.end() : end]) for m, end in zip(marks, ends, strict=True)
     ]
+    if "\n" in texts[-1]:  # Text that follows the options can't be told from the last one.
+        raise Unusable("multiple choice")
     if not all(texts) or "?" in texts[-1]:  # Points or people with such names, not options.
         return question, {}
     return question[: marks[0].start()].strip(), dict(zip(run[0], texts, strict=True))

@@ -68,7 +68,9 @@ class Layout:
                 return None
             raise self._columns.no_prompt(place, plan.names)
         row = {"prompt": _prompt(prompt, place)}
-        answer_column, answer = _first(cells, plan.answers)
+        # A blank answer is missing. The next column might hold something else, such as a topic.
+        own = next((i for i, name in enumerate(plan.answers) if name in cells), len(plan.answers))
+        answer_column, answer = _first(cells, plan.answers[: own + 1])
         # A whole conversation, as for supervised training, ends with what the model should say.
         if prompt_column in CONVERSATIONS and _ends_with_reply(row["prompt"]):
             reply = row["prompt"].pop()["content"]
@@ -171,7 +173,11 @@ def _prompt(value: Any, place: str) -> Any:
 
 
 def _ends_with_reply(prompt: Any) -> bool:
-    return isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
+    return (
+        isinstance(prompt, list)
+        and len(prompt) > 1
+        and prompt[-1]["role"].lower() in ("assistant", "model")
+    )
 
 
 def _answer(value: Any, is_worked: bool) -> Any:

@@ -1,8 +1,8 @@
 """Rows from other packages: Hugging Face data sets, and reasoning-gym's generated tasks."""
 
+import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from rljax.errors import RljaxError, unknown_name
@@ -11,12 +11,12 @@ from rljax.importing import import_extra
 GYM = "reasoning-gym:"
 _GYM_TRAINING_ROWS, _GYM_HELD_OUT_ROWS = 2000, 200
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>.+))?")
-_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz)$", re.I)
+FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz)$", re.I)
 
 
 def is_hub_name(source: str) -> bool:
     """OWNER/NAME[/SUBSET][:SPLIT], unless it looks like a mistyped path."""
-    is_path = _FILE_ENDING.search(source) or Path(source.partition("/")[0]).is_dir()
+    is_path = FILE_ENDING.search(source) or os.path.isdir(source.partition("/")[0])
     return bool(_HUB_NAME.fullmatch(source)) and not is_path
 
 

@@ -1,5 +1,6 @@
 """Turns whatever names or holds data into rows."""
 
+import io
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -63,6 +64,12 @@ def read(source: Source, columns: Columns, default_split: str = "train") -> Load
     return Loaded(rows, f"{name}: {'; '.join(parts)}.")
 
 
+def _is_path(item: Any) -> bool:
+    return isinstance(item, os.PathLike) or (
+        isinstance(item, str) and bool(libraries.FILE_ENDING.search(item))
+    )
+
+
 def _records(source: Any, name: str, columns: Columns, default_split: str) -> Records:
     if is_generated(source):
         task, held_out = name.removesuffix(HELD_OUT), name.endswith(HELD_OUT)
@@ -80,9 +87,13 @@ def _records(source: Any, name: str, columns: Columns, default_split: str) -> Re
                 f"Check the path, or name a built-in task: {', '.join(BUILT_IN)}."
             )
         source = libraries.from_hub(source, default_split)
+    elif isinstance(source, list | tuple) and source and all(map(_is_path, source)):
+        return (
+            r for path in source for r in _records(path, os.fspath(path), columns, default_split)
+        )
     elif hasattr(source, "itertuples"):  # A DataFrame would give its columns' names.
         source = source.to_dict("records")
-    elif isinstance(source, Mapping) or not isinstance(source, Iterable):
+    elif isinstance(source, Mapping | io.IOBase) or not isinstance(source, Iterable):
         raise RljaxError(
             f"Data must be a path or a list of rows, not a {type(source).__name__}. "
             'From a set of splits, pick one: data["train"].'

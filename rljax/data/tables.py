@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from rljax.errors import RljaxError
 
 _DELIMITERS = "\t,;|"  # With one column the first is taken, which leaves commas in the text alone.
 _HEADER_LINES = 50
+_TITLE_LINES = 2
 
 
 def read(text: str, name: str, columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -82,18 +82,21 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(head: list[str], name: str, columns: Columns) -> tuple[int, str]:
-    """The first line that names a prompt column and the most known ones, and its delimiter."""
-    best, widest = (0, 0, 0, ""), (0, 0, [""])
-    for (index, line), delimiter in itertools.product(enumerate(head), _DELIMITERS):
-        cells = [cell.strip().strip('"') for cell in _cells(line, delimiter)]
-        names = {key(cell) for cell in cells}
-        if names & set(columns.prompts):
-            known = len(names & {*columns.prompts, *columns.answers})
-            best = max(best, (known, -index, len(cells), delimiter), key=lambda found: found[:3])
-        if index < 5:
-            widest = max(
-                widest, (min(sum(map(bool, cells)), 2), -index, cells), key=lambda found: found[:2]
-            )
-    if not best[0]:
-        raise columns.no_prompt(name, [cell[:40] for cell in widest[2]])
-    return -best[1], best[3]
+    """The line and delimiter of the first that names a prompt column, unless that is a title."""
+    lines = [(index, line) for index, line in enumerate(head) if line.strip(" " + _DELIMITERS)]
+    found: list[tuple[int, int, int, str]] = []
+    after_first = 0
+    for index, line in lines:
+        after_first += bool(found)
+        if after_first > _TITLE_LINES or (found and line.count('"') % 2):
+            break
+        for delimiter in _DELIMITERS:
+            cells = [key(cell.strip().strip('"')) for cell in _cells(line, delimiter)]
+            if set(cells) & set(columns.prompts):
+                known = len(set(cells) & {*columns.prompts, *columns.answers})
+                found.append((known, len(cells), index, delimiter))
+    if not found:
+        rows = [_cells(line, delimiter) for _, line in lines[:5] for delimiter in _DELIMITERS]
+        widest = max(rows, key=lambda cells: min(len(cells), 2), default=[])
+        raise columns.no_prompt(name, [cell[:40] for cell in widest])
+    return max(found, key=lambda x: (x[0], x[1] > 1, -x[2], x[1]))[2:]

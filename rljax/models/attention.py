@@ -101,7 +101,7 @@ def attend_packed(
 
     def span(start: int, stop: int) -> jax.Array:
         """Queries in [start, stop), which need no key beyond `stop`."""
-        size = QUERY_BLOCK if (stop - start) % QUERY_BLOCK == 0 else stop - start
+        size = next(n for n in range(QUERY_BLOCK, 0, -1) if (stop - start) % n == 0)
 
         def block(first: jax.Array | int) -> jax.Array:
             block_queries, group, response = (

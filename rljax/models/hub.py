@@ -29,6 +29,8 @@ def locate(name: str | os.PathLike[str], *, weights: bool) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _download(str(name), _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else []))
+    if (folder / "run.json").is_file():
+        raise RljaxError(f"{name} is a run. Make it a model first: rljax export {name} FOLDER")
     if not (folder / "config.json").is_file():
         raise RljaxError(f"{name} has no config.json. Name a model saved by transformers.")
     return folder
@@ -55,8 +57,8 @@ def copy_description(source: Path, destination: Path) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+        return {**json.loads(path.read_text(encoding="utf-8"))}
+    except (OSError, ValueError, TypeError) as error:
         raise RljaxError(f"Can't read {path}: {error}") from error
 
 

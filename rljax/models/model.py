@@ -46,6 +46,14 @@ def load_model(name_or_folder: str | os.PathLike[str]) -> Model:
     return Model(spec, read_params(hub.locate(name_or_folder, weights=True), arch, spec.mesh))
 
 
+def unsharded_warning(spec: ModelSpec) -> str:
+    fsdp, width = spec.mesh.shape["fsdp"], spec.arch.width
+    return (
+        f"mesh.fsdp is {fsdp}, which doesn't divide the model's width of {width}, "
+        "so it shards no weights. Lower it, and put the other devices on mesh.data."
+    ) * bool(width % fsdp)
+
+
 def make_spec(
     arch: Architecture,
     known_tokens: int,

@@ -25,8 +25,8 @@ def reasoning_gym(
     """The score, from 0 to 1, that the row's own task gives the response's answer.
 
     That answer is in the last `<answer>` tags, or else the last box, or else is all that follows
-    any reasoning. Some tasks evaluate it as Python, so they are given only formulas and lists;
-    anything else scores 0. It needs the extra `reasoning-gym`.
+    any reasoning. Some tasks evaluate it as Python, so one that could call a function, other
+    than a formula's, scores 0. It needs the extra `reasoning-gym`.
     """
     gym, scores = import_extra("reasoning-gym", "This reward"), []
     for completion, *row in zip(completions, question, answer, metadata, strict=True):
@@ -35,7 +35,8 @@ def reasoning_gym(
         final = tagged[-1] if tagged else last_box(text) or text
         entry: dict[str, Any] = dict(zip(("question", "answer", "metadata"), row, strict=True))
         score = gym.get_score_answer_fn(entry["metadata"]["source_dataset"])
-        is_safe = not _runs_answers(score) or _FORMULA.fullmatch(final) or _is_literal(final)
+        calls_nothing = "(" not in final or _FORMULA.fullmatch(final) or _is_literal(final)
+        is_safe = calls_nothing or not _runs_answers(score)
         scores.append(float(score(final.strip(), entry)) if is_safe else 0.0)
     return scores
 

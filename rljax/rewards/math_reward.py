@@ -11,7 +11,7 @@ from typing import Any
 from rljax.errors import RljaxError
 from rljax.rewards import math_text
 from rljax.rewards.contract import text_of
-from rljax.rewards.math_extraction import final_answer, last_box
+from rljax.rewards.math_extraction import final_answer, last_box, marked_answer
 from rljax.rewards.worker import CallFailed, Worker
 
 COMPARISON_SECONDS = 3.0
@@ -45,7 +45,9 @@ def reference_text(reference: Any) -> str:
             "Set `rewards` to one that suits this data."
         )
     text = str(reference)
-    return math_text.tidy(last_box(text) or text.rpartition("####")[2])
+    if "####" in text and not last_box(text):
+        return math_text.tidy(text.rpartition("####")[2])
+    return math_text.tidy(last_box(text) or marked_answer(text) or text)
 
 
 def _is_correct(completion: str, reference: str) -> bool:

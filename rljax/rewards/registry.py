@@ -1,6 +1,7 @@
 """The built-in rewards' names in a config, and what each needs of a row."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -10,6 +11,8 @@ from rljax.importing import import_function
 from rljax.rewards import gym, instructions, judges, knights, programs, sandbox, shaping
 from rljax.rewards.math_reward import math_answer, reference_text
 from rljax.rewards.thinking import think_format
+
+_MOST_WORDS = 20
 
 RowCheck = Callable[[Mapping[str, Any]], object]
 
@@ -55,15 +58,24 @@ def row_check(function: Callable) -> RowCheck | None:
     return _ROW_CHECKS.get(name)
 
 
-def _check_reference(row: Mapping[str, Any]) -> None:
+def _check_not_empty(row: Mapping[str, Any]) -> None:
     if not reference_text(row.get("answer")):
         raise RljaxError("The reference answer is empty. Fill it in, or remove the row.")
+
+
+def _check_reference(row: Mapping[str, Any]) -> None:
+    _check_not_empty(row)
+    reference = reference_text(row.get("answer"))
+    if len(re.findall(r"\b[A-Za-z]{2,} ", reference)) > _MOST_WORDS:
+        raise RljaxError(
+            "The reference is prose with no final answer marked. `rljax data clean` cuts it down."
+        )
 
 
 _ROW_CHECKS: dict[str, RowCheck] = {
     "math": _check_reference,
     "cosine_length": _check_reference,
-    "generative_verifier": _check_reference,
+    "generative_verifier": _check_not_empty,
     "code": lambda row: programs.check_tests(row.get("tests")),
     "ifeval": lambda row: instructions.check_instructions(
         row.get("instruction_id_list"), row.get("kwargs")

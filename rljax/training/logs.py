@@ -20,7 +20,7 @@ class Logs:
         """Whatever was logged from `first_step` on is dropped: those steps will be run again."""
         self._file, self._samples = folder / "metrics.jsonl", folder / "samples"
         text = self._file.read_text(encoding="utf-8") if self._file.exists() else ""
-        whole_lines = map(json.loads, text.split("\n")[:-1])
+        whole_lines = map(json.loads, filter(str.strip, text.split("\n")[:-1]))
         self.history: list[Metrics] = [line for line in whole_lines if line["step"] < first_step]
         replace_file(self._file, _as_lines(self.history))
         self._samples.mkdir(exist_ok=True)

@@ -66,7 +66,8 @@ class Display:
         if self._is_live:
             self._console.print(text, style=style, markup=False)
         else:
-            print(text, file=sys.stderr if self._stderr else sys.stdout, flush=True)
+            with contextlib.suppress(BrokenPipeError):  # A run outlives whatever reads its output.
+                print(text, file=sys.stderr if self._stderr else sys.stdout, flush=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
@@ -85,6 +86,6 @@ class Display:
         if "eval_accuracy" in metrics:
             self.say(
                 "{}  held-out accuracy {eval_accuracy:.1%}  pass@{eval_k} {eval_pass_at_k:.1%}  "
-                "({eval_prompts} prompts)".format(label, **metrics),
+                "reward {eval_reward:.3f}  ({eval_prompts} prompts)".format(label, **metrics),
                 "bold green",
             )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from rljax import hosts, sharding
+from rljax import hosts, sharding, storage
 from rljax.config import Config, LoraConfig, validate
 from rljax.data.sources import Source
 from rljax.errors import RljaxError
@@ -125,6 +126,8 @@ def export(run: PathLike, destination: PathLike, *, step: int | None = None) -> 
 
     Returns the step that was written: the last saved one, unless `step` names another.
     """
+    if storage.is_remote(destination):
+        raise RljaxError(f"Can't export to {destination}. Name a local folder, and copy that.")
     RunFolder(run).read()
     model, target = ModelOrRun(run, step), Path(destination).expanduser().resolve()
     if target.is_file() or any(target.glob("*")):
@@ -141,6 +144,8 @@ def export(run: PathLike, destination: PathLike, *, step: int | None = None) -> 
             hub.copy_description(model.description, draft)
             (draft / "config.json").write_text(json.dumps(stated, indent=2) + "\n")
             write_params(draft, arch, params)
+            for file in draft.glob("*.safetensors"):  # They are made readable by their owner alone.
+                shutil.copymode(draft / "config.json", file)
             draft.replace(target)
     except OSError as error:
         raise RljaxError(f"Can't write {destination} ({error}). Name another folder.") from error

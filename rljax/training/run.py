@@ -154,9 +154,13 @@ class Run:
         folder.prune(keep=[*saved[-self._config.checkpoint.keep :], self._best_step()])
 
     def _best_step(self) -> int:
-        """The first trained step with the highest held-out accuracy, or −1."""
-        evaluated = [m for m in self.logs.history if m["step"] and "eval_accuracy" in m]
-        return max(evaluated, key=lambda m: m["eval_accuracy"])["step"] if evaluated else -1
+        """The first trained step with the best held-out accuracy and then reward, or −1."""
+        ranks = [
+            (m["eval_accuracy"], m["eval_reward"] or 0, -m["step"])
+            for m in self.logs.history
+            if m["step"] and "eval_accuracy" in m
+        ]
+        return -max(ranks)[2] if ranks else -1
 
     def _on_dispatch(self, counters: Counters) -> None:
         self._display.phase(f"{self._activity}: {counters.generated_tokens:,} tokens")

@@ -84,10 +84,10 @@ class RunFolder:
         if not self.checkpoints.steps():
             return
         before, now = _flatten(saved_config), _flatten(config)
-        changes = [
+        changes = [  # By repr, since the order of a task's rewards matters.
             f"  {name}: {value!r} → {now.get(name)!r}"
             for name, value in before.items()
-            if value != now.get(name) and not name.startswith(_FREE_TO_CHANGE)
+            if repr(value) != repr(now.get(name)) and not name.startswith(_FREE_TO_CHANGE)
         ]
         if saved_data != data:
             changes.append("  the rows of the training data")

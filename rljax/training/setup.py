@@ -11,7 +11,7 @@ from rljax.importing import import_function
 from rljax.models import kernels
 from rljax.models.architecture import read_architecture
 from rljax.models.decoder import ModelSpec
-from rljax.models.model import make_spec
+from rljax.models.model import make_spec, unsharded_warning
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.buffer import Prompt
 from rljax.rollout.engine import Engine
@@ -134,6 +134,8 @@ def prepare(
 def for_training(setup: Setup, warn: Callable[[str], None]) -> Setup:
     """Adds the adapters, and keeps the fused attention kernel only if it passes its check."""
     spec = replace(setup.spec, lora=setup.config.lora)
+    if warning := unsharded_warning(spec):
+        warn(warning)
     name = spec.hardware.attention_kernel
     if name and len(row_lengths(spec, setup.config, setup.longest_sequence)) > 1:
         faults = hosts.share(kernels.fault(name, spec.arch, spec.dtype))

@@ -59,8 +59,10 @@ def shape(scored: Scored, tasks: Sequence[Task], config: Config) -> Shaped:
         if reward.gate:
             gate = raw[reward.gate]
             values = np.where(gate < _GATE_OPENS_AT, np.minimum(gate, values), values)
+        # Where rewards are negative, a plain 0 would pay a response for being cut off.
+        floor = np.nanmin(values[~zeroed], initial=0)
         column = names.index(reward.name)
-        rewards[:, column], weights[column] = np.where(zeroed, 0, values), reward.weight
+        rewards[:, column], weights[column] = np.where(zeroed, floor, values), reward.weight
     if share := config.advantage.overlong_share:
         lengths = np.array([len(response) for response in responses])
         rewards[:, -1], weights[-1] = (

@@ -47,6 +47,11 @@ class RewardLoader:
         """From "a,b*0.5", a function, a list of such entries, or a mapping of names to entries."""
         if isinstance(entries, str):
             entries = [entry.strip() for entry in entries.split(",") if entry.strip()]
+        if isinstance(entries, ConfigDict) and len(entries) > 1:
+            raise RljaxError(
+                "A ConfigDict sorts its keys, which would change the main reward. "
+                "Write each task and its rewards as plain dictionaries."
+            )
         if isinstance(entries, Mapping | ConfigDict):
             named = list(entries.items())
         else:

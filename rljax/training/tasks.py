@@ -49,9 +49,9 @@ class Task:
         names = dict.fromkeys(name for row in (*self.train, *self.eval) for name in row)
         return [name for name in names if isinstance(name, str) and name != "prompt"]
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, held_out: bool = False) -> str:
         digest = hashlib.sha256()
-        for row in self.train:
+        for row in self.eval if held_out else self.train:
             digest.update(json.dumps(row, default=str).encode())
         return digest.hexdigest()[:16]
 

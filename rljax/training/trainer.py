@@ -63,7 +63,7 @@ class Trainer:
             {task.name: task.fingerprint() for task in tasks},
         )
         hosts.together(lambda: self._folder.check(*self._identity))
-        _check_hosts_agree(*self._identity)
+        _check_hosts_agree(*self._identity, [task.fingerprint(held_out=True) for task in tasks])
         with self._display.live():
             for summary in (summary for task in tasks for summary in task.summaries):
                 self._display.say(summary)
@@ -123,9 +123,11 @@ def train(
     return trainer.history
 
 
-def _check_hosts_agree(config: dict[str, Any], data: dict[str, str]) -> None:
+def _check_hosts_agree(config: dict[str, Any], data: dict[str, str], held_out: list[str]) -> None:
     """Otherwise they would run different programs, and hang."""
-    own = {name: value for name, value in config.items() if name != "hosts"} | {"the rows": data}
+    own = {name: value for name, value in config.items() if name != "hosts"} | {
+        "the rows": [data, held_out]
+    }
     first, *others = hosts.share(own)
     if differing := [name for name in first if any(other[name] != first[name] for other in others)]:
         raise RljaxError(f"The hosts differ in {', '.join(differing)}. Give them all the same.")

@@ -110,6 +110,13 @@ def test_equality(boxed, right, wrong):
     assert math_answer([rf"\boxed{{{boxed}}}"] * 2, [right, wrong]) == [1, 0]
 
 
+def test_a_worked_reference_gives_its_marked_answer():
+    assert math_answer(["\\boxed{18}"] * 2, ["9 * 2 = 18\nA: 18", "Add 2. The answer is 18."]) == [
+        1,
+        1,
+    ]
+
+
 def test_messages_and_missing_references():
     completion = [{"role": "assistant", "content": "0"}]
     assert math_answer([completion] * 5, [0, None, "", " ", float("nan")]) == [1] + [None] * 4

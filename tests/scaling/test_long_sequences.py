@@ -89,6 +89,12 @@ def test_a_kernel_is_checked_at_start_up(model, tmp_path, monkeypatch, capsys, k
     )
 
 
+def test_attention_is_blockwise_at_any_length():
+    x, ids = jax.ShapeDtypeStruct((1, 16_000, 1, 8), "f4"), jax.ShapeDtypeStruct((1, 16_000), "i4")
+    compiled = jax.jit(attention.attend_packed).lower(x, x, x, ids, ids).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16_000**2 * 4 / 8
+
+
 def test_the_longest_row_is_not_doubled_for_a_prompt():
     assert packing.row_lengths(2048, 131072 + 500)[-3:] == [65536, 131072, 132096]
     assert packing.row_lengths(512, 300) == [512]

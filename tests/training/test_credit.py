@@ -79,6 +79,12 @@ def test_truncated_responses(mode, total, counted):
     assert_array_equal((group.total, group.counted), (total, counted))
 
 
+def test_being_cut_off_never_beats_a_negative_reward():
+    assert_allclose(
+        shaped([-0.9, -0.6, -0.5], [3, 9, 512], truncated="zero")[0].total, [-0.9, -0.6, -0.9]
+    )
+
+
 def test_a_flat_group_counts_unless_dynamic_sampling_is_on():
     for dynamic, scale in ((False, np.std([1, 0, 5, 5], ddof=1)), (True, np.std([1, 0], ddof=1))):
         (mixed, assigner), (flat, _) = (

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 
 import rljax
 from rljax import cli, flags
@@ -151,6 +152,11 @@ def test_the_papers_mixture_trains(model, tmp_path):
         ({"selection.metric": "short"}, "shortest"),
         ({"selection.metric": "shortest", "selection.keep": 9}, "rollout.group_size"),
         ({"tasks": [{"train": "arithmetic"}], "data.train": "knights"}, "would be ignored"),
+        (
+            {"tasks": [ConfigDict({"train": "arithmetic", "rewards": {"math": {}, "length": {}}})]},
+            "sorts its keys",
+        ),
+        ({"tasks": [{"train": [{"prompt": "a", "answer": "and so on " * 9}]}]}, "prose"),
         ({"tasks": [{"train": "arithmetic"}] * 2}, "same name"),
         ({"tasks": [{"train": "arithmetic", "rewards": {"math": {"gate": "x"}}}]}, "Unknown gate"),
         (

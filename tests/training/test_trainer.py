@@ -84,12 +84,22 @@ def test_reward_functions_get_trl_arguments(train):
         {"steps": 1}, data=[{"prompt": "a", "level": 0}, {"prompt": chat}], rewards=record
     )
     text, messages = sorted(calls, key=lambda call: call["level"][0] is None)
+    assert text["prompt_texts"] == ["<s>user: a</s>assistant:"] * 4
     assert (text["prompts"], text["level"]) == (["a"] * 4, [0] * 4)
     assert isinstance(text["completions"][0], str) and isinstance(text["completion_ids"][0], list)
     assert (
         messages["prompts"] == [chat] * 4 and messages["completions"][0][0]["role"] == "assistant"
     )
     assert (line["missing_rewards"], line["reward"]) == (4, -2)
+
+
+def test_a_bfloat16_run_keeps_float32_rewards_and_weights(train, tmp_path):
+    changes = {"model.dtype": "bfloat16", "steps": 1}
+    train(changes, "grpo", rewards=in_process(lambda prompts: [256, 256, 256, 257]))
+    found = [s["advantage"] for s in tiny.read_lines(tmp_path / "samples/step_000001.jsonl")]
+    assert found == pytest.approx([-0.5, -0.5, -0.5, 1.5] * 2, abs=1e-5)
+    weights = tiny.saved_params(tmp_path)["up"]
+    assert np.mean(weights != weights.astype(jax.numpy.bfloat16)) > 0.9
 
 
 def test_a_reward_that_always_fails_stops_the_run(train):
