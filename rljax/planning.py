@@ -42,7 +42,8 @@ def plan(config: Config, accelerator: str | None, count: int | None) -> str:
     spec = abstract_spec(config, arch, devices, count)
     needs = memory.estimate(spec, config, prompt)
     lines = [
-        f"{config.model.name} on {spec.mesh.size} × {accelerator or jax.default_backend()}, in {spec.dtype}",
+        f"{config.model.name} on {spec.mesh.size} × {accelerator or jax.default_backend()}, "
+        f"in {spec.dtype}",
         f"mesh: {', '.join(f'{axis} {size}' for axis, size in spec.mesh.shape.items())}; "
         f"up to {prompt} prompt and {config.rollout.max_new_tokens} new tokens\n",
         f"{'GiB per device':16}{'rollout':>9}{'update':>9}",
