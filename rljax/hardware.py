@@ -1,7 +1,6 @@
 """The choices whose best value depends on the platform, all in one place."""
 
 import ctypes
-import functools
 import os
 import platform
 from dataclasses import dataclass, replace
@@ -32,7 +31,7 @@ _CPU = Hardware(
     remat_from_tokens=1024,
     attention_kernel="",
     unrolled_decode=True,
-    short_rows=(256, 384),
+    short_rows=(384,),
 )
 _TPU = Hardware(
     "bfloat16", 128, micro_batch_tokens=2048, remat_from_tokens=0, attention_kernel="splash"
@@ -68,19 +67,13 @@ def dispatch_in_order() -> None:
 def reuse_freed_memory() -> None:
     """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
 
-    Call it between steps. The heap's holes go back to the system whenever it has grown by 256 MiB.
+    Each call gives what is free now back to the system, so that the heap's holes don't add up.
     """
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.sbrk.restype = ctypes.c_size_t
-        _trim_once(libc.sbrk(0) >> 28)
-
-
-@functools.lru_cache(maxsize=1)
-def _trim_once(heap_end: int) -> None:
-    ctypes.CDLL(None).malloc_trim(0)
+        libc.malloc_trim(0)
 
 
 def named(name: str) -> Hardware:

@@ -16,6 +16,8 @@ from rljax.training.scoring import Scorer
 from rljax.training.setup import Setup
 from rljax.training.shaping import Shaped
 
+_STEPS_PER_TRIM = 10
+
 
 class Loop:
     def __init__(
@@ -65,12 +67,14 @@ class Loop:
         self._sampler.warm_up(self._setup.longest_prompt + resumed)
         self._sampler.unload()
         self.learner.warm_up()
+        hardware.reuse_freed_memory()
 
     def step(self) -> tuple[Metrics, list[Metrics]]:
         """Returns the step's metrics and some of its responses."""
         tasks, version = self._setup.tasks, self.steps_done
         started = time.perf_counter()
-        hardware.reuse_freed_memory()
+        if version % _STEPS_PER_TRIM == 0:
+            hardware.reuse_freed_memory()
         self._sampler.load(self.learner.weights)
         batch, dropped, reward_seconds = self._gather()
         groups, dropped_groups = ([s.scored.group for s in part] for part in (batch, dropped))
