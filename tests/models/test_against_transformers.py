@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 import rljax
 from rljax.models import hub
 from rljax.models.architecture import FAMILIES
+from rljax.models.tokenizer import Tokenizer
 from rljax.training.learner import Learner
 from tests import tiny
 
@@ -145,7 +146,7 @@ def test_a_trained_model_exports(tmp_path, monkeypatch, family, rank):
     assert_allclose(ours, torch_logprobs(theirs, IDS), atol=1e-4)
     assert np.abs(ours - rljax.load_model(start).logprobs(IDS)).max() > 0.01
     ids, sampled = scored  # By the run's own engine, under the weights of step 2.
-    expected = torch_logprobs(theirs, ids, tiny.KNOWN_TOKENS)[-len(sampled) :]
+    expected = torch_logprobs(theirs, ids, Tokenizer(start).vocab_size)[-len(sampled) :]
     assert_allclose(sampled, expected, atol=1e-4)
     assert theirs.config.rope_parameters.get("factor") == yarn
     assert theirs.generation_config.eos_token_id == list(tiny.END_TOKENS)
