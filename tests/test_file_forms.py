@@ -7,6 +7,7 @@ import json
 import pickle
 import random
 
+import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -126,6 +127,12 @@ def test_structured_columns_in_a_table(load):
     assert load(as_table([record])) == [record]
 
 
+def test_lists_as_pandas_saves_them_from_parquet(load):
+    chat = [{"role": "system", "content": "a} {b"}, {"role": "user", "content": "It's 'x' 'y'"}]
+    record = {"prompt": chat, "rubrics": ["Is short.", 'Says "hi" "ho".', "Isn't rude."]}
+    assert load(as_table([{name: numpy.array(x) for name, x in record.items()}])) == [record]
+
+
 def test_folders_and_globs(tmp_path):
     for name in (
         "train/part10.csv",
@@ -160,6 +167,7 @@ BAD = {
     "line 3 has 3 cell": "prompt,answer\na,1\nb,1,250\n",
     "line 3 has 1 cell": "prompt,answer\na,1\nTotal: 1\n",
     "line 2 has a quotation mark": 'prompt,answer\n"a,1\nb,2\n',
+    "line 3 has a quotation mark": 'prompt\tanswer\n"Say ""a"""\t1\n"b" is?\t2\n',
     "line 3 has bytes": "prompt\né\n".encode() + b"\xe9\n",
     "line 2 has bytes": "prompt\nСколько\n".encode("cp1251"),
     "damaged gzip": gzip.compress(b"prompt\na")[:-5],

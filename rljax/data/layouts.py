@@ -27,6 +27,7 @@ _STRUCTURED = (
 )
 _KNOWN = {*PROMPTS, *ANSWERS, *_STRUCTURED}
 _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_ITEM_END = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(?P<gap>\s++(?=['"{]))?""")
 _GSM8K_ENDING = re.compile(r"(?:^|\s)#### *+([^\n]*+)\s*\Z")
 
 
@@ -148,12 +149,17 @@ def _first(cells: Row, names: list[str]) -> tuple[str, Any]:
 def _structure(value: Any) -> Any:
     """The list or mapping that a text spells, in JSON or as pandas writes it, or else the text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             try:
                 return parse(value.strip())
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """NumPy prints an array with no commas, and Python would join ['a' 'b'] into one string."""
+    return ast.literal_eval(_ITEM_END.sub(lambda m: m[0] + "," * bool(m["gap"]), text))
 
 
 def _prompt(value: Any, place: str) -> Any:
@@ -197,5 +203,6 @@ def _tests(cells: Row) -> str | None:
         return f"{cells['test']}\ncheck({cells['entry_point']})\n"
     if not isinstance(cells.get("test_list"), list):
         return None
-    setup = [*(cells.get("test_imports") or ()), cells.get("test_setup_code") or ""]
+    imports = cells.get("test_imports")
+    setup = [*(imports if isinstance(imports, list) else [imports]), cells.get("test_setup_code")]
     return "\n".join(map(str, filter(None, [*setup, *cells["test_list"]])))

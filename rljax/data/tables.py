@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from rljax.data.columns import Columns, key
 from rljax.errors import RljaxError
 
 _DELIMITERS = "\t,;|"  # With one column the first is taken, which leaves commas in the text alone.
+_ESCAPED_CELL = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)++"(?:\t|$)', re.MULTILINE)
 _HEADER_LINES = 50
 _TITLE_LINES = 2
 
@@ -32,7 +34,8 @@ def read(text: str, name: str, columns: Columns) -> Iterator[tuple[str, Any]]:
         (_, header), *rows = _rows(body, name, skipped, options)
     except RljaxError:
         # Much TSV has no quoting, and then a cell may begin with a quotation mark.
-        if delimiter != "\t" or "\t" not in head[skipped] or '"' in head[skipped]:
+        is_quoted = '"' in head[skipped] or _ESCAPED_CELL.search(body)
+        if delimiter != "\t" or "\t" not in head[skipped] or is_quoted:
             raise
         (_, header), *rows = _rows(body, name, skipped, options | {"quoting": csv.QUOTE_NONE})
 

@@ -118,7 +118,10 @@ def _open_tensors(folder: Path) -> Iterator[Callable[[str, tuple[int, ...]], Any
     if (folder / _SINGLE_FILE).exists():
         names = [_SINGLE_FILE]
     elif (folder / _INDEX_FILE).exists():
-        names = sorted(set(hub.read_json(folder / _INDEX_FILE)["weight_map"].values()))
+        shards = hub.read_json(folder / _INDEX_FILE).get("weight_map")
+        if not isinstance(shards, dict):
+            raise RljaxError(f"{folder / _INDEX_FILE} has no weight_map. Download the model again.")
+        names = sorted(set(map(str, shards.values())))
     else:
         raise RljaxError(
             f"{folder} has no {_SINGLE_FILE}. Pickled weights (.bin, .pt) are never loaded: "

@@ -52,8 +52,9 @@ def estimate(spec: ModelSpec, config: Config, longest_prompt: int) -> Needs:
     for_compute = _bytes(abstract_params(weight_table(spec.arch), spec.mesh, spec.dtype))
     weights = trained + for_compute * bool(spec.lora.rank or config.loss.kl_weight)
     copies = (spec.dtype != "float32" and not spec.lora.rank) + spec.unrolls_decode
+    sampled = max(longest, longest_prompt + (config.eval.max_new_tokens or 0))
     pool, prefill = _cache(
-        spec, config, longest, longest_prompt if rollout.schedule == "sync" else longest
+        spec, config, sampled, longest_prompt if rollout.schedule == "sync" else longest
     )
     layer, head = _gathered(spec)
     gathered = layer + head * (spec.mesh.shape["fsdp"] > 1)

@@ -67,8 +67,10 @@ class RunFolder:
                 f"{self.home} has format version {run.get('format_version')}, and this rljax reads "
                 f"version {FORMAT_VERSION}. Upgrade rljax."
             )
+        # A run that was killed as it began has no config yet, and nothing to lose.
         saved = self.path / "config.json"
-        return hub.read_json(saved) if saved.exists() else {}, run["data"]
+        has_config = saved.exists() or self.checkpoints.steps()
+        return hub.read_json(saved) if has_config else {}, run["data"]
 
     def check(self, config: Mapping[str, Any], data: Mapping[str, str]) -> None:
         """Refuses a folder that holds anything but this run."""
@@ -83,7 +85,7 @@ class RunFolder:
         saved_config, saved_data = self.read()
         if not self.checkpoints.steps():
             return
-        before, now = _flatten(saved_config), _flatten(config)
+        before, now = (_flatten(_without_sources(each)) for each in (saved_config, config))
         changes = [  # By repr, since the order of a task's rewards matters.
             f"  {name}: {value!r} → {now.get(name)!r}"
             for name, value in before.items()
@@ -135,6 +137,14 @@ def replace_file(path: Path, text: str) -> None:
     draft = path.with_name(f".rljax-{path.name}")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
+
+
+def _without_sources(config: Mapping[str, Any]) -> dict[str, Any]:
+    tasks = [
+        {name: task[name] for name in sorted(task) if name not in ("train", "eval")}
+        for task in config["tasks"]
+    ]
+    return {**config, "tasks": tasks}
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -34,9 +34,9 @@ def test_rope_theta_is_read_from_either_place(model, tmp_path):
     config = json.loads((tiny.write_model(tmp_path) / "config.json").read_text())
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_array_equal(
-        rljax.load_model(tmp_path).logprobs(IDS), rljax.load_model(model).logprobs(IDS)
-    )
+    nested = rljax.load_model(tmp_path).logprobs(IDS)
+    assert_array_equal(nested, rljax.load_model(model).logprobs(IDS))
+    assert_allclose(nested, PlainModel(model).logprobs(IDS), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,7 @@ def test_sharded_files_and_damaged_ones(model, tmp_path):
         tiny.load(tmp_path)
     shard.unlink()
     with pytest.raises(rljax.RljaxError, match=f"{shard.name} is missing"):
+        tiny.load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(rljax.RljaxError, match="no weight_map"):
         tiny.load(tmp_path)

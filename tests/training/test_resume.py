@@ -151,6 +151,22 @@ def test_a_changed_run_says_what_changed(trainer):
     assert list(trainer("run")) == []
 
 
+def test_a_mixture_resumes_after_its_files_move(model, tmp_path):
+    def trainer(file, steps, weight=1):
+        config = tiny.config(model, tmp_path / "run", changes={"steps": steps})
+        rows = str(tiny.write_rows(tmp_path / file))
+        config.tasks = [{"train": rows, "weight": weight, "rewards": [tiny.low_ids]}]
+        return rljax.Trainer(config)
+
+    list(trainer("here.jsonl", 1))
+    assert [line["step"] for line in trainer("there.jsonl", 2)] == [2]
+    with pytest.raises(rljax.RljaxError, match="'weight': 2"):
+        trainer("there.jsonl", 2, weight=2)
+    (tmp_path / "run/config.json").unlink()
+    with pytest.raises(rljax.RljaxError, match=r"Can't read .*config\.json"):
+        trainer("there.jsonl", 3)
+
+
 def test_other_folders_are_left_alone(trainer, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/config.json").write_text("{}")

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 import rljax
 from rljax.recipes import RECIPES
@@ -91,6 +92,22 @@ def test_reward_functions_get_trl_arguments(train):
         messages["prompts"] == [chat] * 4 and messages["completions"][0][0]["role"] == "assistant"
     )
     assert (line["missing_rewards"], line["reward"]) == (4, -2)
+
+
+def test_a_character_split_across_segments_decodes_whole(train, model):
+    seen = []
+
+    @in_process
+    def record(completions, completion_ids):
+        seen.extend(zip(completions, completion_ids, strict=True))
+        return tiny.low_ids(completion_ids)
+
+    # Tokens are bytes, and each is a segment of its own.
+    train({"rollout.schedule": "segment", "rollout.segments": 24}, rewards=record)
+    plain = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    for text, ids in seen:
+        assert text == plain.decode(ids[: -1 if ids[-1] in tiny.END_TOKENS else None], False)
+    assert any("\x7f" < character < "\ufffd" for text, _ in seen for character in text)
 
 
 def test_a_bfloat16_run_keeps_float32_rewards_and_weights(train, tmp_path):
