@@ -66,6 +66,12 @@ def _export(options: argparse.Namespace, rest: list[str]) -> None:
     print(f"Exported step {step} to {options.destination}")
 
 
+def _report(options: argparse.Namespace, rest: list[str]) -> None:
+    from rljax.reporting import page
+
+    print(f"Wrote {page.write(options.runs, options.output)}")
+
+
 def _show_data(options: argparse.Namespace, rest: list[str]) -> None:
     loaded = sources.read(options.source, Columns(options.prompt_column, options.answer_column))
     print(loaded.summary, file=sys.stderr)
@@ -144,6 +150,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("destination", help="a new folder")
     export.add_argument("--step", type=int, help=step_help)
     export.set_defaults(command=_export)
+
+    report = commands.add_parser("report", help="write one HTML page on a run, or on several")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
+    report.add_argument("--output", help="default: report.html in the first run's folder")
+    report.set_defaults(command=_report)
 
     data = commands.add_parser("data", help="show, profile or clean data")
     _add_data_commands(data.add_subparsers(required=True, metavar="COMMAND"))

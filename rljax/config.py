@@ -181,6 +181,11 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class WandbConfig:
+    project: str = ""
+
+
+@dataclass(frozen=True)
 class MeshConfig:
     data: CountOrZero = 0
     fsdp: CountOrZero = 0
@@ -217,6 +222,7 @@ class Config:
     reward_model: RewardModelConfig = RewardModelConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    wandb: WandbConfig = WandbConfig()
     mesh: MeshConfig = MeshConfig()
     hosts: HostsConfig = HostsConfig()
 

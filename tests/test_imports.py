@@ -17,7 +17,7 @@ LAYERS = [
     {"rollout", "flags"},
     {"graders"},
     {"training"},
-    {"serving", "planning", "curation"},
+    {"serving", "planning", "curation", "reporting"},
     {"cli"},
     {"__main__"},
 ]

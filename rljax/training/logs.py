@@ -11,6 +11,7 @@ from typing import Any
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+from rljax.errors import RljaxError
 from rljax.training.metrics import Metrics
 from rljax.training.run_folder import replace_file
 
@@ -19,9 +20,7 @@ class Logs:
     def __init__(self, folder: Path, first_step: int) -> None:
         """Whatever was logged from `first_step` on is dropped: those steps will be run again."""
         self._file, self._samples = folder / "metrics.jsonl", folder / "samples"
-        text = self._file.read_text(encoding="utf-8") if self._file.exists() else ""
-        whole_lines = map(json.loads, filter(str.strip, text.split("\n")[:-1]))
-        self.history: list[Metrics] = [line for line in whole_lines if line["step"] < first_step]
+        self.history = [line for line in read_lines(self._file) if line["step"] < first_step]
         replace_file(self._file, _as_lines(self.history))
         self._samples.mkdir(exist_ok=True)
         (folder / "tensorboard").mkdir(exist_ok=True)
@@ -48,6 +47,15 @@ class Logs:
 
     def close(self) -> None:
         self._board.close()
+
+
+def read_lines(path: Any) -> list[Metrics]:
+    """A last line with no end is still being written, or was cut off by a kill."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    try:
+        return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    except json.JSONDecodeError as error:
+        raise RljaxError(f"{path} has a damaged line, {error.doc[:60]!r}. Remove it.") from error
 
 
 def strict_json(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """A run with its weights in memory: start or resume, steps, evaluations, checkpoints."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from rljax import hosts
 from rljax.models import hub, lora
 from rljax.models.weights import abstract_params
 from rljax.rollout.scheduler import Counters
-from rljax.training import evaluation, optimizer
+from rljax.training import evaluation, optimizer, weights_and_biases
 from rljax.training.interruption import Interrupted, StopRequest
 from rljax.training.learner import Learner
 from rljax.training.logs import Logs
@@ -48,6 +48,10 @@ class Run:
         self.logs = Logs(folder.path, self._saved_step + 1)
         stack.callback(folder.publish)
         stack.callback(self.logs.close)
+        self._send: Callable[[Metrics], None] = lambda metrics: None
+        if setup.config.wandb.project and folder.writes:
+            logger = weights_and_biases.logger(folder.read()[0], self.logs.history)
+            self._send = stack.enter_context(logger)
         if self.logs.history and self.logs.history[-1]["step"] == self._loop.steps_done:
             self._unlogged = None
 
@@ -130,6 +134,7 @@ class Run:
             sampled = evaluation.sample(self._setup, params, self._pool, self._on_dispatch)
             metrics = metrics | evaluation.summarize(sampled, self._setup.tasks)
         self.logs.write(metrics)
+        self._send(self.logs.history[-1])
         self._folder.publish()
         self._unlogged = None
         self._display.report(metrics, config.steps)

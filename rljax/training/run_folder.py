@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 # These don't change what is being learned. Data is compared by its content, not by its path.
 _FREE_TO_CHANGE = (
     *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "hosts.", "learner.", "scoring."),
-    *("rollout.slots", "rollout.cache_tokens", "data.train", "data.eval"),
+    *("rollout.slots", "rollout.cache_tokens", "data.train", "data.eval", "wandb."),
     *("judge.url", "judge.api_key_env", "judge.concurrency", "judge.timeout", "judge.retries"),
 )
 
@@ -85,7 +85,7 @@ class RunFolder:
         saved_config, saved_data = self.read()
         if not self.checkpoints.steps():
             return
-        before, now = (_flatten(_without_sources(each)) for each in (saved_config, config))
+        before, now = (flatten(_without_sources(each)) for each in (saved_config, config))
         changes = [  # By repr, since the order of a task's rewards matters.
             f"  {name}: {value!r} → {now.get(name)!r}"
             for name, value in before.items()
@@ -147,9 +147,9 @@ def _without_sources(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "tasks": tasks}
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in config.items():
         nested = isinstance(value, Mapping)
-        flat.update(_flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value})
+        flat.update(flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value})
     return flat

@@ -16,7 +16,7 @@ from rljax.data.sources import Source
 from rljax.errors import RljaxError
 from rljax.importing import import_function
 from rljax.models import hub
-from rljax.training import memory
+from rljax.training import memory, weights_and_biases
 from rljax.training.metrics import Metrics
 from rljax.training.progress import Display
 from rljax.training.run import Run
@@ -57,6 +57,8 @@ class Trainer:
         tasks = load_tasks(checked, data=data, eval_data=eval_data, rewards=rewards)
         if checked.rollout.engine:
             import_function(checked.rollout.engine)
+        if checked.wandb.project:
+            weights_and_biases.library()
         self._folder, self._display = RunFolder(checked.workdir, writes=hosts.is_first()), Display()
         self._identity = (
             _as_json(checked, tasks, data, eval_data, rewards),

@@ -1,0 +1,1 @@
+"""`rljax report`: runs as one HTML page."""

@@ -1,0 +1,37 @@
+"""What a report reads from a run's folder. The run may still be going."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rljax.training.logs import read_lines
+from rljax.training.metrics import Metrics
+from rljax.training.run_folder import RunFolder, flatten
+
+
+class Record(NamedTuple):
+    name: str
+    config: dict[str, Any]  # By dotted name.
+    history: list[Metrics]
+    samples: dict[int, list[Metrics]]  # Of the first, middle and last steps.
+
+    def series(self, metric: str) -> dict[int, float]:
+        """By step, where it is defined."""
+        return {m["step"]: m[metric] for m in self.history if m.get(metric) is not None}
+
+
+def read(name: str) -> Record:
+    folder = RunFolder(name)
+    config, history = folder.read()[0], read_lines(folder.path / "metrics.jsonl")
+    steps = [line["step"] for line in history if line["step"]]
+    shown = [steps[0], steps[len(steps) // 2], steps[-1]] if steps else []
+    samples = {
+        step: read_lines(folder.home / "samples" / f"step_{step:06d}.jsonl") for step in shown
+    }
+    return Record(name, flatten(config), history, samples)
+
+
+def differences(records: Sequence[Record]) -> dict[str, list[Any]]:
+    """Each run's value of the fields in which any differ."""
+    names = dict.fromkeys(name for record in records for name in record.config if name != "workdir")
+    table = {name: [record.config.get(name) for record in records] for name in names}
+    return {name: row for name, row in table.items() if any(value != row[0] for value in row)}

@@ -1,0 +1,138 @@
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+
+import pytest
+
+import rljax
+from rljax import cli
+from rljax.reporting import health, records
+from tests import tiny
+
+MARKUP = (
+    '</div></table><img src="x" onerror="document.title=1"><script>document.title=1</script>&amp;'
+)
+
+
+@pytest.fixture(scope="module")
+def runs(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    rows = [
+        {"prompt": MARKUP[:16], "answer": MARKUP},
+        {"prompt": [{"role": "user", "content": "b"}]},
+    ]
+    for recipe in ("lite_ppo", "rloo"):
+        config = tiny.config(model, folder / recipe, recipe, {"steps": 3})
+        rljax.train(config, data=rows, eval_data=rows, rewards={"<b>low</b>": tiny.low_ids})
+    last = folder / "rloo/samples/step_000003.jsonl"
+    tiny.write_rows(last, [sample | {"response": MARKUP} for sample in tiny.read_lines(last)])
+    return folder / "lite_ppo", folder / "rloo"
+
+
+def test_a_run_that_is_still_going_is_reported(runs, tmp_path):
+    run = shutil.copytree(runs[1], tmp_path / "run")
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "rew')
+    assert cli.main(["report", str(run)]) == 0
+    page = (run / "report.html").read_text()
+    assert "step 3" in page and page.count("<img") == 9 and "<script" not in page
+    (run / "metrics.jsonl").unlink()
+    assert cli.main(["report", str(run)]) == 0
+    assert "not evaluated" in (run / "report.html").read_text()
+
+
+def test_mistakes_are_explained(runs, tmp_path, capsys):
+    damaged = shutil.copytree(runs[0], tmp_path / "damaged")
+    (damaged / "metrics.jsonl").write_text("oops\n")
+    for message, arguments in {
+        "isn't a run's folder": [tmp_path],
+        "damaged line, 'oops'": [damaged],
+        "doesn't end in .html": [runs[0], f"--output={runs[0]}/metrics.jsonl"],
+        "Can't write": [runs[0], f"--output={tmp_path}/no/page.html"],
+    }.items():
+        assert cli.main(["report", *map(str, arguments)]) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("late", "expected"),
+    [
+        ({}, None),
+        ({"entropy": 0.1}, "fell from 1.00 to 0.10"),
+        ({"flat_fraction": 0.8}, "80% of recent groups"),
+        ({"flat_fraction": 1, "accuracy": 1}, "all responses are right"),
+        ({"truncated_fraction": 0.5}, "50% of recent responses"),
+        ({"logprob_gap": 0.05}, "Sampler mismatch"),
+    ],
+)
+def test_warnings(late, expected):
+    healthy = {"entropy": 1, "flat_fraction": 0.3, "truncated_fraction": 0.1, "logprob_gap": 1e-5}
+    history = [{"step": step} | healthy | (late if step > 5 else {}) for step in range(1, 11)]
+    found = list(health.warnings(records.Record("run", {"model.dtype": "float32"}, history, {})))
+    assert [expected in text for text in found] == [True] * bool(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_the_page_in_a_browser(runs, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    file, requests = tmp_path / "page.html", []
+    assert cli.main(["report", *map(str, runs), f"--output={file}"]) == 0
+    with sync_playwright() as playwright:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        page = browser.new_page(viewport={"width": 420, "height": 800})
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(file.as_uri())
+        assert page.title().startswith("rljax")
+        assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
+        assert page.evaluate("[...document.images].map(x => x.naturalWidth > 0)") == [True] * 9
+        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        last = page.locator("details").last
+        assert last.locator(".response").all_inner_texts() == [MARKUP] * 8
+        assert "<b>low</b>" in last.inner_text() and "user: b" in last.inner_text()
+        assert page.locator("#differences tr").nth(1).inner_text().split() == [
+            *("advantage.estimator", "lite_ppo", "rloo")
+        ]
+
+
+def offline_history(file):
+    """The file is a LevelDB log: records in fragments, each with a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, parts = file.read_bytes(), 7, b""
+    while place < len(content):
+        size, kind = struct.unpack_from("<4xHB", content, place)
+        parts, place = parts + content[place + 7 : place + 7 + size], place + 7 + size
+        place += padding if (padding := -place % 2**15) < 7 else 0
+        if kind in (1, 4):  # A whole record, or the last fragment of one.
+            items, parts = Record.FromString(parts).history.item, b""
+            if items:
+                yield {x.key or x.nested_key[0]: json.loads(x.value_json) for x in items}
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_every_line_once_across_a_resume(model, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def odd(completion_ids): return [sum(i) % 2 for i in completion_ids]"
+    )
+    changes = {"data.train": tiny.write_rows(tmp_path / "rows.jsonl"), "rewards": "mine.py:odd"}
+    command = [sys.executable, "-m", "rljax", "train", "--config=lite_ppo"]
+    command += tiny.flags(model, tmp_path / "run", changes)
+    offline = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    for flags in ([], ["--config.steps=4", "--config.wandb.project=test"]):
+        subprocess.run([*command, *flags], check=True, cwd=tmp_path, env=offline)
+    (file,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    sent = list(offline_history(file))
+    expected = tiny.read_lines(tmp_path / "run/metrics.jsonl")
+    assert [(x["_step"], x["reward"]) for x in sent] == [(x["step"], x["reward"]) for x in expected]
+
+
+def test_a_missing_extra_names_its_install_command(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(rljax.RljaxError, match=r"\.\[wandb\]"):
+        rljax.Trainer(tiny.config(model, tmp_path, changes={"wandb.project": "test"}))
