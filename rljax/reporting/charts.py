@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import Final
+from typing import Literal
 
 from matplotlib import colormaps, colors
 from matplotlib.figure import Figure
@@ -23,7 +23,7 @@ CHARTS = {
     "Flat and truncated shares": {"flat_fraction": "groups", "truncated_fraction": "responses"},
     "Largest sampler-learner gap": {"logprob_gap": ""},
 }
-_STYLES: Final = ("-", "--", ":")
+_STYLES: tuple[Literal["-", "--", ":"], ...] = ("-", "--", ":")
 _MOST_MARKERS = 20
 
 

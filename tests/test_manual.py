@@ -1,0 +1,78 @@
+"""The manual's examples run, with a small random model for any on the Hub, and for one step."""
+
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import rljax
+from rljax import cli, config, flags
+from rljax.models import hub
+from rljax.training import trainer
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.M | re.S)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    modules = [rljax.advantages, rljax.losses, rljax.diagnostics, rljax.rewards, rljax.data, rljax]
+    names = [name for module in modules for name in module.__all__]
+    assert not [name for name in names if not re.search(rf"[`.]{name}[`(.]", manual)]
+
+
+@pytest.fixture
+def newcomers_folder(tmp_path, monkeypatch):
+    model = tiny.write_model(tmp_path / "model", max_position_embeddings=2**14)
+    for name in ("train", "test", "raw"):
+        tiny.write_rows(tmp_path / f"{name}.jsonl")
+    (tmp_path / "train.csv").write_text("question,answer\n1 + 1,2\n")
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "_download", lambda name, patterns: model)
+
+    def one_short_step(values):
+        full = config.validate(values)
+        sizes = {"prompts": 2, "group_size": 4, "max_new_tokens": 8, "dynamic_rounds": 1}
+        return dataclasses.replace(
+            full,
+            steps=1,
+            rollout=dataclasses.replace(full.rollout, **sizes),
+            learner=config.LearnerConfig(micro_batch_tokens=128),
+            eval=config.EvalConfig(prompts=2),
+            mesh=config.MeshConfig(1, 1),
+        )
+
+    monkeypatch.setattr(trainer, "validate", one_short_step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, newcomers_folder):
+    names = {"rljax": rljax}
+    with tiny.judge_server(lambda request: "yes") as (url, _):
+        text = page.read_text().replace("http://127.0.0.1:8000/v1", url)
+        for language, code in BLOCK.findall(text):
+            if language == "python":
+                exec(code, names)
+                continue
+            code = code.replace("\\\n", "").replace("python -m experiments.train", "rljax train")
+            for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+                if any("hosts.coordinator" in word for word in words):  # It would wait for them.
+                    config.validate(flags.parse(words[2:]))
+                elif words[:1] == ["rljax"]:
+                    assert cli.main(words[1:]) == 0
