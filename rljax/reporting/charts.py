@@ -38,7 +38,8 @@ def draw(records: Sequence[Record], metrics: dict[str, str]) -> bytes:
         for metric, style in zip(metrics, _STYLES, strict=False):
             series = record.series(metric)
             marker = "." if len(series) <= _MOST_MARKERS else ""
-            axes.plot(list(series), list(series.values()), style + marker, color=colour(index))
+            points = list(series), list(series.values())
+            axes.plot(*points, linestyle=style, marker=marker, color=colour(index))
     if len(metrics) > 1:
         keys = [Line2D([], [], linestyle=style, color="grey") for style in _STYLES[: len(metrics)]]
         figure.legend(keys, metrics.values(), loc="outside upper right", ncols=3, frameon=False)
