@@ -36,7 +36,7 @@ def test_rope_theta_is_read_from_either_place(model, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     nested = rljax.load_model(tmp_path).logprobs(IDS)
     assert_array_equal(nested, rljax.load_model(model).logprobs(IDS))
-    assert_allclose(nested, PlainModel(model).logprobs(IDS), atol=1e-4)
+    assert_allclose(nested, PlainModel(model).logprobs(IDS, known=272), atol=1e-4)
 
 
 @pytest.mark.parametrize(

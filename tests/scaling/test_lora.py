@@ -27,7 +27,8 @@ def test_only_the_adapters_train_and_the_base_is_the_reference(model, tmp_path, 
     history = train(model, tmp_path, {"steps": 60})
     rewards = [line["reward"] for line in history]
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
-    assert history[0]["kl"] == 0 < history[-1]["kl"]
+    # Policy and reference are different programs, so they agree to rounding: k3 ≈ (5e-7)² / 2.
+    assert history[0]["kl"] < 1e-11 and history[-1]["kl"] > 0.01
     assert max(line["logprob_gap"] for line in history) < 1e-4
     (learner,), (_, base) = learners, tiny.load(model)
     assert all("_lora_" in name for name in (*learner.params, *learner.optimizer_state["mu"]))
