@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rljax.training.logs import read_lines
+from rljax.training.logs import metrics_file, read_lines, samples_file
 from rljax.training.metrics import Metrics
 from rljax.training.run_folder import RunFolder, flatten
 
@@ -21,12 +21,10 @@ class Record(NamedTuple):
 
 def read(name: str) -> Record:
     folder = RunFolder(name)
-    config, history = folder.read()[0], read_lines(folder.path / "metrics.jsonl")
+    config, history = folder.read()[0], read_lines(metrics_file(folder.path))
     steps = [line["step"] for line in history if line["step"]]
     shown = [steps[0], steps[len(steps) // 2], steps[-1]] if steps else []
-    samples = {
-        step: read_lines(folder.home / "samples" / f"step_{step:06d}.jsonl") for step in shown
-    }
+    samples = {step: read_lines(samples_file(folder.home, step)) for step in shown}
     return Record(name, flatten(config), history, samples)
 
 

@@ -15,14 +15,16 @@ from rljax.errors import RljaxError
 from rljax.training.metrics import Metrics
 from rljax.training.run_folder import replace_file
 
+_SAMPLES = "samples"
+
 
 class Logs:
     def __init__(self, folder: Path, first_step: int) -> None:
         """Whatever was logged from `first_step` on is dropped: those steps will be run again."""
-        self._file, self._samples = folder / "metrics.jsonl", folder / "samples"
+        self._folder, self._file = folder, metrics_file(folder)
         self.history = [line for line in read_lines(self._file) if line["step"] < first_step]
         replace_file(self._file, _as_lines(self.history))
-        self._samples.mkdir(exist_ok=True)
+        (folder / _SAMPLES).mkdir(exist_ok=True)
         (folder / "tensorboard").mkdir(exist_ok=True)
         # SummaryWriter's thread would die on a full disk, and leave its queue to block for ever.
         self._board = EventsWriter(str(folder / "tensorboard/events"), f".{first_step:06d}")
@@ -43,10 +45,18 @@ class Logs:
         self._board.flush()
 
     def write_samples(self, step: int, samples: Sequence[Metrics]) -> None:
-        replace_file(self._samples / f"step_{step:06d}.jsonl", _as_lines(samples))
+        replace_file(samples_file(self._folder, step), _as_lines(samples))
 
     def close(self) -> None:
         self._board.close()
+
+
+def metrics_file(folder: Path) -> Path:
+    return folder / "metrics.jsonl"
+
+
+def samples_file(folder: Path, step: int) -> Path:
+    return folder / _SAMPLES / f"step_{step:06d}.jsonl"
 
 
 def read_lines(path: Any) -> list[Metrics]:
