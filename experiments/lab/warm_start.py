@@ -1,0 +1,110 @@
+"""The lab's model: a small Llama, trained from scratch on the teacher's demonstrations."""
+
+import itertools
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+
+from experiments.lab import task
+from rljax import hardware, sharding
+from rljax.config import Config, LearnerConfig, LossConfig, OptimizerConfig
+from rljax.models.architecture import read_architecture
+from rljax.models.decoder import ModelSpec
+from rljax.models.model import make_spec
+from rljax.models.weights import Params, abstract_params, write_params
+from rljax.rollout.buffer import Group, Piece, Prompt, Response
+from rljax.training import optimizer
+from rljax.training.credit import Credit
+from rljax.training.learner import Learner
+
+MAX_NEW_TOKENS, ROW_TOKENS = 112, 128
+
+_UNKNOWN, _END = "<unk>", "</s>"
+_IDS = {word: index for index, word in enumerate([_UNKNOWN, _END, *task.WORDS])}
+_BATCH, _PEAK_RATE, _WARMUP_SHARE = 32, 2e-3, 0.05
+_DEMONSTRATION_SEED = 10**6  # Far from the seeds of the runs.
+# With an advantage of 1 and a ratio of 1, CISPO's loss is the cross-entropy.
+_SUPERVISED = Config(
+    loss=LossConfig(surrogate="cispo"),
+    optimizer=OptimizerConfig(b2=0.98),
+    learner=LearnerConfig(micro_batch_tokens=ROW_TOKENS),
+)
+
+
+def cached(parent: Path, width: int, steps: int) -> Path:
+    """The model's folder. It is trained on first use, and is whole or absent."""
+    folder = parent / f"model_{width}_wide_{steps}_steps"
+    if not folder.exists():
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent, prefix=".draft-") as scratch:
+            (draft := Path(scratch) / "model").mkdir()
+            _describe(draft, width)
+            spec = make_spec(read_architecture(draft), len(_IDS), sharding.make_mesh(1, 1))
+            write_params(draft, spec.arch, _train(spec, steps))
+            draft.rename(folder)
+    return folder
+
+
+def _describe(folder: Path, width: int) -> None:
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(_IDS, _UNKNOWN))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    config = {
+        "model_type": "llama",
+        "vocab_size": len(_IDS),
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": max(width // 32, 1),
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": False,
+        "rope_theta": 1000.0,
+        "bos_token_id": None,
+        "eos_token_id": _IDS[_END],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _random_params(spec: ModelSpec) -> Params:
+    rng, params = np.random.default_rng(0), {}
+    for name, x in abstract_params(spec.trained, spec.mesh).items():
+        spread = 1.0 if name == "embedding" else 0.5 * spec.arch.width**-0.5
+        values = np.ones(x.shape) if name.endswith("_norm") else rng.normal(0, spread, x.shape)
+        params[name] = jax.device_put(values.astype(x.dtype), x.sharding)
+    return params
+
+
+def _train(spec: ModelSpec, steps: int) -> Params:
+    hardware.reuse_freed_memory()
+    learner = Learner(spec, _SUPERVISED, ROW_TOKENS, _random_params(spec))
+    rows, generator = task.training_rows(_DEMONSTRATION_SEED), random.Random(0)
+    everyone = np.ones((_BATCH, 1), bool)
+    for step in range(1, steps + 1):
+        groups = [_demonstrated(row, generator) for row in itertools.islice(rows, _BATCH)]
+        credit = Credit(everyone.astype(np.float32), everyone, everyone)
+        grads, stats = learner.gradient(*learner.prepare(groups, credit, step))
+        rate = _PEAK_RATE * min(step / (_WARMUP_SHARE * steps), 1, 2 * (steps + 1 - step) / steps)
+        state = learner.params, learner.optimizer_state
+        learner.params, learner.optimizer_state, *_ = optimizer.apply(
+            spec, _SUPERVISED.optimizer, *state, grads, stats.loss, rate
+        )
+        if step % 100 == 0 or step == steps:
+            print(f"warm start {step}/{steps}: cross-entropy {float(stats.loss):.3f}", flush=True)
+    return learner.params
+
+
+def _demonstrated(row: task.Row, generator: random.Random) -> Group:
+    prompt, answer = (
+        [_IDS[word] for word in text.split()]
+        for text in (row["prompt"], f"{task.demonstration(row['prompt'], generator)} {_END}")
+    )
+    response, unused = Response(), np.zeros(len(answer))
+    response.extend(Piece(np.array(answer), unused, unused, ended=True), 0, MAX_NEW_TOKENS)
+    return Group(0, Prompt(0, 0, prompt), [response])
