@@ -1,5 +1,6 @@
 """Three tasks over the lab's problems, with correlated binary, discrete and continuous rewards."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -61,7 +62,7 @@ def tasks() -> list[dict[str, Any]]:
 def _steps(text: str) -> list[bool]:
     """For each term that is followed by a total, whether that follows from the total before."""
     words, total, sound = text.split(), 0, []
-    for word, following in zip(words, words[1:], strict=False):
+    for word, following in itertools.pairwise(words):
         if word == task.AGAIN:
             total = 0
         elif "+" in word and following.isdigit():

@@ -7,8 +7,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import cloudpickle
 from ml_collections import ConfigDict
 
 import rljax
@@ -34,7 +36,7 @@ _TRAINING_ROWS = 4000
 
 class Arm(NamedTuple):
     recipe: str
-    changes: Settings = {}
+    changes: Settings = MappingProxyType({})
 
 
 def by_difficulty(rewards: Any = None) -> list[dict[str, Any]]:
@@ -64,7 +66,7 @@ def train_all(
     for seed, (name, arm) in itertools.product(seeds, arms.items()):
         workdir = folder / "_".join(name.replace("/", " of ").replace(",", "").lower().split())
         own = {"seed": seed, "workdir": f"{workdir}_seed_{seed}"}
-        jobs[name, seed] = arm.recipe, {**shared, **arm.changes, **own}
+        jobs[name, seed] = cloudpickle.dumps((arm.recipe, {**shared, **arm.changes, **own}))
 
     histories: dict[str, list[History]] = {name: [] for name in arms}
     with _mapper(flags.processes) as map_:
@@ -97,8 +99,8 @@ def _take_own_cores(numbers: Any, processes: int) -> None:
         os.sched_setaffinity(0, cores[numbers.get() :: processes] or cores)
 
 
-def _train(job: tuple[str, Settings]) -> History:
-    recipe, settings = job
+def _train(job: bytes) -> History:
+    recipe, settings = cloudpickle.loads(job)
     config = rljax.recipe(recipe)
     config.update_from_flattened_dict(settings)
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):
