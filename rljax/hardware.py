@@ -1,15 +1,11 @@
 """The choices whose best value depends on the platform, all in one place."""
 
-import ctypes
 import os
-import platform
 from dataclasses import dataclass, replace
 
 import jax
 
 from rljax.errors import unknown_name
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ _CPU = Hardware(
     remat_from_tokens=1024,
     attention_kernel="",
     unrolled_decode=True,
-    short_rows=(384,),
+    short_rows=(256, 384),
 )
 _TPU = Hardware(
     "bfloat16", 128, micro_batch_tokens=2048, remat_from_tokens=0, attention_kernel="splash"
@@ -53,27 +49,6 @@ def detect() -> Hardware:
     stats = jax.local_devices()[0].memory_stats() or {}
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return replace(kind, memory_bytes=stats.get("bytes_limit", host // jax.local_device_count()))
-
-
-def dispatch_in_order() -> None:
-    """Makes a CPU run programs one at a time, from the calling thread. Others aren't affected.
-
-    That keeps several hosts' messages from crossing, and lets `reuse_freed_memory` work. It has no
-    effect once JAX has used a device.
-    """
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-
-def reuse_freed_memory() -> None:
-    """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
-
-    Each call gives what is free now back to the system, so that the heap's holes don't add up.
-    """
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.malloc_trim(0)
 
 
 def named(name: str) -> Hardware:

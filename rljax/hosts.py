@@ -12,14 +12,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rljax import buckets, hardware
+from rljax import buckets, process
 from rljax.config import HostsConfig
 from rljax.errors import RljaxError
 
 
 def connect(config: HostsConfig) -> None:
     """Waits for the other hosts. It must come before JAX first uses a device."""
-    hardware.dispatch_in_order()
+    process.set_up_jax()
     if jax.distributed.is_initialized() or not (config.coordinator or config.detect):
         return
     options: dict[str, Any] = {}

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,11 @@ os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("RLJAX_TEST_DEVICES", "4")
 # Small models spend their time compiling, not running.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The tests' processes reuse each other's compiled programs, and leave the user's cache alone.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _compiled = tempfile.TemporaryDirectory(prefix="rljax-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(scope="session")
@@ -25,12 +31,3 @@ def model(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Lets the processes that tests start reuse each other's compiled programs."""
-    import jax  # noqa: F401 (this process reads its settings first, and so goes without)
-
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -11,7 +11,7 @@ PACKAGE = Path(rljax.__file__).parent
 # Each part may import only those on earlier lines.
 LAYERS = [
     {"errors", "buckets", "losses", "advantages"},
-    {"importing", "storage", "hardware"},
+    {"importing", "storage", "hardware", "process"},
     {"sharding", "config", "rewards", "diagnostics"},
     {"hosts", "models", "recipes", "data"},
     {"rollout", "flags"},

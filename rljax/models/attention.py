@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 MASKED = -1e30  # Finite, so that a query with nothing to see gives no NaN.
 _CAUSAL_SPANS = 4
 QUERY_BLOCK = 256
+RESULTS = "attention"  # What a checkpoint policy calls the values that are costly to recompute.
 
 
 def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -45,7 +47,8 @@ def _attend_forward(
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     mixed = contract("bkms,bksd->bkmd", weights, values) / total
-    saved = rows, keys, values, visible, mixed, (peak + jnp.log(total)).mT
+    mixed, log_total = checkpoint_name((mixed, (peak + jnp.log(total)).mT), RESULTS)
+    saved = rows, keys, values, visible, mixed, log_total
     return _by_token(mixed, queries.shape), saved
 
 

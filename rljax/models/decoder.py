@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from rljax import sharding
@@ -21,6 +22,13 @@ from rljax.models.weights import Params
 
 # (queries [B, T, H, D], keys and values [B, T, K, D], cache, layer) -> ([B, T, H, D], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
+
+# What the backward pass keeps of a layer. The rest is cheaper to redo than to store and fetch.
+_GATED = "gated"
+_KEPT = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(attention.RESULTS, _GATED),
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ def _project_backward(inputs: tuple[jax.Array, jax.Array], dy: jax.Array) -> tup
     return contract("bto,io->bti", dy, kernel).astype(x.dtype), dkernel.astype(kernel.dtype)
 
 
-_project.defvjp(lambda x, kernel: (_project(x, kernel), (x, kernel)), _project_backward)
+_project.defvjp(lambda x, kernel: (_project.fun(x, kernel), (x, kernel)), _project_backward)
 
 
 def _project_few(x: jax.Array, transposed: jax.Array) -> jax.Array:
@@ -122,17 +130,12 @@ class RmsNorm(nnx.Module):
         return _scale(normed, self.scale[...]).astype(x.dtype)
 
 
-@partial(jax.checkpoint, prevent_cse=False)  # Cheaper to redo than to keep its wide temporaries.
-def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return jax.nn.silu(gate) * up
-
-
 class Mlp(nnx.Module):
     def __init__(self, spec: ModelSpec, params: Params) -> None:
         self.gate, self.up, self.down = (Linear(params, n, spec) for n in ("gate", "up", "down"))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(_gated(self.gate(x), self.up(x)))
+        return self.down(checkpoint_name(jax.nn.silu(self.gate(x)) * self.up(x), _GATED))
 
 
 class SparseMlp(nnx.Module):
@@ -195,6 +198,8 @@ class Decoder(nnx.Module):
     ) -> None:
         """With `layers`, from `unstack`, it runs them one by one in place of a scan.
 
+        Each then has its own cache, of one layer.
+
         With `totals`, for some of the stacked weights, their gradient comes out added to those.
         """
         self.spec, self.layers, self.totals = spec, nnx.data(tuple(layers)), nnx.data(totals or {})
@@ -231,13 +236,16 @@ class Decoder(nnx.Module):
         def step(carry: tuple, inputs: tuple[Params, jax.Array]) -> tuple[tuple, None]:
             (x, cache, summed), (layer, index) = carry, inputs
             summed, own = accumulation.take(summed, {name: layer[name] for name in summed}, index)
-            function = jax.checkpoint(apply, prevent_cse=False) if remat else apply
+            function = jax.checkpoint(apply, prevent_cse=False, policy=None if remat else _KEPT)
             return (*function(x, cache, layer | own, index), summed), None
 
         x = constrain(self.embedding[...][tokens].astype(jnp.float32))
-        for index, layer in enumerate(self.layers):
-            x, cache = apply(x, cache, layer, index)
-        if not self.layers:
+        if self.layers:
+            traced_once, caches = jax.jit(partial(apply, index=0)), list(cache)
+            for index, layer in enumerate(self.layers):
+                x, caches[index] = traced_once(x, caches[index], layer)
+            cache = tuple(caches)
+        else:
             summed = {name: self.stacked[name] for name in self.totals}
             inputs = self.stacked | jax.lax.stop_gradient(summed), jnp.arange(spec.arch.layers)
             (x, cache, summed), _ = jax.lax.scan(step, (x, cache, summed), inputs)

@@ -123,18 +123,19 @@ def decode(
         page, offset = jnp.where(live, page, pool_size), rows.positions % page_tokens
 
         def attend(
-            q: jax.Array, k: jax.Array, v: jax.Array, pool: Pool, layer: Any
-        ) -> tuple[jax.Array, Pool]:
-            part, layer = (layer, 0) if weights.layers else (0, layer)
+            q: jax.Array, k: jax.Array, v: jax.Array, part: KeysValues, layer: Any
+        ) -> tuple[jax.Array, KeysValues]:
             written = KeysValues(
-                pool[part].keys.at[layer, page, :, :, offset].set(k[:, 0], mode="drop"),
-                pool[part].values.at[layer, page, :, offset].set(v[:, 0], mode="drop"),
+                part.keys.at[layer, page, :, :, offset].set(k[:, 0], mode="drop"),
+                part.values.at[layer, page, :, offset].set(v[:, 0], mode="drop"),
             )
             written = cache.constrain(spec, written)
             mixed = cache.attend_pages(q[:, 0], written, layer, *layout, rows.positions)
-            return mixed[:, None], (*pool[:part], written, *pool[part + 1 :])
+            return mixed[:, None], written
 
-        states, pool = decoder(rows.tokens[:, None], rows.positions[:, None], attend, pool)
+        inputs = rows.tokens[:, None], rows.positions[:, None], attend
+        states, written = decoder(*inputs, pool if weights.layers else pool[0])
+        pool = written if weights.layers else (written,)
         step_keys = jax.vmap(jax.random.fold_in)(keys, rows.positions)
         new = Drawn(*sample(decoder.logits(states[:, 0]), step_keys, sampling))
         ended = jnp.isin(new.tokens, jnp.array(end_tokens, jnp.int32))

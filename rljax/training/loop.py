@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rljax import hardware
+from rljax import process
 from rljax.rewards.pool import RewardPool
 from rljax.rollout.scheduler import Counters, Scheduler
 from rljax.training import metrics
@@ -15,8 +15,6 @@ from rljax.training.prompts import PromptStream
 from rljax.training.scoring import Scorer
 from rljax.training.setup import Setup
 from rljax.training.shaping import Shaped
-
-_STEPS_PER_TRIM = 10
 
 
 class Loop:
@@ -66,15 +64,14 @@ class Loop:
         self._sampler.load(self.learner.weights)
         self._sampler.warm_up(self._setup.longest_prompt + resumed)
         self._sampler.unload()
+        process.reuse_freed_memory()
         self.learner.warm_up()
-        hardware.reuse_freed_memory()
 
     def step(self) -> tuple[Metrics, list[Metrics]]:
         """Returns the step's metrics and some of its responses."""
         tasks, version = self._setup.tasks, self.steps_done
         started = time.perf_counter()
-        if version % _STEPS_PER_TRIM == 0:
-            hardware.reuse_freed_memory()
+        process.reuse_freed_memory()
         self._sampler.load(self.learner.weights)
         batch, dropped, reward_seconds = self._gather()
         groups, dropped_groups = ([s.scored.group for s in part] for part in (batch, dropped))
@@ -83,6 +80,7 @@ class Loop:
         gathered = time.perf_counter()
 
         self._on_phase("updating")
+        process.reuse_freed_memory()
         self.learner.score_unscored([*groups, *dropped_groups, *self._scheduler.groups.values()])
         assigned, components = self._assigner.assign(batch)
         learned = self.learner.update(groups, assigned, version + 1)

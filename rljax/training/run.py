@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rljax import hardware, hosts
+from rljax import hosts, process
 from rljax.models import hub, lora
 from rljax.models.weights import abstract_params
 from rljax.rollout.scheduler import Counters
@@ -148,7 +148,7 @@ class Run:
         if step == self._saved_step:
             return
         self._display.phase("saving")
-        hardware.reuse_freed_memory()  # Orbax's threads can't use what this one has freed.
+        process.reuse_freed_memory()  # Orbax's threads can't use what this one has freed.
         arrays = {"params": learner.params, "optimizer": learner.optimizer_state}
         state = {
             "loop": self._between_steps,

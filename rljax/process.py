@@ -1,0 +1,51 @@
+"""The settings that a run changes for its whole process. Importing rljax changes none."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
+_WORTH_CACHING_SECONDS = 0.1
+_HEAP_AHEAD_BYTES = 2**31
+
+
+def set_up_jax() -> None:
+    """Call it before JAX first uses a device."""
+    # A CPU then runs programs one at a time, from the calling thread. That keeps several hosts'
+    # messages from crossing, and lets `reuse_freed_memory` work. Other devices aren't affected.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    stated = jax.config.values
+    if stated["jax_enable_compilation_cache"] and stated["jax_compilation_cache_dir"] is None:
+        _keep_compiled_programs()
+
+
+def _keep_compiled_programs() -> None:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(home, "rljax", "compiled")
+    with contextlib.suppress(OSError):  # With a read-only home, every run compiles.
+        os.makedirs(folder, mode=0o700, exist_ok=True)  # What is in it gets executed.
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", folder)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING_SECONDS)
+
+
+def reuse_freed_memory() -> None:
+    """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
+
+    Each call gives what is free now back to the system, so that one phase's holes don't add to the
+    next one's peak. It then asks for huge pages ahead of the heap, which are cheap to take again.
+    """
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.malloc_trim(0)
+    libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HEAP_AHEAD_BYTES)
+    if block := libc.malloc(size):  # It is never touched, so it takes addresses but no memory.
+        libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

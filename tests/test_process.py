@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import jax, rljax.process
+rljax.process._WORTH_CACHING_SECONDS = 0
+rljax.process.set_up_jax()
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+print(jax.jit(lambda x: x * 3)(2.0))
+"""
+
+
+def events(home, **variables):
+    inherited = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    environment = inherited | {"XDG_CACHE_HOME": str(home)} | variables
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True)
+    assert printed.endswith("6.0\n")
+    return printed
+
+
+def test_a_second_process_reuses_compiled_programs(tmp_path):
+    assert "cache_hits" not in events(tmp_path)
+    assert "cache_hits" in events(tmp_path)
+    assert (tmp_path / "rljax/compiled").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("name", ["JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"])
+def test_the_users_own_cache_settings_stand(tmp_path, name):
+    events(tmp_path, **{name: str(tmp_path / "own") if name.endswith("DIR") else "false"})
+    assert not (tmp_path / "rljax").exists()
+
+
+def test_a_home_that_cannot_be_written_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert "cache_misses" not in events(tmp_path / "file")
