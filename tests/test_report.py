@@ -44,6 +44,11 @@ def test_a_run_that_is_still_going_is_reported(runs, tmp_path):
     assert "not evaluated" in (run / "report.html").read_text()
 
 
+def test_an_automatic_dtype_is_judged_by_what_it_came_to(runs):
+    record = records.read(str(runs[0]))
+    assert record.config["model.dtype"] == "auto" and record.is_float32
+
+
 def test_mistakes_are_explained(runs, tmp_path, capsys):
     damaged = shutil.copytree(runs[0], tmp_path / "damaged")
     (damaged / "metrics.jsonl").write_text("oops\n")
@@ -71,7 +76,7 @@ def test_mistakes_are_explained(runs, tmp_path, capsys):
 def test_warnings(late, expected):
     healthy = {"entropy": 1, "flat_fraction": 0.3, "truncated_fraction": 0.1, "logprob_gap": 1e-5}
     history = [{"step": step} | healthy | (late if step > 5 else {}) for step in range(1, 11)]
-    found = list(health.warnings(records.Record("run", {"model.dtype": "float32"}, history, {})))
+    found = list(health.warnings(records.Record("run", {}, history, {}, is_float32=True)))
     assert [expected in text for text in found] == [True] * bool(expected)
 
 

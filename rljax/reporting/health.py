@@ -38,7 +38,7 @@ def warnings(record: Record) -> Iterator[str]:
             f"Truncation: {truncated:.0%} of recent responses are cut off, so the model may be "
             "learning to stop early. Raise rollout.max_new_tokens."
         )
-    if gap > (_FLOAT32_GAP if record.config.get("model.dtype") == "float32" else _BFLOAT16_GAP):
+    if gap > (_FLOAT32_GAP if record.is_float32 else _BFLOAT16_GAP):
         yield (
             f"Sampler mismatch: a recent step's largest gap in log-prob is about {gap:.2g}. "
             "Set loss.importance_cap to 2, or model.dtype to float32."

@@ -13,6 +13,7 @@ class Record(NamedTuple):
     config: dict[str, Any]  # By dotted name.
     history: list[Metrics]
     samples: dict[int, list[Metrics]]  # Of the first, middle and last steps.
+    is_float32: bool
 
     def series(self, metric: str) -> dict[int, float]:
         """By step, where it is defined."""
@@ -25,7 +26,8 @@ def read(name: str) -> Record:
     steps = [line["step"] for line in history if line["step"]]
     shown = [steps[0], steps[len(steps) // 2], steps[-1]] if steps else []
     samples = {step: read_lines(samples_file(folder.home, step)) for step in shown}
-    return Record(name, flatten(config), history, samples)
+    dtype = folder.compute_dtype() or config.get("model", {}).get("dtype")
+    return Record(name, flatten(config), history, samples, dtype == "float32")
 
 
 def differences(records: Sequence[Record]) -> dict[str, list[Any]]:

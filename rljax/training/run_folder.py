@@ -118,8 +118,14 @@ class RunFolder:
                 ) from None
             yield
 
-    def write(self, config: Mapping[str, Any], data: Mapping[str, str], model: Path) -> None:
-        run = {"format_version": FORMAT_VERSION, "data": data}
+    def compute_dtype(self) -> str | None:
+        """What `model.dtype` came to, when the run was last started."""
+        return hub.read_json(self.path / "run.json").get("compute_dtype")
+
+    def write(
+        self, config: Mapping[str, Any], data: Mapping[str, str], model: Path, compute_dtype: str
+    ) -> None:
+        run = {"format_version": FORMAT_VERSION, "data": data, "compute_dtype": compute_dtype}
         replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
         self.publish()  # First, so that whatever follows is known to be a run's.
         replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")

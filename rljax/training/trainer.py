@@ -108,7 +108,7 @@ class Trainer:
     def _claim_folder(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(self._folder.locked())
         self._folder.check(*self._identity)
-        self._folder.write(*self._identity, self._model)
+        self._folder.write(*self._identity, self._model, self._setup.spec.dtype)
 
 
 def train(
