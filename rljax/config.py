@@ -6,6 +6,7 @@ docs/config.md describes each field.
 import dataclasses
 import math
 import numbers
+import os
 import re
 import types
 import typing
@@ -30,6 +31,7 @@ NonNegative = Annotated[float, _Rule(lambda x: x >= 0, "at least 0")]
 Share = Annotated[float, _Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
 BelowOne = Annotated[float, _Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 AboveOne = Annotated[float, _Rule(lambda x: x > 1, "above 1")]
+Location = Annotated[str, None]  # A name, or a path.
 Estimator = Literal[
     "lite_ppo", "grpo", "dr_grpo", "rloo", "reinforce_pp", "gdpo", "maq", "whitened_gdpo", "rdpo"
 ]
@@ -38,7 +40,7 @@ SELECTION_METRICS = ("shortest", "token_efficiency")
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: bool = True
     yarn_factor: AboveOne | None = None
@@ -56,8 +58,8 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: str = "arithmetic"
-    eval: str = ""
+    train: Location = "arithmetic"
+    eval: Location = ""
     prompt_column: str = ""
     answer_column: str = ""
     max_prompt_tokens: CountOrZero = 0
@@ -147,7 +149,7 @@ class ScoringConfig:
 
 @dataclass(frozen=True)
 class JudgeConfig:
-    model: str = ""
+    model: Location = ""
     url: str = ""
     api_key_env: str = "OPENAI_API_KEY"
     concurrency: Count = 8
@@ -158,7 +160,7 @@ class JudgeConfig:
 
 @dataclass(frozen=True)
 class RewardModelConfig:
-    name: str = ""
+    name: Location = ""
     low: float = -20.0
     high: float = 20.0
 
@@ -203,7 +205,7 @@ class HostsConfig:
 
 @dataclass(frozen=True)
 class Config:
-    workdir: str = "runs/default"
+    workdir: Location = "runs/default"
     steps: CountOrZero = 100
     seed: CountOrZero = 0
     rewards: str = "math"
@@ -238,9 +240,10 @@ def defaults(section: type = Config) -> ConfigDict:
         elif field.default is None:
             fields[field.name] = config_dict.placeholder(_unwrap(field.type)[0])
         else:
-            # A tuple field is left untyped, so that it takes a list too.
+            # Left untyped, a tuple field takes a list too, and a location takes a Path.
+            is_loose = field.type in (tuple, Location)
             fields[field.name] = (
-                config_dict.FieldReference((), object) if field.type is tuple else field.default
+                config_dict.FieldReference(field.default, object) if is_loose else field.default
             )
     return ConfigDict(fields)
 
@@ -340,6 +343,8 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
     kind, rule, optional = _unwrap(annotation)
+    if annotation == Location and isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if kind is Any or (value is None and optional):
         return value
     if typing.get_origin(kind) is Literal:

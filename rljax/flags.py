@@ -46,7 +46,7 @@ def parse(arguments: Sequence[str], default: ConfigDict | None = None) -> Config
 
 
 def _value(text: str | None, annotation: Any) -> Any:
-    if text is None or annotation is str:
+    if text is None or annotation in (str, config.Location):
         return True if text is None else text
     if annotation in (bool, bool | None) and text in ("0", "1"):
         return text == "1"

@@ -112,3 +112,14 @@ def test_data_show(tmp_path, capsys):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "Q", "answer": "x\n#### 3"}])
     assert cli.main(["data", "show", str(rows)]) == 0
     assert json.loads(capsys.readouterr().out) == {"prompt": "Q", "answer": "3", "question": "Q"}
+
+
+def test_a_location_may_be_a_path(tmp_path):
+    values = rljax.recipe("lite_ppo")
+    values.workdir = values.model.name = values.data.train = tmp_path
+    checked = config.validate(values)
+    assert checked.workdir == checked.model.name == checked.data.train == str(tmp_path)
+    assert flags.parse(["--config.workdir=2024"]).workdir == "2024"
+    values.workdir = 3
+    with pytest.raises(rljax.RljaxError, match="workdir must be text"):
+        config.validate(values)
