@@ -1,12 +1,18 @@
 """ml-collections flags for an experiment's own settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from absl import app, logging
 from ml_collections import ConfigDict, config_flags
 
 from rljax import RljaxError
+
+
+def check_at_least(flags: ConfigDict, least: Mapping[str, int]) -> None:
+    for name in least:
+        if name in flags and flags[name] < least[name]:
+            raise RljaxError(f"--config.{name} must be at least {least[name]}, not {flags[name]}.")
 
 
 def run(main: Callable[[ConfigDict], None], **defaults: Any) -> None:

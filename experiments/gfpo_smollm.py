@@ -30,6 +30,7 @@ def settings(flags: ConfigDict) -> runs.Settings:
         "eval.samples": 2,
         "checkpoint.every": 4,
         "checkpoint.keep": 1,
+        **runs.ONE_DEVICE,
     }
 
 

@@ -1,10 +1,12 @@
 """Tables of the arms' figures, and a verdict on each claim."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import stats
+
+from experiments import tables
 
 Values = dict[str, dict[str, np.ndarray]]  # By measure and then by arm: a value for each seed.
 
@@ -50,7 +52,9 @@ def arms_table(values: Values, digits: Mapping[str, int]) -> str:
         return f"{own.mean():.{places}f}{spread}"
 
     arms = next(iter(values.values()))
-    return _table(["arm", *values], ([arm, *(cell(m, arm) for m in values)] for arm in arms))
+    return tables.markdown(
+        ["arm", *values], ([arm, *(cell(m, arm) for m in values)] for arm in arms)
+    )
 
 
 def claims_table(claims: Sequence[Claim], values: Values, digits: Mapping[str, int]) -> str:
@@ -65,8 +69,4 @@ def claims_table(claims: Sequence[Claim], values: Values, digits: Mapping[str, i
             verdict(claim, differences),
         ]
 
-    return _table(["claim", "test", "ours", "verdict"], map(row, claims))
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    return tables.markdown(["claim", "test", "ours", "verdict"], map(row, claims))

@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def preference(prompts: Sequence[str], completions: Sequence[str]) -> list[float
 
 
 def tasks() -> list[dict[str, Any]]:
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "math": rewards.math_answer,
         "length": rewards.length_reward,
         "rubrics": rubrics,

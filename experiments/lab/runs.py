@@ -19,8 +19,9 @@ from experiments.lab import task, warm_start
 History = list[dict[str, Any]]  # The lines of a run's metrics.jsonl.
 Settings = Mapping[str, Any]
 
+ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1}
 # Every arm of every study has these, unless its method is about one of them.
-SHARED: Settings = {
+SHARED: dict[str, Any] = {
     "rollout.prompts": 8,
     "rollout.max_new_tokens": warm_start.MAX_NEW_TOKENS,
     "optimizer.warmup_steps": 4,
@@ -29,6 +30,7 @@ SHARED: Settings = {
     "eval.samples": 2,
     "checkpoint.every": 0,
     "checkpoint.keep": 1,
+    **ONE_DEVICE,
 }
 CORRECT = {"math": rljax.rewards.in_process(rljax.rewards.math_answer)}
 _TRAINING_ROWS = 4000

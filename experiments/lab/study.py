@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from experiments import arguments
 from experiments.lab import figures, findings, runs, warm_start
 from experiments.lab.measures import Curve, Measure
-from rljax import RljaxError
+from rljax import RljaxError, process
 
 FLAGS = {
     "workdir": "runs/lab",
@@ -31,6 +31,7 @@ def lab_settings(flags: ConfigDict) -> runs.Settings:
     """What all the lab's runs share. The model is trained here, if this is its first use."""
     if flags.width < 8 or flags.width % 8:
         raise RljaxError(f"width must be a positive multiple of 8, not {flags.width}.")
+    process.set_up_jax()
     model = warm_start.cached(Path(flags.workdir), flags.width, flags.warm_start_steps)
     return {**runs.SHARED, "model.name": str(model)}
 
@@ -47,9 +48,7 @@ class Study:
     settings: Callable[[ConfigDict], runs.Settings] = lab_settings
 
     def main(self, flags: ConfigDict) -> None:
-        for name in _LEAST.keys() & flags.keys():
-            if flags[name] < _LEAST[name]:
-                raise RljaxError(f"{name} must be at least {_LEAST[name]}, not {flags[name]}.")
+        arguments.check_at_least(flags, _LEAST)
         shared = {
             **self.settings(flags),
             "steps": flags.steps,

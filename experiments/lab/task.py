@@ -44,7 +44,8 @@ def training_rows(seed: int) -> Iterator[Row]:
 
 def demonstration(prompt: str, generator: random.Random) -> str:
     """The teacher's response."""
-    words, slip, filler = [], _SLIP, _pick(generator, _FILLER_RATES)
+    words: list[str] = []
+    slip, filler = _SLIP, _pick(generator, _FILLER_RATES)
     while True:
         total = 0
         for term in terms(prompt):

@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from experiments.lab import task
-from rljax import hardware, sharding
+from rljax import process, sharding
 from rljax.config import Config, LearnerConfig, LossConfig, OptimizerConfig
 from rljax.models.architecture import read_architecture
 from rljax.models.decoder import ModelSpec
@@ -82,7 +82,7 @@ def _random_params(spec: ModelSpec) -> Params:
 
 
 def _train(spec: ModelSpec, steps: int) -> Params:
-    hardware.reuse_freed_memory()
+    process.reuse_freed_memory()
     learner = Learner(spec, _SUPERVISED, ROW_TOKENS, _random_params(spec))
     rows, generator = task.training_rows(_DEMONSTRATION_SEED), random.Random(0)
     everyone = np.ones((_BATCH, 1), bool)

@@ -2,25 +2,33 @@
 
 import sys
 import tempfile
+from typing import Any
 
 import rljax
 from experiments.reference_step import workload
 
 
-def main(model: str, steps: int) -> None:
+def trainer(model: str, steps: int, workdir: str, changes: dict[str, Any]) -> rljax.Trainer:
     config = rljax.recipe("lite_ppo")
-    config.steps, config.model.name, config.model.dtype = steps, model, "float32"
+    config.steps, config.workdir = steps, workdir
+    config.model.name, config.model.dtype = model, "float32"
     config.advantage.estimator, config.data.shuffle = "grpo", False
     config.rollout.prompts, config.rollout.group_size = workload.PROMPTS, workload.GROUP_SIZE
     config.rollout.max_new_tokens = workload.MAX_NEW_TOKENS
     config.optimizer.learning_rate, config.optimizer.warmup_steps = workload.LEARNING_RATE, 0
+    config.mesh.data = config.mesh.fsdp = 1
+    config.update_from_flattened_dict(changes)
 
     def length(completions: list[str]) -> list[float]:
         return [workload.reward(text) for text in completions]
 
-    rows = [{"prompt": prompt} for prompt in workload.prompts(steps)]
-    with tempfile.TemporaryDirectory() as config.workdir:
-        for step in rljax.Trainer(config, data=rows, rewards=length):
+    rewards = None if "rewards" in changes else length
+    return rljax.Trainer(config, data=workload.rows(steps), rewards=rewards)
+
+
+def main(model: str, steps: int) -> None:
+    with tempfile.TemporaryDirectory() as workdir:
+        for step in trainer(model, steps, workdir, {}):
             workload.report(step["step_seconds"], step["rollout_seconds"], step["generated_tokens"])
 
 

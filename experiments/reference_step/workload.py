@@ -13,9 +13,14 @@ PROMPTS, GROUP_SIZE, MAX_NEW_TOKENS, LEARNING_RATE = 4, 8, 128, 1e-6
 MARK = "reference-step "
 
 
+def rows(steps: int) -> list[dict[str, str]]:
+    lines = Path(__file__).with_name("problems.tsv").read_text().splitlines()
+    cells = (lines[index % len(lines)].split("\t") for index in range(steps * PROMPTS))
+    return [{"prompt": prompt, "answer": answer} for prompt, answer in cells]
+
+
 def prompts(steps: int) -> list[str]:
-    lines = Path(__file__).with_name("prompts.txt").read_text().splitlines()
-    return [lines[index % len(lines)] for index in range(steps * PROMPTS)]
+    return [row["prompt"] for row in rows(steps)]
 
 
 def reward(text: str) -> float:

@@ -1,0 +1,1 @@
+"""The parts of the benchmark that time rljax by itself, against the machine's limits."""

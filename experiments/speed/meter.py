@@ -1,0 +1,105 @@
+"""Times the device programs of whatever runs inside it, and counts the work that they had to do."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+
+from experiments.speed.limits import Costs, Machine, Work
+from rljax.rollout import cache, programs
+from rljax.rollout.engine import Engine
+from rljax.training import optimizer
+from rljax.training.learner import Learner
+
+PHASES = ("prefill", "decode", "training", "optimizer", "copies")
+_COMPILING = "/jax/core/compile/"
+
+
+class Meter:
+    """Its clock stands still while JAX compiles. What no phase covers is the host's time."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs, self._compile_seconds = costs, 0.0
+        self._spans: list[tuple[float, float]] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.work: dict[str, list[Work]] = defaultdict(list)
+        self._started = self._now()
+
+    @property
+    def elapsed(self) -> float:
+        return self._now() - self._started
+
+    def total(self, *phases: str) -> Work:
+        parts = [work for phase in phases or PHASES for work in self.work[phase]]
+        return Work(sum(work.flops for work in parts), sum(work.bytes for work in parts))
+
+    def least_seconds(self, phase: str, machine: Machine) -> float:
+        return sum(map(machine.least_seconds, self.work[phase]))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        timed = [
+            (Engine, "prefill", "prefill", self._prefill_work),
+            (programs, "decode", "decode", self._decode_work),
+            (Learner, "gradient", "training", self._training_work),
+            (optimizer, "apply", "optimizer", lambda *_: self._costs.adam()),
+            (Engine, "load_params", "copies", None),
+            *((cache, name, "copies", None) for name in ("_write", "_gather", "_empty_pool")),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, phase, work_of in timed:
+                wrapped = self._timed(getattr(owner, name), phase, work_of)
+                stack.enter_context(mock.patch.object(owner, name, wrapped))
+            jax.monitoring.register_event_time_span_listener(self._on_span)
+            stack.callback(jax.monitoring.unregister_event_time_span_listener, self._on_span)
+            yield
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._compile_seconds
+
+    def _on_span(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if not event.startswith(_COMPILING):
+            return
+        # Traces nest, and the inner ones end first.
+        while self._spans and self._spans[-1][0] >= start_time:
+            inner_start, inner_end = self._spans.pop()
+            self._compile_seconds -= inner_end - inner_start
+        self._spans.append((start_time, end_time))
+        self._compile_seconds += end_time - start_time
+
+    def _timed(self, function: Callable, phase: str, work_of: Callable | None) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started = self._now()
+            result = jax.block_until_ready(function(*args, **kwargs))
+            self.seconds[phase] += self._now() - started
+            if work_of:
+                self.work[phase].append(work_of(result, args, kwargs))
+            return result
+
+        return call
+
+    def _prefill_work(self, prefix: Any, args: tuple, kwargs: dict) -> Work:
+        existing = kwargs.get("existing_prefix")
+        cached = len(existing.tokens) - 1 if existing else 0
+        return self._costs.prefill(cached, len(prefix.tokens) - 1 - cached)
+
+    def _decode_work(self, result: tuple, args: tuple, kwargs: dict) -> Work:
+        before, after = args[6].positions.tolist(), result[1].positions.tolist()
+        return self._costs.decode([(b, a - b) for b, a in zip(before, after, strict=True)])
+
+    def _training_work(self, result: Any, args: tuple, kwargs: dict) -> Work:
+        """Forward and backward are three forward passes, with each prompt counted once."""
+        examples = [example for stack in args[1] for example, _ in stack.places]
+        shared = {e.group.number: len(e.group.prompt.tokens) - 1 for e in examples}
+        prompts = sum(self._costs.forward_flops(0, n, head=False) for n in shared.values())
+        responses = (
+            self._costs.forward_flops(shared[e.group.number], len(e.response)) for e in examples
+        )
+        return Work(3 * (prompts + sum(responses)))

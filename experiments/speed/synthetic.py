@@ -1,0 +1,91 @@
+"""The real engine, scheduler and learner, over random weights and responses of forced lengths."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+
+from experiments.forced_lengths import ForcedLengths, LengthOf
+from rljax import sharding
+from rljax.config import Config, RolloutConfig
+from rljax.models import rope
+from rljax.models.architecture import Architecture
+from rljax.models.decoder import ModelSpec, constrain_params
+from rljax.models.model import make_spec
+from rljax.models.weights import Params, abstract_params
+from rljax.rollout.buffer import Group, Prompt
+from rljax.rollout.engine import Engine
+from rljax.rollout.sampler import EngineSampler
+from rljax.rollout.sampling import Sampling
+from rljax.rollout.scheduler import Counters, Scheduler
+from rljax.training.credit import Credit
+from rljax.training.learner import Learner
+
+
+def spec_for(
+    *,
+    vocab: int,
+    width: int,
+    mlp: int,
+    layers: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    qk_norm: bool = False,
+) -> ModelSpec:
+    """On the first device, in its usual precision, with a tied head."""
+    rotary = rope.from_parameters({"rope_theta": 1e6}, head_dim)
+    sizes = vocab, width, mlp, layers, heads, kv_heads, head_dim
+    arch = Architecture(*sizes, 2**15, 1e-6, rotary, tied_head=True, qk_norm=qk_norm)
+    return make_spec(arch, vocab, sharding.make_mesh(1, 1))
+
+
+@partial(jax.jit, static_argnums=0)
+def random_params(spec: ModelSpec) -> Params:
+    params = {}
+    for index, (name, x) in enumerate(abstract_params(spec.trained, spec.mesh).items()):
+        noise = 0.02 * jax.random.normal(jax.random.key(index), x.shape, x.dtype)
+        params[name] = noise + name.endswith("_norm")
+    return constrain_params(spec, params)
+
+
+class Rollouts:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: RolloutConfig,
+        prompt_tokens: int,
+        length_of: LengthOf,
+        on_dispatch: Callable[[Counters], None] = lambda counters: None,
+    ) -> None:
+        slots, longest = config.prompts * config.group_size, prompt_tokens + config.max_new_tokens
+        engine = Engine(spec, Sampling(), (), slots=slots, max_length=longest)
+        rng, self._prompts = np.random.default_rng(0), config.prompts
+        prompts = (
+            Prompt(0, 0, rng.integers(0, spec.vocab_limit, prompt_tokens).tolist())
+            for _ in itertools.count()
+        )
+        self._sampler = EngineSampler(engine, (0,))
+        forced = ForcedLengths(self._sampler, length_of)
+        self._scheduler = Scheduler(config, forced, prompts.__next__, on_dispatch=on_dispatch)
+
+    def take(self, params: Params) -> list[Group]:
+        """One step's groups, with the weights loaded and unloaded as the loop does it."""
+        self._sampler.load(params)
+        groups = self._scheduler.take(self._prompts)
+        self._scheduler.advance()
+        self._sampler.unload()
+        return groups
+
+
+def learner_for(spec: ModelSpec, params: Params, longest_sequence: int) -> Learner:
+    return Learner(spec, Config(), longest_sequence, params)
+
+
+def update(learner: Learner, groups: list[Group]) -> None:
+    """Every response has a gradient."""
+    advantages = np.random.default_rng(0).normal(size=(len(groups), len(groups[0].responses)))
+    everyone = np.ones(advantages.shape, bool)
+    learner.update(groups, Credit(advantages, everyone, everyone), step=1)

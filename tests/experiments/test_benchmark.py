@@ -1,0 +1,97 @@
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import pytest
+
+from experiments.reference_step import workload
+from experiments.speed import accelerator, limits, phases, start_up, synthetic
+from experiments.speed.meter import Meter
+from rljax.config import RolloutConfig
+
+SIZES = {"vocab": 256, "width": 32, "mlp": 64, "layers": 1, "heads": 2, "kv_heads": 1}
+LAYER = 32 * (32 + 16 + 16 + 32 + 3 * 64)
+HEAD = 256 * 32
+
+
+def run(name, *flags):
+    command = [sys.executable, "-m", f"experiments.{name}", *(f"--config.{flag}" for flag in flags)]
+    return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+
+
+@pytest.fixture
+def meter():
+    spec = synthetic.spec_for(**SIZES, head_dim=16, qk_norm=True)
+    return spec, Meter(limits.Costs(spec.arch, "float32"))
+
+
+@pytest.mark.slow
+def test_the_meter_counts_the_work_of_a_step(meter):
+    spec, meter = meter
+    rollouts = synthetic.Rollouts(spec, RolloutConfig(2, 4, 48), 8, lambda _: 5)
+    learner = synthetic.learner_for(spec, synthetic.random_params(spec), 56)
+    with meter.running():
+        synthetic.update(learner, rollouts.take(learner.params))
+    # A prompt's 7 shared tokens see 28 keys in all, and a response's 5 see 8 + ... + 12.
+    prompt, response = 2 * 7 * LAYER + 128 * 28, 2 * 5 * (LAYER + HEAD) + 128 * 50
+    assert meter.total("prefill").flops == 2 * prompt
+    assert meter.total("decode") == (8 * response, 4 * (5 * (LAYER + HEAD) + 8 * 50 * 32))
+    assert meter.total("training").flops == 3 * (2 * prompt + 8 * response)
+
+
+def test_the_meters_clock_leaves_out_nested_compiling_once(meter, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", iter([0, 100]).__next__)
+    meter = meter[1]
+    meter.reset()
+    with meter.running():
+        for event, start, end in (("trace", 12, 15), ("trace", 10, 20), ("backend", 20, 50)):
+            jax.monitoring.record_event_time_span(f"/jax/core/compile/{event}", start, end)
+    assert meter.elapsed == 60
+
+
+@pytest.mark.slow
+def test_the_accelerator_mode_at_a_tiny_size(capsys):
+    accelerator.report("tiny", seconds=3600)
+    printed = capsys.readouterr().out
+    for figure in ("bandwidth use", "FLOP use", "gain of 4 segments", "gain of sorted"):
+        assert re.search(rf"{figure}: \d", printed)
+    assert re.search(r"\d for transformers", printed)
+    accelerator.report("tiny", seconds=1e-9)
+    assert "is up" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_reference_steps_reports(model, monkeypatch, capsys):
+    monkeypatch.setattr(workload, "MAX_NEW_TOKENS", 8)
+    monkeypatch.setattr(workload, "PROMPTS", 1)
+    monkeypatch.setattr(workload, "rows", lambda steps: [{"prompt": "1 + 1", "answer": "2"}])
+    phases.report_phases(str(model), 2)
+    phases.report_skipping(str(model), 2)
+    printed = capsys.readouterr().out
+    assert sum(map(float, re.findall(r"\| (\d+\.\d)% \|", printed))) == pytest.approx(100, abs=0.5)
+    assert "| host |" in printed and "| GFPO 4/16 |" in printed
+
+
+@pytest.mark.slow
+def test_the_other_parts(model, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    printed = run("benchmark", "parts=small,growth", "rows=100", "growth_tokens=4")
+    assert "| parquet | 100 |" in printed and "RDPO" in printed
+    assert "| 10 times the length |" in printed
+
+
+@pytest.mark.slow
+def test_the_time_to_the_first_step(model, monkeypatch, capsys):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    start_up.report(str(model))
+    assert re.search(r"warm compilation cache: \d+ s", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_scheduling_study(tmp_path):
+    printed = run("scheduling", f"workdir={tmp_path}", "updates=2", "engine_updates=1", "width=16")
+    assert printed.count("| sorted, overlapping |") == 2 and "Simulation" in printed
+    assert (tmp_path / "occupancy.png").read_bytes().startswith(b"\x89PNG")

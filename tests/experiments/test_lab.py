@@ -1,0 +1,151 @@
+import importlib
+import itertools
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_collections import ConfigDict
+
+import rljax
+from experiments import gfpo, gfpo_smollm, word_problems
+from experiments.lab import findings, measures, mixture, runs, study, task
+from experiments.lab.findings import Claim
+
+STUDIES = ["lite_ppo", "gfpo", "rdpo", "ulorl", "sorted_rl"]
+SMALLEST = {"seeds": 1, "steps": 1, "width": 8, "warm_start_steps": 2, "eval_prompts": 2}
+
+
+def test_the_task_gives_the_methods_something_to_show():
+    rows, generator = list(itertools.islice(task.training_rows(0), 3000)), random.Random(0)
+    assert not {row["prompt"] for row in rows} & {row["prompt"] for row in task.held_out_rows()}
+    assert all(
+        int(r["answer"]) == sum(map(int, filter(str.isdigit, r["prompt"]))) % 10 for r in rows
+    )
+    shown = [task.demonstration(row["prompt"], generator).split() for row in rows]
+    lengths = np.array([len(words) + 1 for words in shown])
+    needed = np.array([row["reference_length"] for row in rows])
+    assert (
+        0.4
+        < np.mean([words[-1] == row["answer"] for words, row in zip(shown, rows, strict=True)])
+        < 0.6
+    )
+    assert np.percentile(lengths, 99) > 4 * np.median(lengths)
+    assert lengths.mean() > 1.25 * needed.mean() and np.corrcoef(lengths, needed)[0, 1] > 0.4
+
+
+@pytest.mark.parametrize(
+    ("response", "share"),
+    [
+        ("a+4 4 b+7 1 #### 1", 1),
+        ("a+4 4 b+7 2 #### 2", 0.75),
+        ("a+4 4 hmm b+7 1 again a+4 4 b+7 1 #### 1", 0.5),
+        ("#### 3", 0.5),
+    ],
+)
+def test_the_mixtures_rubrics(response, share):
+    assert mixture.rubrics(["a+4 b+7 ="], [response]) == [share]
+
+
+def test_word_problems_have_the_right_answers():
+    operations = {"added": int.__add__, "sells": int.__sub__, "bags": int.__mul__}
+    for row in word_problems.distinct(200, random.Random(0)):
+        numbers = [int(word) for word in row["prompt"].replace(".", "").split() if word.isdigit()]
+        operation = next(
+            (f for word, f in operations.items() if word in row["prompt"]), int.__truediv__
+        )
+        assert operation(*numbers) == int(row["answer"])
+
+
+@pytest.mark.parametrize(
+    ("side", "threshold", "expected"),
+    [
+        ("above", 0.4, "holds"),
+        ("above", 0.5, "can't be told"),
+        ("above", 4.6, "doesn't hold"),
+        ("below", 4.6, "holds"),
+        ("below", 0.4, "doesn't hold"),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval(side, threshold, expected):
+    differences = np.array([1.0, 2, 3, 4])  # 2.5 ± 3.182 × 1.291 / 2
+    assert findings.interval(differences) == pytest.approx((2.5, 2.054), abs=1e-3)
+    assert findings.verdict(Claim("", "", "", "", side, threshold), differences) == expected
+
+
+@pytest.mark.parametrize("differences", [[5.0], [5.0, np.nan]])
+def test_one_seed_or_a_missing_value_settles_nothing(differences):
+    assert findings.verdict(Claim("", "", "", ""), np.array(differences)) == findings.UNTOLD
+
+
+def test_measures_read_the_right_steps():
+    run = [{"step": n, "tokens": 2} | ({"accuracy": n} if n % 10 == 0 else {}) for n in range(61)]
+    assert measures.late("accuracy").of(run) == 50
+    assert measures.overall("accuracy").of(run) == 35
+    assert measures.points(run, measures.Curve("", "accuracy", "tokens"))[0][-1] == 122
+
+
+def test_excess_length_reduction_needs_growth():
+    lengths = {"GRPO": np.array([30.0, 15]), "8/16": np.array([27.0, 12])}
+    values = {measures.LENGTH: lengths, gfpo.START_LENGTH: {"GRPO": np.array([20.0, 20])}}
+    (found,) = gfpo.excess_length_reduction(values).values()
+    np.testing.assert_allclose(found["8/16"], [30, np.nan], rtol=1e-5)
+
+
+def test_gfpos_arms_share_their_loss_and_the_recipes_reward():
+    def loss_of(arm):
+        config = rljax.recipe(arm.recipe)
+        config.update_from_flattened_dict(dict(arm.changes))
+        return config.loss.to_dict()
+
+    assert all(loss_of(arm) == loss_of(gfpo.GRPO) for arm in gfpo.STUDY.arms.values())
+    assert loss_of(gfpo.GRPO)["aggregation"] == "token"
+    written = ",".join(f"{name}*{round(r['weight'], 4):g}" for name, r in gfpo.REWARDS.items())
+    assert written == rljax.recipe("gfpo").rewards
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+def assert_written(folder, arms):
+    table = (folder / "results.md").read_text()
+    assert all(f"\n| {arm} |" in table for arm in arms) and findings.UNTOLD in table
+    assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_studys_smallest_variant(lab, monkeypatch, name):
+    fewer = {"rollout.prompts": 2, "rollout.slots": 8, "rollout.max_new_tokens": 16}
+    monkeypatch.setattr(runs, "SHARED", runs.SHARED | fewer | {"rollout.dynamic_rounds": 2})
+    monkeypatch.setattr(runs, "_TRAINING_ROWS", 30)
+    own = importlib.import_module(f"experiments.{name}").STUDY
+    # RDPO's three tasks each need a group.
+    steps = {"steps": 2} if name == "rdpo" else {}
+    own.main(ConfigDict(study.FLAGS | SMALLEST | steps | {"workdir": str(lab), "processes": 1}))
+    assert_written(lab / name, own.arms)
+
+
+@pytest.mark.slow
+def test_the_real_weights_study_resumes_from_the_command_line(model, tmp_path):
+    flags = {
+        "workdir": tmp_path,
+        "model": model,
+        "seeds": 1,
+        "max_new_tokens": 4,
+        "eval_prompts": 2,
+    }
+    command = [sys.executable, "-m", "experiments.gfpo_smollm"]
+    command += [f"--config.{name}={value}" for name, value in flags.items()]
+    metrics, lines = tmp_path / "gfpo_smollm/grpo_seed_0/metrics.jsonl", []
+    for steps in (1, 2):
+        subprocess.run(
+            [*command, f"--config.steps={steps}"], cwd=Path(__file__).parents[2], check=True
+        )
+        lines.append(metrics.read_text().splitlines())
+    assert lines[1][:-1] == lines[0]  # With the same timings, so step 1 wasn't run again.
+    assert_written(tmp_path / "gfpo_smollm", gfpo_smollm.STUDY.arms)
