@@ -3,12 +3,27 @@
 import difflib
 from collections.abc import Iterable
 
+_FROM_PYTHON = " from Python>"
+
 
 class RljaxError(Exception):
     """A fault that the user can fix. The message gives the cause and the fix.
 
     The command line prints it without a traceback.
     """
+
+
+def from_python(what: str) -> str:
+    """What a saved config holds in place of a Python object."""
+    return f"<{what}{_FROM_PYTHON}"
+
+
+def check_not_from_python(value: object, field: str) -> None:
+    if isinstance(value, str) and value.endswith(_FROM_PYTHON):
+        raise RljaxError(
+            f"The run's {field} is {value}, which a run's folder can't hold. "
+            "Give it again, in the config or as an argument."
+        )
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> RljaxError:

@@ -152,8 +152,18 @@ class _Benchmark:
         self._meter.reset()
         ours = 1 / self._seconds_per_token([rollouts.take(params)])
         rows = size.rollout.prompts * size.rollout.group_size
-        theirs = with_transformers.tokens_per_second(self._spec, rows, size.prompt_tokens, count)
-        _say(f"{rows} × {count} tokens: {ours:,.0f} tokens/s, and {theirs:,.0f} for transformers.")
+        _say(f"{rows} × {count} tokens: {ours:,.0f} tokens/s.")
+        self._check_time()
+        try:
+            theirs = with_transformers.tokens_per_second(
+                self._spec, rows, size.prompt_tokens, count
+            )
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            _say("transformers isn't measured: it doesn't fit in the memory that JAX leaves.")
+        else:
+            _say(f"The same in transformers: {theirs:,.0f} tokens/s.")
 
 
 def _say(text: str) -> None:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from rljax import config as settings
 from rljax.config import Config
 from rljax.data.layouts import Row
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, check_not_from_python, unknown_name
 from rljax.graders import judge, reward_model
 from rljax.rewards import registry
 
@@ -72,6 +72,7 @@ class RewardLoader:
         values = entry if isinstance(entry, Mapping | ConfigDict) else {"function": entry}
         fields = settings.build(_RewardFields, values, f"{prefix}{name}.")
         function = name if fields.function is None else fields.function
+        check_not_from_python(function, prefix.rstrip("."))
         if isinstance(function, str):
             own_name, function = registry.resolve(function, {"rm": self._reward_model})
         elif callable(function):
@@ -83,6 +84,10 @@ class RewardLoader:
             inspect.signature(function).bind_partial(**bound)
         except TypeError as error:
             raise RljaxError(f"Check the settings of the reward {name!r}: it {error}.") from error
+        except ValueError as error:
+            raise RljaxError(
+                f"The reward {name!r} has no signature to read. Wrap it in a function of your own."
+            ) from error
         function = functools.partial(function, **bound) if bound else function
         asked = inspect.signature(function).parameters.get("judge")
         if asked and asked.kind is asked.KEYWORD_ONLY and asked.default is asked.empty:

@@ -12,7 +12,7 @@ from rljax.config import SELECTION_METRICS, Config, DataConfig, Positive
 from rljax.data import sources
 from rljax.data.columns import Columns
 from rljax.data.layouts import Row
-from rljax.errors import RljaxError
+from rljax.errors import RljaxError, check_not_from_python
 from rljax.importing import import_function
 from rljax.recipes import RECIPES
 from rljax.rewards import contract
@@ -91,6 +91,7 @@ def _load_task(
     config: Config, loader: RewardLoader, training: bool, values: Any, prefix: str
 ) -> Task:
     fields = settings.build(_TaskFields, values, prefix)
+    check_not_from_python(fields.eval, f"{prefix or 'data.'}eval")
     held_out = None if isinstance(fields.eval, str) and not fields.eval else fields.eval
     if held_out is None and sources.is_generated(fields.train):
         held_out = fields.train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT

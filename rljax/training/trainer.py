@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from rljax import hosts
 from rljax.config import Config, validate
 from rljax.data.sources import Source
-from rljax.errors import RljaxError
+from rljax.errors import RljaxError, from_python
 from rljax.importing import import_function
 from rljax.models import hub
 from rljax.training import memory, weights_and_biases
@@ -142,17 +142,14 @@ def _as_json(config: Config, tasks: list[Task], data: Any, eval_data: Any, rewar
     for name, source in (("train", data), ("eval", eval_data)):
         if source is not None:
             saved["data"][name] = (
-                str(source) if isinstance(source, str | os.PathLike) else "<rows from Python>"
+                str(source) if isinstance(source, str | os.PathLike) else from_python("rows")
             )
     if rewards is not None:
         names = " + ".join(reward.name for reward in tasks[0].rewards)
-        saved["rewards"] = rewards if isinstance(rewards, str) else f"<{names} from Python>"
+        saved["rewards"] = rewards if isinstance(rewards, str) else from_python(names)
 
     def describe(value: Any) -> Any:
-        return (
-            value.to_dict()
-            if isinstance(value, ConfigDict)
-            else f"<{function_name(value)} from Python>"
-        )
+        is_config = isinstance(value, ConfigDict)
+        return value.to_dict() if is_config else from_python(function_name(value))
 
     return json.loads(json.dumps(saved, default=describe))

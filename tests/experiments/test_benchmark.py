@@ -58,7 +58,7 @@ def test_the_accelerator_mode_at_a_tiny_size(capsys):
     printed = capsys.readouterr().out
     for figure in ("bandwidth use", "FLOP use", "gain of 4 segments", "gain of sorted"):
         assert re.search(rf"{figure}: \d", printed)
-    assert re.search(r"\d for transformers", printed)
+    assert re.search(r"in transformers: \d", printed)
     accelerator.report("tiny", seconds=1e-9)
     assert "is up" in capsys.readouterr().out
 

@@ -145,6 +145,7 @@ def test_the_papers_mixture_trains(model, tmp_path):
     [
         ({"rewards": "math,math"}, "its own name"),
         ({"rewards": "math*0"}, "weight 0"),
+        ({"rewards": "builtins:max"}, "no signature"),
         ({"rewards": "rubrics"}, "judge.model"),
         ({"rewards": "math,rm"}, "reward_model.name"),
         ({"rewards": "math,length"}, "reference_length"),

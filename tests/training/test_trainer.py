@@ -200,3 +200,13 @@ def test_evaluation_keeps_the_tail_and_its_own_settings(train):
 def test_evaluation_comes_before_during_and_after(train):
     history = train({"steps": 5, "eval.every": 2}, eval_data=tiny.ROWS)
     assert [line["step"] for line in history if "eval_accuracy" in line] == [0, 2, 4, 5]
+
+
+def test_evaluating_a_run_asks_again_for_what_came_from_python(train, tmp_path):
+    trained = train({"steps": 1}, eval_data=tiny.ROWS)[-1]
+    with pytest.raises(rljax.RljaxError, match=r"data\.eval is <rows from Python>"):
+        rljax.evaluate(tmp_path)
+    with pytest.raises(rljax.RljaxError, match="rewards is <low_ids from Python>"):
+        rljax.evaluate(tmp_path, data=tiny.ROWS)
+    again = rljax.evaluate(tmp_path, data=tiny.ROWS, rewards=tiny.low_ids)
+    assert again["eval_reward"] == pytest.approx(trained["eval_reward"])
