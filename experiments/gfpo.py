@@ -22,10 +22,11 @@ REWARDS = {
 }
 # The same recipe with no filter, so that aggregation, reward and KL are the same too.
 GRPO = Arm("gfpo", {"selection.metric": "", "rollout.group_size": 8})
-START_LENGTH = "length at the start"
+START_LENGTH, RUN_LENGTH = "length at the start", "length over the run"
 MEASURES = {
     **measures.HELD_OUT,
     START_LENGTH: measures.at_start("eval_response_length"),
+    RUN_LENGTH: measures.overall("eval_response_length"),
     "thousand tokens sampled": measures.total("generated_tokens", digits=0),
 }
 _POINTS_THAT_MATTER = 3.0
@@ -36,13 +37,16 @@ def shortest(keep: int, of: int) -> Arm:
 
 
 def excess_length_reduction(values: Values) -> Values:
-    """It is undefined for a seed on which GRPO's responses didn't grow."""
-    grown, start = values[LENGTH]["GRPO"], values[START_LENGTH]["GRPO"]
+    """It is undefined for a seed on which GRPO's responses didn't grow.
+
+    It covers the whole run: in the lab GRPO's growth is over by the end, leaving no denominator.
+    """
+    grown, start = values[RUN_LENGTH]["GRPO"], values[START_LENGTH]["GRPO"]
     grown = np.where(grown > start, grown, np.nan)
     return {
         "excess length reduction, %": {
             arm: 100 * np.asarray(diagnostics.excess_length_reduction(grown, lengths, start))
-            for arm, lengths in values[LENGTH].items()
+            for arm, lengths in values[RUN_LENGTH].items()
         }
     }
 
