@@ -1,9 +1,10 @@
 """ml-collections flags for an experiment's own settings."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from absl import app, logging
+from absl import flags as absl_flags
 from ml_collections import ConfigDict, config_flags
 
 from rljax import RljaxError
@@ -17,21 +18,27 @@ def check_at_least(flags: ConfigDict, least: Mapping[str, int]) -> None:
 
 def run(main: Callable[[ConfigDict], None], **defaults: Any) -> None:
     """Calls `main` with the defaults, as changed by `--config.NAME=VALUE`."""
-    flag = config_flags.DEFINE_config_dict("config", ConfigDict(defaults))
+    if {"-h", "--help"} & set(sys.argv):
+        print(f"{sys.modules['__main__'].__doc__}\n{_listing(defaults)}")
+        return
+    try:
+        main(_parse(defaults))
+    except RljaxError as error:
+        raise SystemExit(str(error)) from None
 
-    def call(_: list[str]) -> str | None:
-        logging.set_verbosity(logging.WARNING)  # absl would show every library's chatter.
-        try:
-            main(flag.value)
-        except RljaxError as error:
-            return str(error)
-        return None
 
-    def parse(arguments: list[str]) -> list[str]:
-        try:
-            return app.parse_flags_with_usage(arguments)
-        except (KeyError, AttributeError, SyntaxError, ValueError) as error:
-            fields = " ".join(f"--config.{name}={value}" for name, value in defaults.items())
-            raise SystemExit(f"{str(error).splitlines()[0]}\nThe flags are: {fields}") from None
+def _parse(defaults: Mapping[str, Any]) -> ConfigDict:
+    try:
+        # Defining the flag already reads the command line.
+        flag = config_flags.DEFINE_config_dict("config", ConfigDict(defaults))
+        _, *stray = absl_flags.FLAGS(sys.argv)
+    except (absl_flags.Error, KeyError, AttributeError, SyntaxError, ValueError) as error:
+        raise RljaxError(f"Bad flag: {error.args[0]}\n{_listing(defaults)}") from error
+    if stray:
+        raise RljaxError(f"{stray[0]!r} isn't a flag.\n{_listing(defaults)}")
+    return flag.value
 
-    app.run(call, flags_parser=parse)
+
+def _listing(defaults: Mapping[str, Any]) -> str:
+    lines = (f"  --config.{name}={value}" for name, value in defaults.items())
+    return "\n".join(["The flags, with their defaults:", *lines])

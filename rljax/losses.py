@@ -124,7 +124,7 @@ def mastered_tokens(
 
     A token is mastered when its response is positive, its probability is at least `threshold`,
     and its own response's mean entropy is below `target_entropy`. Log-probs, entropy, mask and
-    the result are [B, T]; `positive` is [B] or [B, T]. Source: UloRL (Du et al., 2025).
+    the result are [B, T]; `positive` is [B] or [B, T]. Source: arXiv 2507.19766.
     """
     logprobs = _tokens(logprobs, "logprobs")
     mask = _as_mask(mask, logprobs)

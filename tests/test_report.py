@@ -9,7 +9,7 @@ import pytest
 
 import rljax
 from rljax import cli
-from rljax.reporting import health, records
+from rljax.reporting import charts, health, records
 from tests import tiny
 
 MARKUP = (
@@ -52,7 +52,10 @@ def test_an_automatic_dtype_is_judged_by_what_it_came_to(runs):
 def test_mistakes_are_explained(runs, tmp_path, capsys):
     damaged = shutil.copytree(runs[0], tmp_path / "damaged")
     (damaged / "metrics.jsonl").write_text("oops\n")
+    stepless = shutil.copytree(runs[0], tmp_path / "stepless")
+    (stepless / "metrics.jsonl").write_bytes(b'{"\xff": 1}\n')
     for message, arguments in {
+        "a line with no step": [stepless],
         "isn't a run's folder": [tmp_path],
         "damaged line, 'oops'": [damaged],
         "doesn't end in .html": [runs[0], f"--output={runs[0]}/metrics.jsonl"],
@@ -78,6 +81,20 @@ def test_warnings(late, expected):
     history = [{"step": step} | healthy | (late if step > 5 else {}) for step in range(1, 11)]
     found = list(health.warnings(records.Record("run", {}, history, {}, is_float32=True)))
     assert [expected in text for text in found] == [True] * bool(expected)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_warnings_advise_no_setting_that_is_already_on(is_on):
+    fields = ("loss.mask_mastered", "rollout.dynamic_sampling", "loss.importance_cap")
+    ill = {"flat_fraction": 0.9, "logprob_gap": 1}
+    history = [{"step": step, "entropy": 0.5**step} | ill for step in range(1, 11)]
+    record = records.Record("run", dict.fromkeys(fields, is_on), history, {}, is_float32=is_on)
+    text = " ".join(health.warnings(record))
+    assert [field in text for field in (*fields, "model.dtype")] == [not is_on] * 4
+
+
+def test_a_studys_runs_each_have_a_colour():
+    assert len({charts.colour(index) for index in range(24)}) == 24
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -68,6 +69,7 @@ def train_all(
     for seed, (name, arm) in itertools.product(seeds, arms.items()):
         workdir = folder / "_".join(name.replace("/", " of ").replace(",", "").lower().split())
         own = {"seed": seed, "workdir": f"{workdir}_seed_{seed}"}
+        _check_same_evaluation(Path(f"{workdir}_seed_{seed}"), flags.eval_prompts)
         jobs[name, seed] = cloudpickle.dumps((arm.recipe, {**shared, **arm.changes, **own}))
 
     histories: dict[str, list[History]] = {name: [] for name in arms}
@@ -76,6 +78,17 @@ def train_all(
             histories[name].append([line for line in history if line["step"] <= flags.steps])
             print(f"{name}, seed {seed}: done", flush=True)
     return histories
+
+
+def _check_same_evaluation(run: Path, eval_prompts: int) -> None:
+    """A run may change its evaluation when it resumes, but a study's curves must not mix two."""
+    if (file := run / "config.json").is_file():
+        before = json.loads(file.read_text(encoding="utf-8"))["eval"]["prompts"]
+        if before != eval_prompts:
+            raise rljax.RljaxError(
+                f"{run} was evaluated with --config.eval_prompts={before}. "
+                "Give that again, or choose another --config.workdir."
+            )
 
 
 @contextlib.contextmanager

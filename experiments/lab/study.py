@@ -49,6 +49,8 @@ class Study:
 
     def main(self, flags: ConfigDict) -> None:
         arguments.check_at_least(flags, _LEAST)
+        if Path(flags.workdir).is_file():
+            raise RljaxError(f"{flags.workdir} is a file. Choose another --config.workdir.")
         shared = {
             **self.settings(flags),
             "steps": flags.steps,

@@ -25,10 +25,11 @@ CHARTS = {
 }
 _STYLES: tuple[Literal["-", "--", ":"], ...] = ("-", "--", ":")
 _MOST_MARKERS = 20
+_COLOURS = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
 
 
 def colour(index: int) -> str:
-    return colors.to_hex(colormaps["tab10"](index % 10))
+    return colors.to_hex(_COLOURS[index % len(_COLOURS)])
 
 
 def draw(records: Sequence[Record], metrics: dict[str, str]) -> bytes:

@@ -73,7 +73,7 @@ def generative_verifier(
     """1 if the response's answer means the same as the reference (27 cm and 0.27 m), else 0.
 
     The judge is asked only where `math_answer` says no, or with `always` in place of it. The reward
-    is missing without a reference, or if the verdict cannot be read. From UloRL (Du et al., 2025).
+    is missing without a reference, or if the verdict cannot be read. From arXiv 2507.19766.
     """
     results: list[float | None] = [0.0] * len(completions)
     if not always:

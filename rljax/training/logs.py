@@ -61,7 +61,7 @@ def samples_file(folder: Path, step: int) -> Path:
 
 def read_lines(path: Any) -> list[Metrics]:
     """A last line with no end is still being written, or was cut off by a kill."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
     try:
         return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
     except json.JSONDecodeError as error:

@@ -92,6 +92,8 @@ def _load_task(
 ) -> Task:
     fields = settings.build(_TaskFields, values, prefix)
     check_not_from_python(fields.eval, f"{prefix or 'data.'}eval")
+    if training:
+        check_not_from_python(fields.train, f"{prefix or 'data.'}train")
     held_out = None if isinstance(fields.eval, str) and not fields.eval else fields.eval
     if held_out is None and sources.is_generated(fields.train):
         held_out = fields.train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT

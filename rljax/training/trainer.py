@@ -25,6 +25,8 @@ from rljax.training.setup import for_training, prepare
 from rljax.training.task_rewards import function_name
 from rljax.training.tasks import Task, load_tasks
 
+_SOURCES = ("train", "eval")
+
 
 class Trainer:
     """A run, step by step: `for metrics in Trainer(config): ...`.
@@ -138,12 +140,13 @@ def _check_hosts_agree(config: dict[str, Any], data: dict[str, str], held_out: l
 def _as_json(config: Config, tasks: list[Task], data: Any, eval_data: Any, rewards: Any) -> Any:
     """The config as it is saved. What came as Python objects is marked, so it is never mistaken."""
     saved = dataclasses.asdict(dataclasses.replace(config, tasks=()))
-    saved["tasks"] = config.tasks
-    for name, source in (("train", data), ("eval", eval_data)):
+    saved["tasks"] = [
+        {name: _saved_source(x) if name in _SOURCES else x for name, x in task.items()}
+        for task in config.tasks
+    ]
+    for name, source in zip(_SOURCES, (data, eval_data), strict=True):
         if source is not None:
-            saved["data"][name] = (
-                str(source) if isinstance(source, str | os.PathLike) else from_python("rows")
-            )
+            saved["data"][name] = _saved_source(source)
     if rewards is not None:
         names = " + ".join(reward.name for reward in tasks[0].rewards)
         saved["rewards"] = rewards if isinstance(rewards, str) else from_python(names)
@@ -153,3 +156,10 @@ def _as_json(config: Config, tasks: list[Task], data: Any, eval_data: Any, rewar
         return value.to_dict() if is_config else from_python(function_name(value))
 
     return json.loads(json.dumps(saved, default=describe))
+
+
+def _saved_source(source: Source | None) -> str | None:
+    """Rows are left out, or they would be copied into the report and sent to Weights & Biases."""
+    if source is None:
+        return None
+    return str(source) if isinstance(source, str | os.PathLike) else from_python("rows")

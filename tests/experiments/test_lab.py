@@ -14,6 +14,7 @@ from experiments import gfpo, gfpo_smollm, word_problems
 from experiments.lab import findings, measures, mixture, runs, study, task
 from experiments.lab.findings import Claim
 
+ROOT = Path(__file__).parents[2]
 STUDIES = ["lite_ppo", "gfpo", "rdpo", "ulorl", "sorted_rl"]
 SMALLEST = {"seeds": 1, "steps": 1, "width": 8, "warm_start_steps": 2, "eval_prompts": 2}
 
@@ -89,7 +90,7 @@ def test_measures_read_the_right_steps():
 
 def test_excess_length_reduction_needs_growth():
     lengths = {"GRPO": np.array([30.0, 15]), "8/16": np.array([27.0, 12])}
-    values = {measures.LENGTH: lengths, gfpo.START_LENGTH: {"GRPO": np.array([20.0, 20])}}
+    values = {gfpo.RUN_LENGTH: lengths, gfpo.START_LENGTH: {"GRPO": np.array([20.0, 20])}}
     (found,) = gfpo.excess_length_reduction(values).values()
     np.testing.assert_allclose(found["8/16"], [30, np.nan], rtol=1e-5)
 
@@ -104,6 +105,26 @@ def test_gfpos_arms_share_their_loss_and_the_recipes_reward():
     assert loss_of(gfpo.GRPO)["aggregation"] == "token"
     written = ",".join(f"{name}*{round(r['weight'], 4):g}" for name, r in gfpo.REWARDS.items())
     assert written == rljax.recipe("gfpo").rewards
+
+
+def test_a_study_doesnt_mix_two_evaluations(tmp_path):
+    (tmp_path / "grpo_seed_0").mkdir()
+    (tmp_path / "grpo_seed_0/config.json").write_text('{"eval": {"prompts": 2}}')
+    with pytest.raises(rljax.RljaxError, match="eval_prompts=2"):
+        runs.train_all({"GRPO": gfpo.GRPO}, {}, tmp_path, ConfigDict(study.FLAGS))
+
+
+@pytest.mark.parametrize(
+    ("word", "status"),
+    [("--help", 0), ("--config.seed=1", 1), ("--config.seeds=x", 1), ("--seeds=1", 1), ("5", 1)],
+)
+def test_an_experiment_lists_its_flags_when_asked_or_misused(word, status):
+    code = "from experiments import arguments; arguments.run(print, seeds=4)"
+    done = subprocess.run(
+        [sys.executable, "-c", code, word], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == status and "Traceback" not in done.stderr
+    assert "--config.seeds=4" in done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -143,9 +164,7 @@ def test_the_real_weights_study_resumes_from_the_command_line(model, tmp_path):
     command += [f"--config.{name}={value}" for name, value in flags.items()]
     metrics, lines = tmp_path / "gfpo_smollm/grpo_seed_0/metrics.jsonl", []
     for steps in (1, 2):
-        subprocess.run(
-            [*command, f"--config.steps={steps}"], cwd=Path(__file__).parents[2], check=True
-        )
+        subprocess.run([*command, f"--config.steps={steps}"], cwd=ROOT, check=True)
         lines.append(metrics.read_text().splitlines())
     assert lines[1][:-1] == lines[0]  # With the same timings, so step 1 wasn't run again.
     assert_written(tmp_path / "gfpo_smollm", gfpo_smollm.STUDY.arms)

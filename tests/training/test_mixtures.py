@@ -58,6 +58,8 @@ def test_tasks_are_drawn_by_weight_and_reported_apart(model, tmp_path):
     assert {"low/rewards/length", "even/rewards/low_ids", "low/accuracy"} <= set(line)
     assert all(0 < line[f"low/{name}"] <= 1 for name in DIAGNOSTICS)
     assert "low/eval_accuracy" in start and "even/eval_accuracy" not in start
+    saved = json.loads((tmp_path / "config.json").read_text())["tasks"][0]
+    assert saved["train"] == saved["eval"] == "<rows from Python>"
 
 
 @pytest.mark.parametrize("recipe", ["rdpo", "gfpo_adaptive"])
