@@ -32,8 +32,10 @@ def _parse(defaults: Mapping[str, Any]) -> ConfigDict:
         # Defining the flag already reads the command line.
         flag = config_flags.DEFINE_config_dict("config", ConfigDict(defaults))
         _, *stray = absl_flags.FLAGS(sys.argv)
-    except (absl_flags.Error, KeyError, AttributeError, SyntaxError, ValueError) as error:
-        raise RljaxError(f"Bad flag: {error.args[0]}\n{_listing(defaults)}") from error
+    except (KeyError, AttributeError) as error:
+        raise RljaxError(f"One of the flags is unknown.\n{_listing(defaults)}") from error
+    except (absl_flags.Error, SyntaxError, ValueError) as error:
+        raise RljaxError(f"{error}\n{_listing(defaults)}") from error
     if stray:
         raise RljaxError(f"{stray[0]!r} isn't a flag.\n{_listing(defaults)}")
     return flag.value
