@@ -67,9 +67,10 @@ def train_all(
     seeds = range(flags.first_seed, flags.first_seed + flags.seeds)
     jobs = {}
     for seed, (name, arm) in itertools.product(seeds, arms.items()):
-        workdir = folder / "_".join(name.replace("/", " of ").replace(",", "").lower().split())
-        own = {"seed": seed, "workdir": f"{workdir}_seed_{seed}"}
-        _check_same_evaluation(Path(f"{workdir}_seed_{seed}"), flags.eval_prompts)
+        label = "_".join(name.replace("/", " of ").replace(",", "").lower().split())
+        workdir = folder / f"{label}_seed_{seed}"
+        _check_same_evaluation(workdir, flags.eval_prompts)
+        own = {"seed": seed, "workdir": str(workdir)}
         jobs[name, seed] = cloudpickle.dumps((arm.recipe, {**shared, **arm.changes, **own}))
 
     histories: dict[str, list[History]] = {name: [] for name in arms}

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rljax.errors import RljaxError
-from rljax.training.logs import metrics_file, read_lines, samples_file
+from rljax.training.logs import metrics_file, read_history, read_lines, samples_file
 from rljax.training.metrics import Metrics
 from rljax.training.run_folder import RunFolder, flatten
 
@@ -23,9 +22,7 @@ class Record(NamedTuple):
 
 def read(name: str) -> Record:
     folder = RunFolder(name)
-    config, history = folder.read()[0], read_lines(metrics_file(folder.path))
-    if not all(isinstance(line, dict) and "step" in line for line in history):
-        raise RljaxError(f"{metrics_file(folder.home)} has a line with no step. Remove it.")
+    config, history = folder.read()[0], read_history(metrics_file(folder.path))
     steps = [line["step"] for line in history if line["step"]]
     shown = [steps[0], steps[len(steps) // 2], steps[-1]] if steps else []
     samples = {step: read_lines(samples_file(folder.home, step)) for step in shown}

@@ -22,7 +22,7 @@ class Logs:
     def __init__(self, folder: Path, first_step: int) -> None:
         """Whatever was logged from `first_step` on is dropped: those steps will be run again."""
         self._folder, self._file = folder, metrics_file(folder)
-        self.history = [line for line in read_lines(self._file) if line["step"] < first_step]
+        self.history = [line for line in read_history(self._file) if line["step"] < first_step]
         replace_file(self._file, _as_lines(self.history))
         (folder / _SAMPLES).mkdir(exist_ok=True)
         (folder / "tensorboard").mkdir(exist_ok=True)
@@ -57,6 +57,13 @@ def metrics_file(folder: Path) -> Path:
 
 def samples_file(folder: Path, step: int) -> Path:
     return folder / _SAMPLES / f"step_{step:06d}.jsonl"
+
+
+def read_history(path: Any) -> list[Metrics]:
+    history = read_lines(path)
+    if not all(isinstance(line, dict) and "step" in line for line in history):
+        raise RljaxError(f"{path} has a line with no step. Remove it.")
+    return history
 
 
 def read_lines(path: Any) -> list[Metrics]:
