@@ -17,13 +17,14 @@ import numpy as np
 from experiments import tables
 from experiments.speed.forced_lengths import ForcedLengths, long_tailed
 from rljax.config.fields import Config, RolloutConfig
-from rljax.devices import hardware, sharding
+from rljax.devices import sharding
 from rljax.errors import unknown_name
 from rljax.learner import packing
 from rljax.methods.parts import Parts
 from rljax.models import rope
 from rljax.models.architecture import Architecture
 from rljax.models.spec import ModelSpec, make_spec
+from rljax.planning import accelerators
 from rljax.rollout import engine
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.forward_passes import DISPATCH_STEPS, Drawn, Rows
@@ -66,7 +67,7 @@ def _spec() -> ModelSpec:
     rotary = rope.from_parameters({"rope_theta": 1e6}, 128)
     arch = Architecture(_VOCAB, 2560, 9728, 36, 32, 8, 128, 2**18, 1e-6, rotary, tied_head=True)
     mesh = sharding.abstract_mesh((1, _DEVICES, 1))
-    return make_spec(arch, _VOCAB, mesh, devices=hardware.named("h100"))
+    return make_spec(arch, _VOCAB, mesh, devices=accelerators.named("h100"))
 
 
 def _prompts() -> Iterator[Prompt]:

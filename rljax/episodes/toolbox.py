@@ -26,7 +26,10 @@ Schema = dict[str, Any]
 
 _HOOKS = {"get_reward": ["self"], "respond": ["self", "text"], "close": ["self"]}
 _NO_TOOLS = ("reset", *_HOOKS)
-_BUILT_IN = {"tool": ("calculator", "python"), "environment": ("GuessTheNumber",), "parser": ()}
+_BUILT_IN = {
+    "tool": [name for name, _ in inspect.getmembers(built_in, inspect.isfunction)],
+    "environment": [name for name, _ in inspect.getmembers(built_in, inspect.isclass)],
+}
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int,),
     "number": (int, float),
@@ -127,7 +130,7 @@ class Toolbox:
 
 def _resolve(kind: str, entry: Any) -> Callable:
     check_not_from_python(entry, kind)
-    if isinstance(entry, str) and ":" not in entry and _BUILT_IN[kind]:
+    if isinstance(entry, str) and ":" not in entry and kind in _BUILT_IN:
         if entry not in _BUILT_IN[kind]:
             cause = unknown_name(kind, entry, _BUILT_IN[kind])
             raise RljaxError(f"{cause} For your own, write file.py:name or module:name.")

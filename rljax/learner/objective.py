@@ -20,34 +20,6 @@ from rljax.models.weights import Params
 Arrays = dict[str, jax.Array]
 
 
-@dataclass(frozen=True)
-class Objective:
-    spec: ModelSpec
-    loss: LossConfig
-    surrogate: Surrogate
-    temperature: float
-    width: int  # Of the rows that the surrogate sees.
-    remat: bool
-    scores = ("logprobs", "entropy")
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """The dtypes of what a batch must carry."""
-        named = ("mask", "sampler_logprobs", "versions", "advantages", "positive")
-        return {name: ARRAYS[name] for name in named} | self.surrogate.columns
-
-    @property
-    def metrics(self) -> list[str]:
-        added = {"kl": self.loss.kl_weight, "mastered_fraction": self.loss.mask_mastered}
-        return [*self.surrogate.metrics, *(name for name, is_on in added.items() if is_on)]
-
-    def score(self, params: Params, batch: Batch) -> Arrays:
-        return score(self, params, batch)
-
-    def gradient(self, *arguments: Any) -> tuple[Params, "Stats"]:
-        return micro_batch_gradient(self, *arguments)
-
-
 class Context(NamedTuple):
     """What all the micro-batches of an update share."""
 
@@ -71,89 +43,109 @@ class Stats(NamedTuple):
         return total._replace(logprob_gap=jnp.maximum(self.logprob_gap, other.logprob_gap))
 
 
-def score(
-    objective: Objective,
-    params: Params,
-    batch: Batch,
-    totals: Params | None = None,
-    *,
-    with_entropy: bool = True,
-) -> Arrays:
-    """The [rows, T] log-probs of the targets, and the entropy."""
-    decoder = Decoder(objective.spec, params, totals=totals)
-    states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=objective.remat)
-    logprobs, entropy = token_logprobs(
-        decoder, states, batch.targets, objective.temperature, with_entropy=with_entropy
-    )
-    return {"logprobs": logprobs, "entropy": entropy}
+@dataclass(frozen=True)
+class Objective:
+    spec: ModelSpec
+    loss: LossConfig
+    surrogate: Surrogate
+    temperature: float
+    width: int  # Of the rows that the surrogate sees.
+    remat: bool
+    scores = ("logprobs", "entropy")
 
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The dtypes of what a batch must carry."""
+        named = ("mask", "sampler_logprobs", "versions", "advantages", "positive")
+        return {name: ARRAYS[name] for name in named} | self.surrogate.columns
 
-def micro_batch_gradient(
-    objective: Objective,
-    params: Params,
-    context: Context,
-    batch: Batch,
-    start: jax.Array | None,
-    totals: Params | None = None,
-) -> tuple[Params, Stats]:
-    """`start` has the log-probs before the step's first update, or is None if these are they.
+    @property
+    def metrics(self) -> list[str]:
+        added = {"kl": self.loss.kl_weight, "mastered_fraction": self.loss.mask_mastered}
+        return [*self.surrogate.metrics, *(name for name, is_on in added.items() if is_on)]
 
-    `totals` is as for `Decoder`.
-    """
-    config, fixed = objective.loss, batch.columns | {"token_ids": batch.targets}
-    reads_entropy = config.entropy_weight or config.mask_mastered
-    with_entropy = bool(reads_entropy) or "entropy" in objective.surrogate.names
-    if context.reference is not None:
-        reference = score(objective, context.reference, batch, with_entropy=False)
-        fixed["ref_logprobs"] = reference["logprobs"]
-    scores, to_params = jax.vjp(
-        lambda own: score(
-            objective, context.frozen | own, batch, totals, with_entropy=with_entropy
-        ),
-        params,
-    )
-    start, sampled = scores["logprobs"] if start is None else start, fixed["sampler_logprobs"]
-    fixed["old_logprobs"] = sampled if config.old_logprobs == "sampler" else start
+    def score(
+        self,
+        params: Params,
+        batch: Batch,
+        totals: Params | None = None,
+        *,
+        with_entropy: bool = True,
+    ) -> Arrays:
+        """The [rows, T] log-probs of the targets, and the entropy."""
+        decoder = Decoder(self.spec, params, totals=totals)
+        states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=self.remat)
+        logprobs, entropy = token_logprobs(
+            decoder, states, batch.targets, self.temperature, with_entropy=with_entropy
+        )
+        return {"logprobs": logprobs, "entropy": entropy}
 
-    # The number of turns is known only as it runs, so each takes its own gradient.
-    def add_turn(turn: jax.Array, sums: tuple[Arrays, Stats]) -> tuple[Arrays, Stats]:
-        def loss(scores: Arrays) -> tuple[jax.Array, Stats]:
-            arrays = response_rows.unpack(batch, fixed | scores, turn, objective.width)
-            return _loss(objective, context, arrays)
+    def gradient(
+        self,
+        params: Params,
+        context: Context,
+        batch: Batch,
+        start: jax.Array | None,
+        totals: Params | None = None,
+    ) -> tuple[Params, Stats]:
+        """`start` has the log-probs before the step's first update, or is None if these are they.
 
-        return jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(scores))
+        `totals` is as for `Decoder`.
+        """
+        config, fixed = self.loss, batch.columns | {"token_ids": batch.targets}
+        reads_entropy = config.entropy_weight or config.mask_mastered
+        with_entropy = bool(reads_entropy) or "entropy" in self.surrogate.names
+        if context.reference is not None:
+            reference = self.score(context.reference, batch, with_entropy=False)
+            fixed["ref_logprobs"] = reference["logprobs"]
+        scores, to_params = jax.vjp(
+            lambda own: self.score(context.frozen | own, batch, totals, with_entropy=with_entropy),
+            params,
+        )
+        start, sampled = scores["logprobs"] if start is None else start, fixed["sampler_logprobs"]
+        fixed["old_logprobs"] = sampled if config.old_logprobs == "sampler" else start
 
-    zeros = jax.tree.map(jnp.zeros_like, scores), Stats.filled(objective.metrics, jnp.float32(0))
-    turns = response_rows.turns(batch, objective.width)
-    to_scores, stats = jax.lax.fori_loop(0, turns, add_turn, zeros)
-    fresh = fixed["mask"] & (fixed["versions"] == context.step - 1)
-    gap = jnp.max(jnp.abs(start - sampled), where=fresh, initial=0.0)
-    return to_params(to_scores)[0], stats._replace(logprob_gap=gap)
+        # The number of turns is known only as it runs, so each takes its own gradient.
+        def add_turn(turn: jax.Array, sums: tuple[Arrays, Stats]) -> tuple[Arrays, Stats]:
+            def loss(scores: Arrays) -> tuple[jax.Array, Stats]:
+                arrays = response_rows.unpack(batch, fixed | scores, turn, self.width)
+                return self._loss(context, arrays)
 
+            return jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(scores))
 
-def _loss(objective: Objective, context: Context, arrays: Arrays) -> tuple[jax.Array, Stats]:
-    """Each of `arrays` is [B, T], with one response in a row."""
-    config = objective.loss
-    logprobs, entropy, mask = arrays["logprobs"], arrays["entropy"], arrays["mask"]
+        zeros = jax.tree.map(jnp.zeros_like, scores), Stats.filled(self.metrics, jnp.float32(0))
+        turns = response_rows.turns(batch, self.width)
+        to_scores, stats = jax.lax.fori_loop(0, turns, add_turn, zeros)
+        fresh = fixed["mask"] & (fixed["versions"] == context.step - 1)
+        gap = jnp.max(jnp.abs(start - sampled), where=fresh, initial=0.0)
+        return to_params(to_scores)[0], stats._replace(logprob_gap=gap)
 
-    def aggregate(values: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        shared = {"weights": weights, "denominator": context.denominator}
-        return losses.aggregate(values, mask, config.aggregation, **shared)
+    def _loss(self, context: Context, arrays: Arrays) -> tuple[jax.Array, Stats]:
+        """Each of `arrays` is [B, T], with one response in a row."""
+        config = self.loss
+        logprobs, entropy, mask = arrays["logprobs"], arrays["entropy"], arrays["mask"]
 
-    per_token, metrics = objective.surrogate(arrays, context.step)
-    weights = jnp.ones_like(logprobs)
-    if config.importance_cap is not None:
-        ratio = jnp.exp(arrays["old_logprobs"] - arrays["sampler_logprobs"])
-        weights = jnp.minimum(ratio, config.importance_cap)
-    if config.mask_mastered:
-        limits = {"threshold": config.mastered_threshold, "target_entropy": config.target_entropy}
-        mastered = losses.mastered_tokens(logprobs, entropy, arrays["positive"], mask, **limits)
-        weights, metrics["mastered_fraction"] = weights * ~mastered, mastered
-    loss = aggregate(per_token, weights)
-    if config.kl_weight:
-        metrics["kl"] = losses.kl(logprobs, arrays["ref_logprobs"], config.kl_estimator)
-        loss += config.kl_weight * aggregate(metrics["kl"])
-    if config.entropy_weight:
-        loss -= config.entropy_weight * aggregate(entropy)
-    sums = {name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in metrics.items()}
-    return loss, Stats(loss, jnp.float32(0), sums)
+        def aggregate(values: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+            shared = {"weights": weights, "denominator": context.denominator}
+            return losses.aggregate(values, mask, config.aggregation, **shared)
+
+        per_token, metrics = self.surrogate(arrays, context.step)
+        weights = jnp.ones_like(logprobs)
+        if config.importance_cap is not None:
+            ratio = jnp.exp(arrays["old_logprobs"] - arrays["sampler_logprobs"])
+            weights = jnp.minimum(ratio, config.importance_cap)
+        if config.mask_mastered:
+            limits = {
+                "threshold": config.mastered_threshold,
+                "target_entropy": config.target_entropy,
+            }
+            mastered = losses.mastered_tokens(logprobs, entropy, arrays["positive"], mask, **limits)
+            weights, metrics["mastered_fraction"] = weights * ~mastered, mastered
+        loss = aggregate(per_token, weights)
+        if config.kl_weight:
+            metrics["kl"] = losses.kl(logprobs, arrays["ref_logprobs"], config.kl_estimator)
+            loss += config.kl_weight * aggregate(metrics["kl"])
+        if config.entropy_weight:
+            loss -= config.entropy_weight * aggregate(entropy)
+        sums = {name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in metrics.items()}
+        return loss, Stats(loss, jnp.float32(0), sums)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -165,6 +165,19 @@ class Tokenizer:
 
 
 @functools.lru_cache(maxsize=16)
+class TextStream:
+    """Gives out a growing response's text, never ending inside a character."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode, self._given = decode, 0
+
+    def new_text(self, ids: list[int], *, is_whole: bool) -> str:
+        text = self._decode(ids)
+        ready = text if is_whole else text.rstrip("\ufffd")  # A character's first bytes.
+        new, self._given = ready[self._given :], max(self._given, len(ready))
+        return new
+
+
 def _dated(template: str, now: str) -> str:
     """With that time in place of each look at the clock. transformers takes no function of ours."""
     time = datetime.datetime.fromisoformat(now)

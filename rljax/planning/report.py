@@ -14,7 +14,7 @@ from rljax.errors import RljaxError
 from rljax.methods.parts import Parts
 from rljax.models.architecture import Architecture
 from rljax.models.spec import ModelSpec, make_spec, warnings_of
-from rljax.planning import compiling
+from rljax.planning import accelerators, compiling
 from rljax.policy import companions, memory
 from rljax.policy.job import Job
 from rljax.storage import origin
@@ -37,7 +37,7 @@ def plan(
     if hlo and not compiles:
         raise RljaxError("--hlo writes the compiled programs. Add --compile.")
     kind, count = _devices(accelerator, count)
-    devices = hardware.named(kind) if kind else hardware.detect()
+    devices = accelerators.named(kind) if kind else hardware.detect()
     warnings = list[str]()
     model = origin.find(config, None, warnings.append).model
     arch, config = model.arch, model.settings
@@ -80,7 +80,7 @@ def abstract_spec(
 
 
 def _devices(accelerator: str | None, count: int | None) -> tuple[str | None, int]:
-    kind, in_name = hardware.split_name(accelerator) if accelerator else (None, None)
+    kind, in_name = accelerators.split_name(accelerator) if accelerator else (None, None)
     if count is None:
         return kind, in_name or (1 if kind else jax.device_count())
     if count < 1:

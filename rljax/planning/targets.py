@@ -1,57 +1,30 @@
 """Devices that aren't here: GPUs that XLA can compile for, and TPUs that JAX can lower for."""
 
 import importlib.metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
 from rljax.devices import sharding
 from rljax.errors import RljaxError
-
-
-class _Gpu(NamedTuple):
-    name: str
-    capability: int
-    cores: int
-    units_per_core: int
-    gigahertz: float
-    shared_bytes: int  # For each core.
-    cache_bytes: int
-    bytes_per_second: int
-    memory_bytes: int
-
-
-# The figures are those that XLA lists in xla/backends/gpu/target_config/specs.
-_A100 = (8, 108, 64, 1.41, 167936, 41943040)
-_HOPPER = (9, 132, 128, 1.98, 233472, 52428800)
-GPUS = {
-    "a100-40": _Gpu("NVIDIA A100-SXM4-40GB", *_A100, 1555200000000, 42298834944),
-    "a100-80": _Gpu("NVIDIA A100-SXM4-80GB", *_A100, 2039040000000, 85100068864),
-    "h100": _Gpu("NVIDIA H100 80GB HBM3", *_HOPPER, 3352320000000, 84942979072),
-    "h200": _Gpu("NVIDIA H200", *_HOPPER, 4800000000000, 151397597184),
-}
-# The name that JAX knows each by, and the cores of one device.
-TPUS = {
-    "v4": ("TPU v4", 2),
-    "v5e": ("TPU v5 lite", 1),
-    "v5p": ("TPU v5", 2),
-    "v6e": ("TPU v6 lite", 1),
-}
+from rljax.planning.accelerators import GPUS, TPUS, Chip
 
 
 def mesh_for(kind: str, sizes: tuple[int, ...]) -> Any:
     if kind in TPUS:
-        return sharding.abstract_mesh(sizes, jax.sharding.AbstractDevice(*TPUS[kind], "tpu"))
-    if kind not in GPUS:
+        device = jax.sharding.AbstractDevice(TPUS[kind].name, TPUS[kind].cores, "tpu")
+        return sharding.abstract_mesh(sizes, device)
+    if not (chip := GPUS[kind].chip):
+        described = [name for name, gpu in GPUS.items() if gpu.chip]
         raise RljaxError(
             f"There is no description of {kind} to compile for. Leave out --compile, "
-            f"or name one of: {', '.join([*GPUS, *TPUS])}."
+            f"or name one of: {', '.join([*described, *TPUS])}."
         )
     _check_installed()
     count = sizes[0] * sizes[1] * sizes[2]
     found = topologies.get_topology_desc(
-        kind, "cuda", target_config=_description(GPUS[kind]), topology=f"1x1x{count}"
+        kind, "cuda", target_config=_description(chip, GPUS[kind].gib), topology=f"1x1x{count}"
     )
     return sharding.mesh_of(found.devices, sizes)
 
@@ -67,13 +40,13 @@ def _check_installed() -> None:
         ) from error
 
 
-def _description(gpu: _Gpu) -> str:
+def _description(gpu: Chip, gib: float) -> str:
     extension = "ACCELERATED_FEATURES" if gpu.capability == 9 else "NONE"
     fields = {
         "core_count": gpu.cores,
         "fpus_per_core": gpu.units_per_core,
         "clock_rate_ghz": gpu.gigahertz,
-        "device_memory_size": gpu.memory_bytes,
+        "device_memory_size": int(gib * 2**30),
         "memory_bandwidth": gpu.bytes_per_second,
         "l2_cache_size": gpu.cache_bytes,
         "shared_memory_per_core": gpu.shared_bytes,

@@ -20,6 +20,7 @@ from rljax.episodes.toolbox import Toolbox
 from rljax.models.decoder import Decoder
 from rljax.models.logprobs import token_logprobs
 from rljax.models.spec import ModelSpec, make_spec
+from rljax.models.tokenizer import TextStream
 from rljax.models.weights import Params
 from rljax.policy import inputs
 from rljax.policy.job import Job
@@ -118,7 +119,7 @@ class Model:
         engine = Engine(job.holding(encoded.longest, max_new_tokens).capacity(), (seed,))
         engine.load(self.params)
         decode = source.tokenizer.decode
-        on_growth = _streaming(decode, on_text) if on_text else None
+        on_growth = _streaming(TextStream(decode), on_text) if on_text else None
         partner = partner_for(encoded.scripts, rollout, encoded.longest)
         groups = sample_all(
             engine,
@@ -151,19 +152,11 @@ def load_model(name_or_folder: PathLike, step: int | None = None, *, revision: s
     return Model(ModelSource(name_or_folder, step, config))
 
 
-def _streaming(
-    decode: Callable[[list[int]], str], on_text: Callable[[str], None]
-) -> Callable[[list[Group]], None]:
-    sent = 0
-
+def _streaming(stream: TextStream, on_text: Callable[[str], None]) -> Callable[[list[Group]], None]:
     def send(groups: list[Group]) -> None:
-        nonlocal sent
         response = groups[0].responses[0]
-        text = decode(response.token_ids.tolist())
-        text = text if response.finished else text.rstrip("\ufffd")  # A character's first bytes.
-        if len(text) > sent:
-            on_text(text[sent:])
-            sent = len(text)
+        if text := stream.new_text(response.token_ids.tolist(), is_whole=response.finished):
+            on_text(text)
 
     return send
 

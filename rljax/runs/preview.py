@@ -32,7 +32,8 @@ def describe_rewards(tasks: Sequence[Task], display: Display) -> None:
     for task in tasks:
         if task.train and not task.is_rewarded:
             measured = "" if task.rewards else " For an accuracy, add one of weight 0, as math*0."
-            display.say(f"No reward{task.label(tasks)} is trained on: only the teacher.{measured}")
+            label = task.label(tasks)
+            display.say(f"The teacher takes the place of a reward function{label}.{measured}")
         if not task.rewards:
             continue
         main, *others = (task.rewards[index] for index in task.main_candidates)

@@ -212,7 +212,7 @@ def test_the_full_logits_never_exist(model):
         learner.row_shapes = packing.RowShapes([row], rows)
         (stack,), context = tiny.prepared(learner, [group], Credit(*np.ones((3, 1, 4))))
         compiled = (
-            jax.jit(objective.micro_batch_gradient, static_argnums=0)
+            jax.jit(objective.Objective.gradient, static_argnums=0)
             .lower(
                 learner.objective(),
                 abstract_params(spec.trained, spec.mesh),

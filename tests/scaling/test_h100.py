@@ -10,11 +10,10 @@ import pytest
 from rljax import cli
 from rljax.cli import flags
 from rljax.config.validation import validate
-from rljax.devices import hardware
 from rljax.methods.parts import Parts
 from rljax.models.architecture import read_architecture
 from rljax.models.weight_shapes import weight_table
-from rljax.planning import compiling, report, tracing
+from rljax.planning import accelerators, compiling, report, tracing
 from rljax.policy.job import Job
 from tests.scaling import shapes
 
@@ -37,7 +36,7 @@ class Case:
         shapes.describe(values.model.name, folder)
         self.config, arch = validate(values), read_architecture(folder)
         arch = dataclasses.replace(arch, layers=layers or arch.layers, **sizes)
-        devices = hardware.named(gpu)
+        devices = accelerators.named(gpu)
         # With fewer layers the memory shrinks too, so that the weights are placed as at full size.
         share = weight_count(arch) / weight_count(read_architecture(folder)) if layers else 1
         devices = dataclasses.replace(devices, memory_bytes=int(devices.memory_bytes * share))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rljax.errors import RljaxError
-from rljax.models.tokenizer import Tokenizer
+from rljax.models.tokenizer import TextStream, Tokenizer
 from rljax.rollout.jetstream.served_engine import JetStreamEngine
 
 # Importing the orchestrator sends every library's debug log to standard output.
@@ -65,14 +65,11 @@ class _Driver(orchestrator.Driver):
 
 def _stream_whole_characters(request: Any, tokenizer: Tokenizer) -> None:
     """JetStream decodes each token alone, which breaks a character that spans several."""
-    enqueue, ids, sent = request.enqueue_samples, [], 0
+    enqueue, ids, stream = request.enqueue_samples, [], TextStream(tokenizer.decode)
 
     def enqueue_text(samples: list[Any]) -> None:
-        nonlocal sent
         ids.extend(samples[0].token_ids)
-        text = tokenizer.decode(ids)
-        ready = text if request.complete.all() else text.rstrip("\ufffd")
-        samples[0].text, sent = list(ready[sent:]), max(sent, len(ready))
+        samples[0].text = list(stream.new_text(ids, is_whole=request.complete.all()))
         enqueue(samples)
 
     request.enqueue_samples = enqueue_text
