@@ -12,11 +12,13 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{")
 _BARE_BOX = re.compile(r"\\boxed\s++(?![a-zA-Z]{2}|[aI]\s)([^\s${]++)")
 _BRACE = re.compile(r"\\.|[{}]")
 _SPACING = r"(?:[\s$*]|\\[()\[\],; ]|\\q?quad|\\text\{|\})*+"
+_UNIT_BEFORE_OR = rf"(?:(?!or\b)[a-z%°/]{{1,12}}+(?:\^\d)?{_SPACING},?\ ?(?=or\b))?"
 _BETWEEN_BOXES = re.compile(
-    rf"{_SPACING}(?:(?:[,;，和或]|and\b/?|\(?or\b){_SPACING})++"
+    rf"{_SPACING}{_UNIT_BEFORE_OR}(?:(?:[,;，和或]|and\b/?|\(?or\b){_SPACING})++"
     rf"(?:[a-zA-Z](?:_\{{?\d\}}?)? ?={_SPACING})?",
     re.IGNORECASE,
 )
+_SIGN = re.compile(r"(?:[=$]|\\[(\[]|\bis) ?[-−]\Z")  # Not a subtraction, or a list's dash.
 _MARKER = re.compile(
     r"""(?:
         (?<!\#)\#{4}(?!\ *+(?:[a-z]{2}|\d++[.)]\ ++[a-z]).*+\n\s*+\S)  # But not a heading.
@@ -123,7 +125,9 @@ def last_box(text: str) -> str | None:
         is_joined = content and _BETWEEN_BOXES.fullmatch(text, box.end() + len(content) + 1, end)
         if found and not is_joined:
             break
-        found += [content] if content and content.strip() else []
+        if content and content.strip():
+            is_negated = _SIGN.search(text, max(box.start() - 5, 0), box.start())
+            found.append(f"-({content})" if is_negated else content)
         end = box.start()
     if found:
         return ", ".join(dict.fromkeys(reversed(found)))
