@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import rljax
 from rljax import cli
 from rljax.cli import flags
 from rljax.config import fields
@@ -66,7 +65,7 @@ def newcomers_folder(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, newcomers_folder):
-    names = {"rljax": rljax}
+    names = {}
     with tiny.judge_server(lambda request: "yes") as (url, _):
         text = page.read_text().replace("http://127.0.0.1:8000/v1", url)
         for language, code in BLOCK.findall(text):
