@@ -164,6 +164,7 @@ def test_folders_and_globs(tmp_path):
 BAD = {
     "line 2 isn't valid JSON": '{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}',
     "line 2 has no prompt.*title, kind": '{"prompt": "a"}\n{"title": "a", "kind": 1}',
+    "Markdown fence": '```json\n{"prompt": "a"}\n```',
     "row 2 has no prompt": '[{"prompt": "a"}, {"prompt": " ", "answer": 1}]',
     "'answer' twice": '{"prompt": "a", "answer": 1, "answer": 2}',
     "twice, in two spellings": "prompt,answer,Answer\na,1,2",

@@ -25,6 +25,8 @@ def read_records(path: Path, columns: Columns) -> Records:
     if content.startswith(b"PAR1"):
         return _parquet(content, name)
     decoded = text.decode(content, name)
+    if decoded.startswith("```"):
+        raise RljaxError(f"{name} begins with a Markdown fence. Delete the lines with ```.")
     if _OPENS_AS_JSON.match(decoded) or not decoded.strip():
         return _json(decoded, name, columns)
     return tables.read(decoded, name, columns)
