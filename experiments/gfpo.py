@@ -71,6 +71,7 @@ STUDY = Study(
         "4/24": shortest(4, 24),
         "token efficiency": Arm("gfpo_token_efficiency"),
         "adaptive": Arm("gfpo_adaptive"),
+        "GRPO of 16": Arm("gfpo", {**GRPO.changes, "rollout.group_size": 16}),
     },
     measures=MEASURES,
     across_arms=excess_length_reduction,
@@ -81,6 +82,8 @@ STUDY = Study(
         Claim("Keeping a smaller share cuts more", LENGTH, "4/24", "8/16", "below"),
         Claim("Adaptive k cuts more than 8/16", LENGTH, "adaptive", "8/16", "below"),
         Claim("Token efficiency cuts more than 8/16", LENGTH, "token efficiency", "8/16", "below"),
+        Claim("At equal sampling, it is shorter", LENGTH, "8/16", "GRPO of 16", "below"),
+        Claim("At equal sampling, it is more accurate", ACCURACY, "8/16", "GRPO of 16"),
     ],
 )
 

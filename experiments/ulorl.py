@@ -30,6 +30,7 @@ STUDY = Study(
         "DMMPT": Arm("ulorl"),
         "SAIS": Arm("ulorl", {**_UNMASKED, "loss.old_logprobs": "sampler"}),
         "on-policy": Arm("ulorl", {**_UNMASKED, "rollout.schedule": "sync"}),
+        "DMMPT at 0.8": Arm("ulorl", {"loss.mastered_threshold": 0.8}),
     },
     measures={
         ACCURACY: measures.HELD_OUT[ACCURACY],
@@ -45,6 +46,7 @@ STUDY = Study(
         Claim("DMMPT raises accuracy", ACCURACY, "DMMPT", "POIS"),
         Claim("POIS beats SAIS", ACCURACY, "POIS", "SAIS"),
         Claim("POIS is as good as on-policy", ACCURACY, "POIS", "on-policy", "above", -3.0),
+        Claim("A lower threshold raises entropy (ours)", _ENTROPY, "DMMPT at 0.8", "DMMPT"),
     ],
 )
 
