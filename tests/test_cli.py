@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
         ("--config=gpro", "Did you mean 'grpo'"),
         ("--config.num_generations=8", "Did you mean --config.rollout.group_size"),
         ("--config.optimizer.lr=1", "Did you mean --config.optimizer.learning_rate"),
+        ("--config.loss=mine.py:f", "is a section. Set one of its fields: loss.surrogate, "),
         ("--beta=0.1", "Did you mean --config.loss.kl_weight"),
         ("--config.rollout.stop=['']", "strings that aren't empty"),
         ("--config=lite_po", "Did you mean 'lite_ppo'"),

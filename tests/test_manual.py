@@ -36,6 +36,19 @@ def test_every_public_name_is_in_the_manual():
     assert not [name for name in names if not re.search(rf"[`.]{name}[`(.]", manual)]
 
 
+def commands_of(code):
+    code = code.replace("\\\n", "").replace("python -m experiments.train", "rljax train")
+    return [shlex.split(line, comments=True) for line in code.splitlines()]
+
+
+def test_no_two_commands_share_a_workdir(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = [code for page in PAGES for x, code in BLOCK.findall(page.read_text()) if x == "sh"]
+    commands = [words for code in blocks for words in commands_of(code)]
+    workdirs = [flags.parse(x[2:]).workdir for x in commands if x[:2] == ["rljax", "train"]]
+    assert len(set(workdirs)) == len(workdirs) > 10, sorted(workdirs)
+
+
 @pytest.fixture
 def newcomers_folder(tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=2**14)
@@ -72,8 +85,7 @@ def test_the_examples_run(page, newcomers_folder):
             if language == "python":
                 exec(code, names)
                 continue
-            code = code.replace("\\\n", "").replace("python -m experiments.train", "rljax train")
-            for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+            for words in commands_of(code):
                 if any("hosts.coordinator" in word for word in words):  # It would wait for them.
                     validate(flags.parse(words[2:]))
                 elif words[:1] == ["rljax"]:

@@ -94,6 +94,30 @@ def test_a_tokenizer_that_loses_spaces_is_warned_of(tmp_path, capsys):
     assert "loses the prompt's spaces" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("changes", "needed", "warning"),
+    [
+        ({"eval.samples": 4}, {"data.eval": "arithmetic:eval"}, "without held-out rows"),
+        ({"eval.samples": 2, "eval.temperature": 0}, {"eval.samples": 1}, "all alike"),
+        ({"loss.clip_high": 0.3}, {"optimizer.epochs": 2}, "without a second update"),
+        ({"loss.clip_low": 0.3}, {"loss.old_logprobs": "sampler"}, "without a second update"),
+        ({"judge.model": "any"}, {"judge.model": ""}, "no reward uses it"),
+        ({"reward_model.name": "any"}, {"reward_model.name": ""}, "no reward uses it"),
+    ],
+)
+def test_a_setting_is_warned_of_until_it_can_act(model, tmp_path, capsys, changes, needed, warning):
+    for own, is_warned in ((changes, True), (changes | needed, False)):
+        rljax.Trainer(tiny.config(model, tmp_path, changes=own), data=tiny.ROWS)
+        assert (warning in " ".join(capsys.readouterr().out.split())) == is_warned
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "dapo"])
+def test_a_recipes_own_values_are_not_warned_of(model, tmp_path, capsys, recipe):
+    config = tiny.config(model, tmp_path, recipe, {"selection.keep": 8})
+    rljax.Trainer(config, data=tiny.ROWS)
+    assert "no effect" not in " ".join(capsys.readouterr().out.split())
+
+
 def test_unused_settings_and_layers_are_warned_of(tmp_path, capsys):
     model = tiny.write_model(tmp_path / "model")
     config = json.loads((model / "config.json").read_text())

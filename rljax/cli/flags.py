@@ -112,6 +112,8 @@ def _literal(text: str) -> Any:
 
 
 def _unknown_flag(flag: str, names: list[str]) -> RljaxError:
+    if inside := [name for name in names if (_PREFIX + name).startswith(f"{flag}.")]:
+        return RljaxError(f"{flag} is a section. Set one of its fields: {', '.join(inside)}.")
     if alike := [_PREFIX + name for name in hints.meant(flag, names)]:
         return RljaxError(f"Unknown flag {flag!r}. Did you mean {' or '.join(alike)}?")
     error = unknown_name("flag", flag, ["--config", *(_PREFIX + name for name in names)])

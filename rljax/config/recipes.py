@@ -1,10 +1,12 @@
 """Each method, as a few settings over the defaults, which are Lite PPO's."""
 
+import operator
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from rljax.config.annotations import defaults
+from rljax.config.fields import Config
 from rljax.errors import unknown_name
 
 _GRPO_ADVANTAGE = {"advantage.estimator": "grpo"}
@@ -76,6 +78,12 @@ RECIPES: dict[str, dict[str, Any]] = {
         "loss.old_logprobs": "sampler",
     },
 }
+
+
+def is_preset(field: str, value: Any) -> bool:
+    """Whether the value may have come with a recipe, and not from the user."""
+    default = operator.attrgetter(field)(Config())
+    return value in (settings.get(field, default) for settings in RECIPES.values())
 
 
 def recipe(name: str) -> ConfigDict:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rljax.config.annotations import annotations_by_name
 from rljax.config.fields import Config
+from rljax.config.recipes import is_preset
 
 _OF_SAMPLING = tuple(
     name
@@ -102,6 +103,25 @@ def warnings(config: Config) -> Iterator[str]:
     for string in config.rollout.stop:
         if re.fullmatch(r"\[.+,.+\]", string):
             yield f"rollout.stop has the one string {string!r}. In a list, quote each string."
+
+
+def of_clipping(config: Config) -> Iterator[str]:
+    """For the built-in losses, whose ratio is 1 in a step's first update."""
+    updates = config.optimizer.minibatches * config.optimizer.epochs
+    if updates == 1 and config.loss.old_logprobs == "learner":
+        needed = "a second update in a step. Raise optimizer.minibatches or optimizer.epochs"
+        yield from _chosen(config, ("loss.clip_", "loss.dual_clip"), needed)
+
+
+def of_evaluation(config: Config) -> Iterator[str]:
+    """For a run that has no held-out rows."""
+    yield from _chosen(config, ("eval.",), "held-out rows. Set data.eval")
+
+
+def _chosen(config: Config, prefixes: tuple[str, ...], needed: str) -> Iterator[str]:
+    for field in annotations_by_name():
+        if field.startswith(prefixes) and not is_preset(field, operator.attrgetter(field)(config)):
+            yield f"{field} has no effect without {needed}."
 
 
 def among_flags(command: str, fields: Sequence[str]) -> Iterator[str]:

@@ -2,12 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import optax
 
+from rljax.config import unused
 from rljax.config.fields import PLUG_INS, SURROGATES, Config
 from rljax.errors import RljaxError, check_not_from_python, unknown_name
 from rljax.importing import function_name, import_object
@@ -88,6 +89,7 @@ class Parts:
         width = self._config.rollout.max_new_tokens
         if any(part is ours for ours in _BUILT_IN["loss"].values()):
             made = _our_surrogate(label, part, settings, width)
+            self._warn_of(unused.of_clipping(self._config))
         else:
             made = _surrogate(label, part, settings, width, self.extra, columns or {})
             self._warn_of(made.warnings())
@@ -154,7 +156,7 @@ class Parts:
         )
         return tuple(Setting(name, value, value == default) for name, value, default in found)
 
-    def _warn_of(self, warnings: list[str]) -> None:
+    def _warn_of(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             self.warn(warning)
 

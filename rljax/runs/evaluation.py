@@ -102,8 +102,10 @@ def sampling_of(config: Config) -> dict[str, Any]:
 
 
 def held_out(model: ModelSource, tasks: Sequence[Task], warn: Callable[[str], None]) -> Encoded:
-    new_tokens = sampling_of(model.settings)["max_new_tokens"]
-    stated = model.settings.data.max_prompt_tokens
+    sampling, stated = sampling_of(model.settings), model.settings.data.max_prompt_tokens
+    if sampling["group_size"] > 1 and not sampling["temperature"]:
+        warn("At temperature 0 a prompt's samples are all alike. Set eval.samples to 1.")
+    new_tokens = sampling["max_new_tokens"]
     return encode_split(model.tokenizer, model.arch, tasks, "eval", stated, new_tokens, warn)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rljax.config import unused
 from rljax.data.draft import Row
 from rljax.episodes.toolbox import Toolbox
 from rljax.methods.credit import Assigner
@@ -46,6 +47,8 @@ def prepare(
         limits = config.data.max_prompt_tokens, config.rollout.max_new_tokens
         training = encode_split(model.tokenizer, model.arch, tasks, "train", *limits, warn)
         held_out = evaluation.held_out(model, tasks, warn)
+    for warning in () if held_out.prompts else unused.of_evaluation(config):
+        warn(warning)
 
     parts, rollout = Parts(config, warn, **plug_ins), config.rollout
     job = open_job(config, model, training.longest, parts.update_settings(), warn)

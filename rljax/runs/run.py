@@ -78,6 +78,10 @@ class Run:
         if policy.step < config.steps:
             display.wait("Compiling")
             self._course.warm_up()
+        elif policy.step > config.steps:
+            display.warn(
+                f"`steps` is {config.steps}, but the run is at step {policy.step} already."
+            )
         try:
             while self._unlogged or policy.step < config.steps:
                 with self._stop.listening():

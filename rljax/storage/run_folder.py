@@ -155,7 +155,7 @@ class RunFolder:
         changes = [  # By repr, since the order of a task's rewards matters.
             f"  {name}: {before.get(name)!r} → {now.get(name)!r}"
             for name in before | now
-            if repr(before.get(name)) != repr(now.get(name))
+            if repr(_resolved(before.get(name))) != repr(_resolved(now.get(name)))
             and not name.startswith(_FREE_TO_CHANGE)
         ]
         if changes:
@@ -218,6 +218,12 @@ class RunFolder:
 def default_values() -> dict[str, Any]:
     """By dotted name, as they would be read from config.json."""
     return flatten(json.loads(json.dumps(dataclasses.asdict(Config()))))
+
+
+def _resolved(value: Any) -> Any:
+    """The same for every spelling of a path, also in file.py:name."""
+    path, colon, name = value.partition(":") if isinstance(value, str) else ("", "", "")
+    return os.path.realpath(path) + colon + name if os.path.exists(path) else value
 
 
 def _without_sources(config: Mapping[str, Any]) -> dict[str, Any]:

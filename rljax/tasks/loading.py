@@ -72,10 +72,14 @@ def load_tasks(
         own = {name: value for name, value in own.items() if value is not None}
         return Toolbox.of(config, caller, **of_episodes | own)
 
+    def warned(first: Task, *others: Task) -> list[Task]:
+        unused = loader.warnings() if training else []
+        return [replace(first, warnings=(*first.warnings, *unused)), *others]
+
     load = functools.partial(_load_task, config, loader, toolbox_of, training, resumes)
     if not config.tasks:
         stated = {"train": config.data.train, "eval": config.data.eval, "rewards": config.rewards}
-        return [load(stated | given, "")]
+        return warned(load(stated | given, ""))
     recipes_own = {recipe.get("rewards", Config.rewards) for recipe in RECIPES.values()}
     data_is_set = config.data.train != DataConfig.train or config.data.eval
     if given or data_is_set or config.rewards not in recipes_own:
@@ -88,7 +92,7 @@ def load_tasks(
         raise RljaxError("Two tasks have the same name. Give each its own `name`.")
     if training and not any(task.train for task in tasks):
         raise RljaxError("No task has data to train on. Set the `train` of one.")
-    return sorted(tasks, key=lambda task: not task.train)
+    return warned(*sorted(tasks, key=lambda task: not task.train))
 
 
 def _load_task(

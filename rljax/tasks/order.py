@@ -70,10 +70,12 @@ class Curriculum:
         self._part, self._first = part, copy.deepcopy(getattr(part, "state", None))
         if hasattr(part, "observe") and not hasattr(part, "state"):
             self.warnings.append(f"{label} has no `state`, so a resume forgets what it observed.")
-        if hasattr(part, "update") and not hasattr(part, "observe"):
-            self.warnings.append(
-                f"{label} has an `update`, which is never called. Name it `observe`."
-            )
+        if not hasattr(part, "observe"):
+            self.warnings += [
+                f"{label} has an `{name}`, which is never called. Name it `observe`."
+                for name in dir(part)
+                if name.startswith(("update", "observ")) and callable(getattr(part, name))
+            ]
         first = self.state()
         with watching_attributes(label, part, self.warnings):
             self.pick(0, 1)

@@ -63,6 +63,18 @@ class RewardLoader:
     def __init__(self, judge: JudgeConfig, model: RewardModelConfig, kernels: str) -> None:
         self._judge = functools.cache(lambda: local_judge.from_config(judge, kernels))
         self._reward_model = functools.cache(lambda: reward_model.from_config(model, kernels))
+        self._named = {
+            "judge.model": (judge.model, self._judge),
+            "reward_model.name": (model.name, self._reward_model),
+        }
+
+    def warnings(self) -> list[str]:
+        """For a model that is named, and that no reward has asked for so far."""
+        return [
+            f"{field} has no effect, since no reward uses it. See docs/reward-library.md."
+            for field, (name, made) in self._named.items()
+            if name and not made.cache_info().currsize
+        ]
 
     def load(self, entries: Any, prefix: str) -> tuple[Reward, ...]:
         """From "a,b*0.5", a function, a list of such entries, or a mapping of names to entries."""

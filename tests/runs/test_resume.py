@@ -159,6 +159,15 @@ def test_a_changed_run_says_what_changed(trainer):
     assert list(trainer("run")) == []
 
 
+def test_a_path_may_be_spelt_anew_and_fewer_steps_are_warned_of(
+    trainer, model, monkeypatch, capsys
+):
+    list(trainer("run"))
+    monkeypatch.chdir(model.parent)
+    assert list(trainer("run", {"model.name": f"./{model.name}/", "steps": 1})) == []
+    assert "at step 2 already" in capsys.readouterr().out
+
+
 def test_a_mixture_resumes_after_its_files_move(model, tmp_path):
     def trainer(file, steps, weight=1):
         config = tiny.config(model, tmp_path / "run", changes={"steps": steps})
