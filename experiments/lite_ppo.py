@@ -12,7 +12,7 @@ from experiments.lab.runs import Arm
 from experiments.lab.study import FLAGS, Study
 
 _TINY, _SPREAD, _CLIPPED = "groups with a tiny std, %", "longest ÷ shortest", "clipped, %"
-_ALIKE, _ENTROPY, _BASELINE = "groups of one verdict, %", "entropy", "neither part"
+_ALIKE, _ENTROPY, _BASELINE = "uniform groups, %", "entropy", "neither part"
 _GROUP_STD, _SEQUENCE = {"advantage.estimator": "grpo"}, {"loss.aggregation": "sequence"}
 _SIZES = (*[3] * 7, 12)
 _TASTE_WEIGHT, _TINY_STD = 0.05, 0.05

@@ -78,4 +78,4 @@ def claims_table(
             verdict(claim, differences),
         ]
 
-    return tables.markdown([kind, "test", "ours", "verdict"], map(row, claims))
+    return tables.markdown([kind, "test", "found", "verdict"], map(row, claims))
