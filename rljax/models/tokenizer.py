@@ -164,7 +164,6 @@ class Tokenizer:
         )
 
 
-@functools.lru_cache(maxsize=16)
 class TextStream:
     """Gives out a growing response's text, never ending inside a character."""
 
@@ -178,6 +177,7 @@ class TextStream:
         return new
 
 
+@functools.lru_cache(maxsize=16)
 def _dated(template: str, now: str) -> str:
     """With that time in place of each look at the clock. transformers takes no function of ours."""
     time = datetime.datetime.fromisoformat(now)
