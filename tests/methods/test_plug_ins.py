@@ -294,6 +294,13 @@ def test_a_resume_notices_a_plug_in_that_has_changed(train, capsys):
         train("run", {"steps": 4}, optimizer=optax.lion(0.2))
 
 
+@pytest.mark.parametrize("name", ["update", "observed"])
+def test_a_curriculums_misnamed_method_is_warned_of(model, tmp_path, capsys, name):
+    misnamed = type("Misnamed", (), {"pick": lambda self: 0, name: lambda self: None})
+    rljax.Trainer(tiny.config(model, tmp_path), data=tiny.ROWS, curriculum=misnamed)
+    assert f"`{name}`, which is never called" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_curriculum_may_have_another_name_for_its_state(train, tmp_path, capsys):
     class Counting:
         def __init__(self, rows):
