@@ -35,7 +35,7 @@ class Hardware:
         return self.platform == "cpu"
 
 
-CPU = Hardware(
+_CPU = Hardware(
     "cpu",
     "float32",
     "portable",
@@ -68,7 +68,7 @@ _ASSUMED_GIB = 11.25  # What JAX takes of a T4.
 def detect() -> Hardware:
     """The devices that JAX runs on."""
     device = jax.local_devices()[0]
-    kind = {"cpu": CPU, "tpu": TPU}.get(device.platform, GPU)
+    kind = {"cpu": _CPU, "tpu": TPU}.get(device.platform, GPU)
     capability = str(getattr(device, "compute_capability", ""))
     if re.match(r"[1-7]\.", capability):
         kind = OLD_GPU

@@ -8,7 +8,7 @@ from typing import Any
 
 from rljax.config.annotations import build
 from rljax.config.fields import SELECTION_METRICS, Config, DataConfig, Positive, Users
-from rljax.config.recipes import RECIPES
+from rljax.config.recipes import is_preset
 from rljax.data import sources
 from rljax.data.columns import Columns
 from rljax.episodes.calling import Caller
@@ -80,9 +80,8 @@ def load_tasks(
     if not config.tasks:
         stated = {"train": config.data.train, "eval": config.data.eval, "rewards": config.rewards}
         return warned(load(stated | given, ""))
-    recipes_own = {recipe.get("rewards", Config.rewards) for recipe in RECIPES.values()}
     data_is_set = config.data.train != DataConfig.train or config.data.eval
-    if given or data_is_set or config.rewards not in recipes_own:
+    if given or data_is_set or not is_preset("rewards", config.rewards):
         raise RljaxError(
             "The config has `tasks`, so data.train, data.eval and rewards would be ignored. "
             "Put them into a task, or empty `tasks`."
