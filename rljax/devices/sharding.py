@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rljax.errors import RljaxError
@@ -36,7 +37,35 @@ def make_mesh(data: int = 0, fsdp: int = 0, tensor: int = 1, *, local: bool = Fa
         raise RljaxError(
             f"The mesh must use all {len(devices)} devices of the hosts. Set mesh.fsdp to 0."
         )
-    return jax.make_mesh(sizes, *_AXES, devices=devices[: math.prod(sizes)])
+    return mesh_of(arrange(devices[: math.prod(sizes)], sizes), sizes)
+
+
+def arrange(devices: Sequence[Any], sizes: tuple[int, int, int]) -> np.ndarray:
+    """Returns the devices as a [data, fsdp, tensor] array, with the fastest links on the last axes.
+
+    A slice is a node of GPUs, or a TPU slice. The slow links between slices go to the data axis
+    first, and the tensor axis stays inside a slice if it divides one. `jax.make_mesh` refuses
+    several slices, and also any axis that is shorter than a side of a TPU's torus.
+    """
+
+    def slice_of(device: Any) -> int:
+        return getattr(device, "slice_index", 0)
+
+    data, fsdp, tensor = sizes
+    slices = len(set(map(slice_of, devices)))
+    data_slices = math.gcd(data, slices)
+    across = (data_slices, slices // data_slices, 1)
+    within = (data // across[0], fsdp // across[1], tensor)
+    try:
+        if slices == 1:
+            return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+        if math.prod(within) * slices == len(devices):
+            return mesh_utils.create_hybrid_device_mesh(
+                within, across, devices, allow_split_physical_axes=True
+            )
+    except (AssertionError, NotImplementedError, ValueError):
+        pass  # The devices form no box, such as 6 of a host's 8. Any order works, if more slowly.
+    return np.reshape(sorted(devices, key=lambda device: (slice_of(device), device.id)), sizes)
 
 
 def abstract_mesh(sizes: tuple[int, ...], device: Any = None) -> Any:
