@@ -1,5 +1,7 @@
 """Gathers the prefills of many sequences, to run them in batches."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,16 +9,16 @@ import numpy as np
 from rljax import ladders
 from rljax.rollout.capacity import COPIES_PER_CALL, Capacity
 from rljax.rollout.device import DeviceState
+from rljax.rollout.forward_passes import Blocks
 from rljax.rollout.pages import Holding
 
 Move = tuple[int, int]  # A source and a target.
 NO_MOVE = (-1, -1)
 
 
-class _Block(NamedTuple):
+class _Sequence(NamedTuple):
     tokens: np.ndarray
-    start: int
-    stop: int
+    cached: int  # The tokens that the cache has already.
     holding: Holding
 
 
@@ -32,11 +34,9 @@ class PrefillQueue:
 
     def add(self, holding: Holding, tokens: np.ndarray, *, cached: int | None = None) -> None:
         """Fills the cache of a prompt, or of a sequence whose first tokens are `cached`."""
-        size, first = self._capacity.page_tokens, cached or 0
-        (self._prompts if cached is None else self._sequels)[holding.replica] += (
-            _Block(tokens[page : page + size], max(page, first), len(tokens), holding)
-            for page in range(first - first % size, len(tokens) * (first < len(tokens)), size)
-        )
+        queue = self._prompts if cached is None else self._sequels
+        if len(tokens) > (cached or 0):
+            queue[holding.replica].append(_Sequence(tokens, cached or 0, holding))
 
     def copy(self, replica: int, page: Move, cell: Move) -> None:
         self._moves[replica].append((page, cell))
@@ -52,21 +52,47 @@ class PrefillQueue:
         self._prefill(device, self._sequels)
         self._clear()
 
-    def _prefill(self, device: DeviceState, by_replica: list[list[_Block]]) -> None:
-        rungs, most = self._capacity.block_rungs, max(map(len, by_replica))
-        for first in range(0, most, rungs[-1]):
-            size = ladders.fit(rungs, min(most - first, rungs[-1]))
+    def _prefill(self, device: DeviceState, by_replica: list[list[_Sequence]]) -> None:
+        rungs = self._capacity.block_rungs
+        chunks = [self._in_chunks(sequences, rungs[-1]) for sequences in by_replica]
+        for parts in itertools.zip_longest(*chunks):
+            size = ladders.fit(rungs, max(len(part.starts) for part in parts if part))
             batch = self._capacity.idle_blocks(size)
-            for replica, blocks in enumerate(by_replica):
-                for row, block in enumerate(blocks[first : first + size], replica * size):
-                    _, pages, batch.cells[row] = block.holding
-                    batch.tokens[row, : len(block.tokens)] = block.tokens
-                    batch.starts[row], batch.stops[row] = block.start, block.stop
-                    batch.tables[row, : len(pages)] = pages
+            for replica, part in enumerate(parts):
+                for column, values in zip(batch, part or (), strict=False):
+                    column[replica * size :][: len(values)] = values
             device.prefill(batch)
+
+    def _in_chunks(self, sequences: list[_Sequence], most_blocks: int) -> Iterator[Blocks]:
+        """Cuts one replica's sequences into blocks of a page, and yields them a few at a time."""
+        if not sequences:
+            return
+        page_tokens = self._capacity.page_tokens
+        tables = np.zeros((len(sequences), self._capacity.table_width), np.int32)
+        tokens, starts = [], []
+        for table, (token_ids, cached, holding) in zip(tables, sequences, strict=True):
+            table[: len(holding.pages)] = holding.pages
+            first = cached - cached % page_tokens
+            padded = np.pad(token_ids[first:], (0, -len(token_ids) % page_tokens))
+            tokens.append(padded.reshape(-1, page_tokens))
+            starts.append(np.maximum(np.arange(first, len(token_ids), page_tokens), cached))
+        owners = np.repeat(np.arange(len(sequences)), [len(x) for x in starts])
+        all_tokens = np.concatenate(tokens)
+        all_starts = np.concatenate(starts)
+        stops = np.array([len(sequence.tokens) for sequence in sequences])
+        cells = np.array([sequence.holding.cell for sequence in sequences])
+        for first in range(0, len(owners), most_blocks):
+            chunk = slice(first, first + most_blocks)
+            yield Blocks(
+                tokens=all_tokens[chunk],
+                starts=all_starts[chunk],
+                stops=stops[owners[chunk]],
+                tables=tables[owners[chunk]],
+                cells=cells[owners[chunk]],
+            )
 
     def _clear(self) -> None:
         replicas = range(self._capacity.replicas)
-        self._prompts: list[list[_Block]] = [[] for _ in replicas]
+        self._prompts: list[list[_Sequence]] = [[] for _ in replicas]
         self._moves: list[list[tuple[Move, Move]]] = [[] for _ in replicas]
-        self._sequels: list[list[_Block]] = [[] for _ in replicas]
+        self._sequels: list[list[_Sequence]] = [[] for _ in replicas]
