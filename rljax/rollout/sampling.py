@@ -35,20 +35,22 @@ def sample(
     first = size * jax.lax.axis_index(across) if across else 0
     scaled = logits / (settings.temperature or 1.0)
     shifted = scaled - jax.lax.pmax(scaled.max(-1, keepdims=True), across)
-    logprobs = shifted - jnp.log(_total(jnp.exp(shifted), across))
+    masses = jnp.exp(shifted)
+    total = _total(masses, across)
     if settings.temperature == 0:
         best = jnp.where(shifted.max(-1) == 0, first + shifted.argmax(-1), size * shards - 1)
         tokens = jax.lax.pmin(best, across)
     else:
-        probs = jnp.exp(logprobs)
+        kept = masses
         if 0 < settings.top_k < size * shards:
-            probs = jnp.where(probs >= _kth_largest(probs, settings.top_k, across), probs, 0)
+            kept = jnp.where(kept >= _kth_largest(kept, settings.top_k, across), kept, 0)
         if settings.top_p < 1:
-            probs = jnp.where(probs >= _nucleus_floor(probs, settings.top_p, across), probs, 0)
-        tokens = _draw(keys, probs, first, across)
-    chosen = _pick(logprobs, tokens[:, None] - first, across)
-    entropy = -_total(jnp.exp(logprobs) * logprobs, across)
-    return tokens.astype(jnp.int32), chosen[:, 0], entropy[:, 0]
+            needed = settings.top_p * _total(kept, across)
+            kept = jnp.where(kept >= _threshold(kept, needed, across, weights=kept), kept, 0)
+        tokens = _draw(keys, kept, first, across)
+    logprobs = _pick(shifted, tokens[:, None] - first, across) - jnp.log(total)
+    entropy = jnp.log(total) - _total(masses * shifted, across) / total
+    return tokens.astype(jnp.int32), logprobs[:, 0], entropy[:, 0]
 
 
 def _total(x: jax.Array, across: MeshAxes) -> jax.Array:
@@ -83,21 +85,34 @@ def _draw(
     return starts + choose(token_keys, _pick(weights, places, across))
 
 
-def _kth_largest(probs: jax.Array, k: int, across: MeshAxes) -> jax.Array:
-    own = jax.lax.top_k(probs, min(k, probs.shape[-1]))[0]
-    return jax.lax.top_k(jax.lax.all_gather(own, across, axis=1, tiled=True), k)[0][:, -1:]
+def _kth_largest(masses: jax.Array, k: int, across: MeshAxes) -> jax.Array:
+    """Returns each row's k-th largest mass, from one pass over them all.
 
-
-def _nucleus_floor(probs: jax.Array, top_p: float, across: MeshAxes) -> jax.Array:
-    """The largest value such that the probabilities at or above it hold `top_p` of the mass.
-
-    Positive floats are ordered like their bits, so it is found bit by bit, with no sort.
+    It is no less than the k-th largest of the blocks' maxima, and fewer than k blocks exceed that.
     """
-    needed = top_p * _total(probs, across)
+    blocks = pad_to(masses, ladders.round_up(masses.shape[1], _BLOCK))
+    blocks = blocks.reshape(len(masses), -1, _BLOCK)
+    maxima = blocks.max(-1)
+    floor = _threshold(maxima, k, across)
+    exceeding_so_far = jnp.cumsum(maxima > floor, axis=1)
+    ranks = jnp.arange(min(k, maxima.shape[1]))
+    indices = jnp.sum(exceeding_so_far[:, None] <= ranks[:, None], axis=2)
+    candidates = jnp.take_along_axis(blocks, indices[..., None], 1, mode="fill", fill_value=0)
+    return jnp.maximum(floor, _threshold(jax.lax.collapse(candidates, 1), k, across))
+
+
+def _threshold(
+    masses: jax.Array, needed: jax.Array | int, across: MeshAxes, weights: jax.Array | int = 1
+) -> jax.Array:
+    """Returns the largest value such that the masses at or above it have `needed` weight in all.
+
+    Floats from 0 to 1 are ordered like their 30 low bits, so it is found bit by bit, with no sort.
+    """
 
     def try_bit(index: jax.Array, bits: jax.Array) -> jax.Array:
         raised = bits | (1 << (29 - index))
-        mass = _total(jnp.where(probs >= raised.view(jnp.float32), probs, 0), across)
-        return jnp.where(mass >= needed, raised, bits)
+        weight = _total(jnp.where(masses >= raised.view(jnp.float32), weights, 0), across)
+        return jnp.where(weight >= needed, raised, bits)
 
-    return jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(needed.shape, jnp.int32)).view(jnp.float32)
+    bits = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros((len(masses), 1), jnp.int32))
+    return bits.view(jnp.float32)

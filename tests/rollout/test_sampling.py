@@ -5,7 +5,7 @@ from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from rljax.devices import sharding
-from rljax.rollout.sampling import Sampling, sample
+from rljax.rollout.sampling import Sampling, _kth_largest, sample
 
 
 def draw(logits, settings, count=20_000):
@@ -62,3 +62,13 @@ def test_a_split_vocabulary_draws_the_same_tokens(settings):
     found, expected = jax.jit(split)(logits, keys), sample(logits, keys, settings)
     assert_array_equal(found[0], expected[0])
     assert_allclose(found[1:], expected[1:], atol=1e-5)
+
+
+@pytest.mark.parametrize("k", [1, 3, 7, 40, 2999])
+def test_the_kth_largest_is_that_of_a_sort(k):
+    masses = np.random.default_rng(0).random((4, 3000), np.float32)
+    masses[1] = np.sort(masses[1])  # The largest share a block.
+    masses[2] = masses[2].round(1)  # Many tie.
+    masses[3, 5:] = 0
+    found = jax.jit(_kth_largest, static_argnums=(1, 2))(masses, k, ())
+    assert found[:, 0].tolist() == np.sort(masses)[:, -k].tolist()
