@@ -4,7 +4,7 @@ CONSTRAINTS ?= -c constraints.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
 
-.PHONY: train install test test-all lint
+.PHONY: train install test test-all test-kernels lint
 
 train: install
 	$(BIN)/rljax train $(FLAGS)
@@ -17,6 +17,9 @@ test: install
 test-all: $(VENV)/installed-all
 	$(PYTEST)
 
+test-kernels: $(VENV)/installed-compile
+	$(BIN)/python -m pytest tests/scaling/test_gpu_kernels.py $(FLAGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +31,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@echo "Installing rljax into $(VENV); this takes a minute or two."
 	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev]"
+	touch $@
+
+$(VENV)/installed-compile: $(VENV)/installed
+	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev,compile]"
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed

@@ -3,6 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from jaxlib import xla_client
+
+from rljax.devices import process
 
 PROGRAM = """
 import jax, rljax.devices.process
@@ -44,3 +47,21 @@ def test_the_users_own_cache_settings_stand(tmp_path, name):
 def test_a_home_that_cannot_be_written_is_no_error(tmp_path):
     (tmp_path / "file").touch()
     assert "cache_misses" not in events(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("variables", "share"),
+    [
+        ({}, 0.9),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.5),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.6"}, 0.6),  # JAX refuses to have both set.
+    ],
+)
+def test_jax_is_asked_for_most_of_a_gpu_unless_the_user_has_set_a_share(
+    monkeypatch, variables, share
+):
+    inherited = {name: x for name, x in os.environ.items() if "MEM_FRACTION" not in name}
+    monkeypatch.setattr(os, "environ", inherited | variables)
+    process.set_up_jax()
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == share
+    assert process.gpu_share() == share

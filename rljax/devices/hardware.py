@@ -1,7 +1,6 @@
 """The choices whose best value depends on the platform, all in one place."""
 
 import os
-import re
 import warnings
 import weakref
 from dataclasses import dataclass, replace
@@ -28,6 +27,11 @@ class Hardware:
     row_unit: int  # The longest row is a multiple of this.
     remat_from_tokens: int  # Rows this long recompute each layer in the backward pass.
     short_rows: tuple[int, ...] = ()  # A CPU step has few rows, so their padding is worth cutting.
+    # A run compiles every size before its first step, on the host's idle cores. A CPU has none
+    # idle, so it compiles only the sizes that the run meets.
+    compiles_ahead: bool = True
+    scans_layers: bool = False  # In a rollout. Training always does.
+    generation: str = ""  # A GPU's, which selects its kernels' tile sizes.
     memory_bytes: int = 0  # What JAX may use of one device.
 
     @property
@@ -42,10 +46,12 @@ _CPU = Hardware(
     page_tokens=64,
     prefill_pages=(2,),
     dispatches_ahead=0,
-    micro_batch_tokens=1024,
+    micro_batch_tokens=768,
     row_unit=64,
     remat_from_tokens=2048,
-    short_rows=(256, 512, 768),
+    short_rows=(256, 384, 512, 640, 768, 896, 1024),
+    compiles_ahead=False,
+    scans_layers=True,
 )
 GPU = Hardware(
     "gpu",
@@ -65,13 +71,22 @@ OLD_GPU = replace(GPU, compute_dtype="float32", kernels="portable", prefill_page
 _ASSUMED_GIB = 11.25  # What JAX takes of a T4.
 
 
+def gpu_with(capability: str) -> Hardware:
+    """Returns the settings for a GPU of a CUDA compute capability, such as "9.0"."""
+    major = capability.partition(".")[0]
+    if major.isdecimal() and int(major) < 8:
+        return OLD_GPU
+    if major in ("9", "10"):
+        return replace(GPU, generation="hopper")
+    return replace(GPU, generation="ampere" if capability == "8.0" else "ada")
+
+
 def detect() -> Hardware:
     """The devices that JAX runs on."""
     device = jax.local_devices()[0]
     kind = {"cpu": _CPU, "tpu": TPU}.get(device.platform, GPU)
-    capability = str(getattr(device, "compute_capability", ""))
-    if re.match(r"[1-7]\.", capability):
-        kind = OLD_GPU
+    if kind is GPU:
+        kind = gpu_with(str(getattr(device, "compute_capability", "")))
     if kind.is_cpu:
         host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return replace(kind, memory_bytes=host // jax.local_device_count())
@@ -90,7 +105,13 @@ def with_kernels(devices: Hardware, choice: str) -> Hardware:
     if choice in ("auto", "portable"):
         return devices if choice == "auto" else replace(devices, kernels=choice)
     if devices.is_cpu:
-        return replace(devices, kernels=choice, page_tokens=GPU.page_tokens, dispatches_ahead=1)
+        return replace(
+            devices,
+            kernels=choice,
+            page_tokens=GPU.page_tokens,
+            dispatches_ahead=GPU.dispatches_ahead,
+            scans_layers=GPU.scans_layers,
+        )
     if choice != devices.kernels:
         kind = "too old for them" if choice == devices.platform else f"{devices.platform.upper()}s"
         raise RljaxError(f"model.kernels is {choice}, but the devices are {kind}. Set it to auto.")

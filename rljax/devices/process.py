@@ -5,18 +5,28 @@ import ctypes
 import mmap
 import os
 import platform
+import re
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+
+from rljax.errors import RljaxError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 _WORTH_CACHING_SECONDS = 0.1
 _CACHE_BYTES = 4 * 2**30
 _HEAP_AHEAD_BYTES = 2**31
+_MOST_COMPILING_THREADS = 8  # Each may take a GiB of the host's memory.
+_GPU_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_GPU_SHARE = 0.9  # JAX would take 0.75. The rest is for CUDA's libraries and for NCCL.
 
 
 def set_up_jax(*, keeps_programs: bool = True) -> None:
     """Call it before JAX first uses a device."""
+    ask_for_gpu_share()
     # A CPU then runs programs one at a time, from the calling thread. That keeps several hosts'
     # messages from crossing, and lets `reuse_freed_memory` work. Other devices aren't affected.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -27,6 +37,46 @@ def set_up_jax(*, keeps_programs: bool = True) -> None:
         and stated["jax_compilation_cache_dir"] is None
     ):
         _keep_compiled_programs()
+
+
+def gpu_share() -> float:
+    """Returns the share of a GPU's memory that a run takes: the user's, or 0.9.
+
+    JAX would answer a value that is no number by running on the CPU.
+    """
+    for variable in _GPU_SHARE_VARIABLES:
+        if text := os.environ.get(variable):
+            if not (re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", text) and float(text) > 0):
+                raise RljaxError(f"{variable} must be a share above 0, such as 0.9, not {text!r}.")
+            return float(text)
+    return _GPU_SHARE
+
+
+def ask_for_gpu_share() -> None:
+    """Sets the share that JAX reads when it starts, unless the user has set one."""
+    share = gpu_share()
+    if not any(map(os.environ.get, _GPU_SHARE_VARIABLES)):
+        os.environ[_GPU_SHARE_VARIABLES[0]] = str(share)
+
+
+def usable_cores() -> int:
+    """A cluster's job may have fewer than its node."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def compile_together(programs: Iterable[jax.stages.Lowered]) -> None:
+    """Compiles on several cores, since XLA mostly uses one. A later call finds its program ready.
+
+    Several hosts compile one program at a time, because they tune each program together.
+    """
+    threads = min(usable_cores(), _MOST_COMPILING_THREADS) if jax.process_count() == 1 else 1
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for compiling in [pool.submit(program.compile) for program in programs]:
+            compiling.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return_freed_memory()
 
 
 def _keep_compiled_programs() -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rljax.devices import hosts, sharding
+from rljax.devices import hosts, process, sharding
 from rljax.errors import RljaxError
 from rljax.learner import gradient, optimizer, packing
 from rljax.learner.objective import Context, Stats
@@ -63,10 +63,11 @@ class Learner:
     ) -> None:
         self._spec, self._settings, self.weights = spec, settings, weights
         self._width = max(longest_response, settings.max_new_tokens)
+        self._packed_spec = spec.for_packing(longest_prompt + self._width)
         self.row_shapes = settings.row_shapes(spec, longest_prompt + self._width)
 
     def objective(self, row_length: int = 0) -> AnyObjective:
-        return self._settings.objective(self._spec, self._width, row_length)
+        return self._settings.objective(self._packed_spec, self._width, row_length)
 
     def context(self, denominator: float, step: int) -> Context:
         start = self.weights.start
@@ -76,14 +77,13 @@ class Learner:
         )
 
     def warm_up(self) -> None:
-        """Compiles for the shorter rows, which would otherwise hold up some later step."""
-        (lengths, rows, short_rows, *_), columns = self.row_shapes, self.objective().columns
-        if short_rows:
-            # The longest goes first, so that the others can reuse its memory.
-            stacks = [
-                packing.write_stack([], n, rows, columns) for n in (lengths[0], *short_rows[::-1])
-            ]
-            self.gradient(stacks, self.context(1.0, 1), self._starts(stacks))
+        """Compiles the optimizer, and the gradient for every length of row."""
+        shapes = self.row_shapes
+        stacks = [
+            packing.write_stack([], length, shapes.rows_per_batch, self.objective().columns)
+            for length in (*shapes.short_rows, *shapes.lengths)
+        ]
+        process.compile_together(self._lowered(stacks, self.context(1.0, 1), self._starts(stacks)))
 
     def update(self, groups: Sequence[Group], credit: Credit, step: int) -> dict[str, Any]:
         """All the updates of one step, which counts from 1. Returns their metrics."""
@@ -139,15 +139,8 @@ class Learner:
     ) -> tuple[Params, Stats]:
         totals = sharding.zeros(gradient.abstract_totals(self.objective()))
         for index, stack in enumerate(stacks):
-            totals = gradient.accumulate(
-                self.objective(stack.row_length),
-                totals,
-                self.weights.params,
-                context,
-                self._on_devices(stack.batch),
-                starts[index] if starts else None,
-                stack.depth,
-            )
+            start = starts[index] if starts else None
+            totals = gradient.accumulate(*self._gradient_arguments(totals, stack, context, start))
         return totals
 
     def apply(self, grads: Params, stats: Stats, rate: float) -> tuple[Stats, float, bool]:
@@ -184,6 +177,29 @@ class Learner:
             scores = hosts.fetch(self._score(stack))
             for example, place in stack.places:
                 yield example.response, {name: x[place] for name, x in scores.items()}
+
+    def _gradient_arguments(
+        self, totals: tuple[Params, Stats], stack: Stack, context: Context, start: jax.Array | None
+    ) -> tuple:
+        objective = self.objective(stack.row_length)
+        batch = self._on_devices(stack.batch)
+        return objective, totals, self.weights.params, context, batch, start, stack.depth
+
+    def _lowered(
+        self, stacks: Sequence[Stack], context: Context, starts: Sequence[jax.Array] | None
+    ) -> Iterator[jax.stages.Lowered]:
+        """Yields the gradient's program for each stack, and then the optimizer's."""
+        totals = gradient.abstract_totals(self.objective())
+        for index, stack in enumerate(stacks):
+            start = starts[index] if starts else None
+            yield gradient.accumulate.lower(
+                *self._gradient_arguments(totals, stack, context, start)
+            )
+        grads, stats = totals
+        state = self.weights.params, self.weights.optimizer
+        yield optimizer.apply.lower(
+            self._spec, self._settings.optimizer, *state, grads, stats.loss, 0.0
+        )
 
     def _on_devices(self, batch: Batch) -> Batch:
         return jax.tree.map(

@@ -87,8 +87,9 @@ def pack(
     examples: Sequence[Example], shapes: RowShapes, columns: Mapping[str, Any] = _NONE
 ) -> list[Stack]:
     by_length = defaultdict(list)
+    lengths = sorted([*shapes.short_rows, *shapes.lengths])
     for row in plan_rows(examples, shapes):
-        by_length[ladders.fit([*shapes.short_rows, *shapes.lengths], row.used)].append(row)
+        by_length[ladders.fit(lengths, row.used)].append(row)
     step = STACK_DEPTH * shapes.rows_per_batch
     return [
         write_stack(rows[start : start + step], length, shapes.rows_per_batch, columns)

@@ -47,10 +47,11 @@ class Settings(abc.ABC):
     def row_shapes(self, spec: ModelSpec, longest_sequence: int) -> packing.RowShapes:
         devices = spec.hardware
         shortest = self.rows.micro_batch_tokens or devices.micro_batch_tokens
+        lengths = packing.row_lengths(shortest, longest_sequence - 1, devices.row_unit)
         return packing.RowShapes(
-            packing.row_lengths(shortest, longest_sequence - 1, devices.row_unit),
+            lengths,
             sharding.shard_count(spec.mesh, "batch"),
-            [length for length in devices.short_rows if length < shortest],
+            [x for x in devices.short_rows if x < lengths[-1] and x not in lengths],
             spec.shares_prompts,
             # A long row costs a token no more, unless it brings recomputation or Splash's mask.
             one_length=spec.shares_prompts and not devices.remat_from_tokens,

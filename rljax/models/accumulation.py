@@ -18,7 +18,9 @@ def take(stacked: Any, layer: Any, index: jax.Array) -> tuple[Any, Any]:
 
 def _take_backward(index: jax.Array, cotangents: tuple[Any, Any]) -> tuple:
     def add(total: jax.Array, new: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(total, total[index] + new, index, 0)
+        # With the layers' axis kept, XLA fuses the three operations into one that works in place.
+        layer_total = jax.lax.dynamic_slice_in_dim(total, index, 1)
+        return jax.lax.dynamic_update_slice_in_dim(total, layer_total + new[None], index, 0)
 
     return jax.tree.map(add, *cotangents), None, None
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 
 from rljax.devices import sharding
 from rljax.models import experts, rope
@@ -46,8 +45,12 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         spec, params = self.spec, self.params
 
+        # A result is rounded once: by its product, unless a bias or an adapter is added first.
+        has_addend = any(f"{n}_{end}" in params for n in self.names for end in ("bias", "lora_a"))
+        dtype = "float32" if has_addend else spec.dtype
+
         def project(x: jax.Array, name: str) -> jax.Array:
-            return products.project(x.astype(spec.dtype), params[name].astype(spec.dtype))
+            return products.project(x.astype(spec.dtype), params[name].astype(spec.dtype), dtype)
 
         def pin(x: jax.Array, axis: str | None) -> jax.Array:
             # Left to itself, XLA would gather tokens or weights that are meant to stay apart.
@@ -66,13 +69,13 @@ class Linear(nnx.Module):
         is_joined = joined_name(self.names) in params
         # XLA would join an adapter to that matrix too, by copying both.
         adapted = jax.lax.optimization_barrier(x) if is_joined and spec.lora.rank else x
-        outputs = self._joined(x) if is_joined else [project(x, name) for name in self.names]
+        outputs = self._joined(x, dtype) if is_joined else [project(x, name) for name in self.names]
         return list(map(finish, outputs, self.names))
 
-    def _joined(self, x: jax.Array) -> list[jax.Array]:
+    def _joined(self, x: jax.Array, dtype: str) -> list[jax.Array]:
         """One product for them all, on weights that are laid out for a rollout."""
         spec, matrix = self.spec, self.params[joined_name(self.names)]
-        y = products.project_few(x, matrix, on_cpu=spec.hardware.is_cpu)
+        y = products.project_few(x, matrix, dtype, on_cpu=spec.hardware.is_cpu)
         if len(self.names) == 1:
             return [y]
         widths = [spec.weights[name].shape[-1] for name in self.names]
@@ -101,8 +104,7 @@ class Mlp(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gate, up = self.widen(x)
-        gated = _ACTIVATIONS[self.activation](gate) * up
-        return self.narrow(checkpoint_name(gated, products.COSTLY))[0]
+        return self.narrow(_ACTIVATIONS[self.activation](gate) * up)[0]
 
 
 class SparseMlp(nnx.Module):

@@ -12,9 +12,9 @@ from rljax.devices import sharding
 from rljax.models import accumulation
 from rljax.models.blocks import Block, Context, RmsNorm
 from rljax.models.layer_kinds import Kind
-from rljax.models.ops import delta_rule, products, recurrent
+from rljax.models.ops import delta_rule, embedding, products, recurrent
 from rljax.models.spec import ModelSpec
-from rljax.models.weight_shapes import UNSTACKED, place_among
+from rljax.models.weight_shapes import UNSTACKED, is_joined, place_among
 from rljax.models.weights import Params
 
 # What the backward pass keeps of a layer. The rest is cheaper to redo than to store and fetch.
@@ -54,11 +54,13 @@ class Decoder(nnx.Module):
         layers: Sequence[Params] = (),
         totals: Params | None = None,
     ) -> None:
-        """With `layers`, it runs them one by one in place of a scan over the stacked weights.
+        """`layers` has each layer's own weights, as a rollout keeps them, in place of stacks.
 
         With `totals`, for some of the stacked weights, their gradient comes out added to those.
         """
-        self.spec, self.layers, self.totals = spec, nnx.data(tuple(layers)), nnx.data(totals or {})
+        self.spec = spec
+        self.layers = nnx.data(tuple(layers))
+        self.totals = nnx.data(totals or {})
         self.stacked = nnx.data({name: x for name, x in params.items() if name not in UNSTACKED})
         self.embedding = nnx.Param(params["embedding"])
         self.final_norm = RmsNorm(spec, params, "final_norm")
@@ -75,8 +77,8 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, tuple]:
         """[B, T] tokens and positions → the [B, T, width] final states, and the new caches.
 
-        Layers that run one by one have a cache each. In a scan the attention layers share the
-        first, and the recurrent ones the second.
+        Unrolled layers have a cache each. In a scan the attention layers share the first, and the
+        recurrent ones the second.
         """
         spec, arch, table = self.spec, self.spec.arch, self.spec.weights
         rotations = arch.rope.tables(positions), (arch.local_rope or arch.rope).tables(positions)
@@ -101,7 +103,10 @@ class Decoder(nnx.Module):
                     layer[name] = self.stacked[name][place]
                 if spec.mesh.shape["fsdp"] > 1:  # Or the whole stack is gathered.
                     layer[name] = sharding.constrain(layer[name], spec.mesh, table[name].axes[1:])
-            place = place_among(arch.layers_that(recur=kind.recurrent), index)
+            alike = arch.layers_that(recur=kind.recurrent)
+            place = place_among(alike, index)
+            if self.layers:
+                layer = _select([self.layers[number] for number in alike], place)
             return *run(kind, x, layer, cache, place), summed
 
         def apply(run: Callable, x: jax.Array, *others: Any) -> tuple:
@@ -116,9 +121,9 @@ class Decoder(nnx.Module):
             x, own[part], summed = apply(layer if caches else saving, x, own[part], summed, index)
             return x, own, summed
 
-        x = constrain(self.embedding[...][tokens].astype(jnp.float32) * arch.embedding_scale)
+        x = constrain(self._embed(tokens).astype(jnp.float32) * arch.embedding_scale)
         new = list(caches) or [None, None]
-        if self.layers:
+        if self.layers and spec.unrolls:
             traced_once = {kind: jax.jit(partial(apply, partial(run, kind))) for kind in arch.kinds}
             for index, layer in enumerate(self.layers):
                 x, new[index] = traced_once[arch.kind(index)](x, layer, new[index], 0)
@@ -148,11 +153,27 @@ class Decoder(nnx.Module):
         """[B, width] → [B, vocab], in float32."""
         spec = self.spec
         head = self.head[...].astype(spec.dtype)
-        logits = products.project_few(states, head, on_cpu=spec.hardware.is_cpu)
+        logits = products.project_few(states, head, "float32", on_cpu=spec.hardware.is_cpu)
         # Needed or not, the mask stops XLA's CPU backend fusing the product with the softmax,
         # which takes three times as long.
         known = jnp.arange(spec.arch.vocab_size) < spec.vocab_limit
         return jnp.where(known, logits, products.MASKED)
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        if self.spec.hardware.platform == "gpu":
+            return embedding.lookup(self.spec.mesh, self.embedding[...], tokens)
+        return self.embedding[...][tokens]
+
+
+def _select(layers: Sequence[Params], place: jax.Array) -> dict[str, Any]:
+    """Returns the weights of `layers[place]` for a traced `place`, and copies no large one."""
+    selected: dict[str, Any] = {}
+    for name in layers[0]:
+        arrays = tuple(layer[name] for layer in layers)
+        selected[name] = (
+            products.OneOf(arrays, place) if is_joined(name) else jnp.stack(arrays)[place]
+        )
+    return selected
 
 
 def _loop(step: Callable, carry: Any, kinds: list[Kind], like: int = 0, first: Any = 0) -> Any:

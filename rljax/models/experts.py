@@ -4,6 +4,7 @@ The (token, expert) pairs are sorted by expert into blocks of rows, for a groupe
 is dropped, and every shape is fixed.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from rljax.models.ops.kernels import Kernels, on_each_device
 from rljax.models.ops.products import COSTLY
 
 Weights = tuple[jax.Array, ...]  # Gate and up are [E, width, mlp], and down is [E, mlp, width].
+MeshAxes = tuple[str, ...]
 _SMALLEST_BLOCK, LARGEST_BLOCK = 16, 128
 
 
@@ -64,27 +66,55 @@ def mix(
         size = min(ladders.doubled_to(_SMALLEST_BLOCK, chosen.size // experts), LARGEST_BLOCK)
         order = sort_pairs(chosen.ravel() - first, count, size)
 
-        # This and `in_turn` have both passes hold one fetched matrix at a time.
-        @jax.checkpoint
-        def multiply(x: jax.Array, matrices: jax.Array) -> jax.Array:
-            matrices = jax.lax.all_gather(matrices, fetched, tiled=True)
-            return kernels.multiply_grouped(x, matrices, order.blocks, size)
+        def to_rows(by_pair: jax.Array) -> jax.Array:
+            return _move(by_pair.reshape(chosen.size, -1), order.pairs, order.rows)
 
-        inputs, scales = (
-            _move(pairs.reshape(chosen.size, -1), order.pairs, order.rows)
-            for pairs in (jnp.repeat(x, chosen.shape[-1], axis=1), shares)
-        )
-        in_turn = jax.lax.optimization_barrier if jax.lax.axis_size(fetched) > 1 else tuple
-        gate = checkpoint_name(multiply(inputs, weights[0]), COSTLY)
-        gate, *second = in_turn((gate, inputs, weights[1]))
-        up = checkpoint_name(multiply(*second), COSTLY)
-        hidden = (jax.nn.silu(gate) * up * scales).astype(x.dtype)
-        outputs = multiply(*in_turn((hidden, weights[2])))
+        def multiply(x: jax.Array, matrices: jax.Array) -> jax.Array:
+            return _fetch_and_multiply(kernels, fetched, size, x, matrices, order.blocks)
+
+        @jax.checkpoint  # The backward pass sorts the tokens again, in place of keeping that copy.
+        def multiply_tokens(x: jax.Array, matrices: jax.Array) -> jax.Array:
+            return multiply(to_rows(jnp.repeat(x, chosen.shape[-1], axis=1)), matrices)
+
+        all_ready = partial(_all_ready, fetched)
+        gate = checkpoint_name(multiply_tokens(x, weights[0]), COSTLY)
+        gate, *second = all_ready((gate, x, weights[1]))
+        up = checkpoint_name(multiply_tokens(*second), COSTLY)
+        hidden = (jax.nn.silu(gate) * up * to_rows(shares)).astype(x.dtype)
+        outputs = multiply(*all_ready((hidden, weights[2])))
         outputs = _move(outputs, order.rows, order.pairs).reshape(*chosen.shape, -1)
         mixed = jax.lax.psum_scatter(outputs.sum(2, jnp.float32), moved, tiled=True)
         return jax.lax.psum(mixed, tuple(name for name in working if name not in moved))
 
     return on_each_device(local, mesh, (rows, rows, rows, held), rows)(x, shares, chosen, weights)
+
+
+def _all_ready(fetched: MeshAxes, arrays: tuple) -> tuple:
+    """Delays each array until all are ready, so that one fetched matrix is held at a time."""
+    return jax.lax.optimization_barrier(arrays) if jax.lax.axis_size(fetched) > 1 else arrays
+
+
+def _product(kernels: Kernels, fetched: MeshAxes, size: int, *inputs: jax.Array) -> jax.Array:
+    """A grouped product whose matrices are first gathered across the `fetched` axes."""
+    x, matrices, blocks = inputs
+    matrices = jax.lax.all_gather(matrices, fetched, tiled=True)
+    return kernels.multiply_grouped(x, matrices, blocks, size)
+
+
+def _product_backward(
+    kernels: Kernels, fetched: MeshAxes, size: int, inputs: tuple, dy: jax.Array
+) -> tuple:
+    """Sends the matrices' gradient off before it fetches the matrices again."""
+    x, matrices, blocks = inputs
+    product = partial(_product, kernels, fetched, size)
+    (dmatrices,) = jax.vjp(lambda matrices: product(x, matrices, blocks), matrices)[1](dy)
+    dmatrices, matrices = _all_ready(fetched, (dmatrices, matrices))
+    (dx,) = jax.vjp(lambda x: product(x, matrices, blocks), x)[1](dy)
+    return dx, dmatrices, None
+
+
+_fetch_and_multiply = jax.custom_vjp(_product, nondiff_argnums=(0, 1, 2))
+_fetch_and_multiply.defvjp(lambda *inputs: (_product(*inputs), inputs[3:]), _product_backward)
 
 
 def sort_pairs(chosen: jax.Array, count: int, size: int) -> Order:

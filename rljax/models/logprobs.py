@@ -93,7 +93,9 @@ def _score_forward(
     spec: ModelSpec, with_entropy: bool, head: jax.Array, states: jax.Array, targets: jax.Array
 ) -> tuple[Pair, tuple]:
     keeps = keeps_logits(spec, targets.size)
-    head = sharding.constrain(head, spec.mesh, ("vocab", None, None))  # Gathered once.
+    # It is gathered once, and by rows: gathering its columns would take a second, transposed copy.
+    head = sharding.constrain(head, spec.mesh, ("vocab", "embed", None))
+    head = sharding.constrain(head, spec.mesh, ("vocab", None, None))
 
     def summarize(chunk: Pair, index: jax.Array) -> tuple:
         *_, ids, logits = _tile(spec, head, chunk[0], index)

@@ -12,11 +12,10 @@ from rljax.devices.hardware import Hardware
 from rljax.errors import RljaxError
 from rljax.models import lora
 from rljax.models.architecture import Architecture
-from rljax.models.ops import checks
+from rljax.models.ops import checks, tiles
 from rljax.models.ops.kernels import Kernels
 from rljax.models.weight_shapes import Weight, weight_table
 
-_OPERATIONS = {"packed": "flash attention", "paged": "paged attention", "grouped": "experts"}
 _DEFAULTS = ModelConfig()
 
 
@@ -34,6 +33,20 @@ class ModelSpec:
     def shares_prompts(self) -> bool:
         """Whether a packed row may have one copy of a prompt for several responses."""
         return self.kernels.shares_prompts and not self.arch.layers_that(recur=True)
+
+    @property
+    def unrolls(self) -> bool:
+        """Whether a rollout's programs spell out every layer, where they might scan over them.
+
+        A CPU compiles a scan in half the time. A GPU would wait for its host at each layer's
+        choice of weights, and the experts' weights can't be chosen without a copy.
+        """
+        return not self.hardware.scans_layers or bool(self.arch.experts)
+
+    def for_packing(self, longest_sequence: int) -> "ModelSpec":
+        """Returns the spec with tiles that suit packed sequences of up to that length."""
+        is_short = longest_sequence <= tiles.SHORT_SEQUENCE_TOKENS
+        return replace(self, kernels=replace(self.kernels, short_sequences=is_short))
 
     @property
     def adapters(self) -> dict[str, Weight]:
@@ -66,8 +79,23 @@ def make_spec(
         )
     devices = hardware.with_kernels(devices or hardware.detect(), config.kernels)
     dtype = devices.compute_dtype if config.dtype == "auto" else config.dtype
-    kernels = Kernels(devices.kernels, devices.kernels, devices.kernels, devices.is_cpu)
+    kernels = _kernels_for(arch, devices)
     return ModelSpec(arch, mesh, dtype, min(arch.vocab_size, known_tokens), devices, kernels)
+
+
+def _kernels_for(arch: Architecture, devices: Hardware) -> Kernels:
+    version = devices.kernels
+    sizes = arch.recurrence
+    # Triton's arrays have powers of two as their sizes.
+    fits_triton = sizes is not None and (sizes.key_dim * sizes.value_dim).bit_count() == 1
+    return Kernels(
+        packed=version,
+        paged=version,
+        grouped=version,
+        recurrent="gpu" if version == "gpu" and fits_triton else "portable",
+        on_cpu=devices.is_cpu,
+        generation=devices.generation,
+    )
 
 
 def checked(
@@ -81,9 +109,11 @@ def checked(
     `share` gives every host's finding, so that they all choose alike.
     """
     kernels = spec.kernels
-    for operation in checks.operations(spec.arch) if spec.hardware.kernels != "portable" else ():
+    for operation in checks.operations(spec.kernels, spec.arch):
         fault = max(share(checks.fault(operation, spec.kernels, spec.arch, spec.dtype)))
-        failure = f"The {spec.hardware.kernels} kernel for {_OPERATIONS[operation]} failed: {fault}"
+        failure = (
+            f"The {spec.hardware.kernels} kernel for {checks.NAMES[operation]} failed: {fault}"
+        )
         if fault and choice != "auto":
             raise RljaxError(f"{failure}\nSet model.kernels to auto, which goes on without it.")
         if fault:

@@ -50,6 +50,10 @@ def joined_name(names: tuple[str, ...]) -> str:
     return "_".join([*names, "joined"])
 
 
+def is_joined(name: str) -> bool:
+    return name in map(joined_name, JOINED)
+
+
 def weight_table(arch: Architecture) -> dict[str, Weight]:
     embedding = (arch.vocab_size, arch.width), ("vocab", "embed")
     table = {

@@ -1,22 +1,17 @@
 """The accelerators that a run can be planned for, by name."""
 
-import os
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from rljax.devices import hardware
+from rljax.devices import hardware, process
 from rljax.errors import RljaxError, unknown_name
-
-_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 class Chip(NamedTuple):
-    """What XLA needs to compile for a GPU, as it lists it in backends/gpu/target_config/specs."""
+    """What XLA needs to compile for a GPU, in the terms of its backends/gpu/target_config/specs."""
 
     name: str
     bytes_per_second: int
-    capability: int
     cores: int
     units_per_core: int
     gigahertz: float
@@ -26,8 +21,8 @@ class Chip(NamedTuple):
 
 class Gpu(NamedTuple):
     gib: float
+    capability: str
     chip: Chip | None = None
-    kind: hardware.Hardware = hardware.GPU
 
 
 class Tpu(NamedTuple):
@@ -36,15 +31,16 @@ class Tpu(NamedTuple):
     cores: int  # Of one device. A slice's name counts them.
 
 
-_AMPERE = (8, 108, 64, 1.41, 167936, 41943040)
-_HOPPER = (9, 132, 128, 1.98, 233472, 52428800)
+_AMPERE = (108, 64, 1.41, 167936, 41943040)
+_HOPPER = (132, 128, 1.98, 233472, 52428800)
+_ADA = (58, 128, 2.04, 102400, 50331648)
 GPUS = {
-    "t4": Gpu(15, kind=hardware.OLD_GPU),
-    "l4": Gpu(22.5),
-    "a100-40": Gpu(39.4, Chip("NVIDIA A100-SXM4-40GB", 1555200000000, *_AMPERE)),
-    "a100-80": Gpu(79.3, Chip("NVIDIA A100-SXM4-80GB", 2039040000000, *_AMPERE)),
-    "h100": Gpu(79.1, Chip("NVIDIA H100 80GB HBM3", 3352320000000, *_HOPPER)),
-    "h200": Gpu(141, Chip("NVIDIA H200", 4800000000000, *_HOPPER)),
+    "t4": Gpu(15, "7.5"),
+    "l4": Gpu(22.5, "8.9", Chip("NVIDIA L4", 300000000000, *_ADA)),
+    "a100-40": Gpu(39.4, "8.0", Chip("NVIDIA A100-SXM4-40GB", 1555200000000, *_AMPERE)),
+    "a100-80": Gpu(79.3, "8.0", Chip("NVIDIA A100-SXM4-80GB", 2039040000000, *_AMPERE)),
+    "h100": Gpu(79.1, "9.0", Chip("NVIDIA H100 80GB HBM3", 3352320000000, *_HOPPER)),
+    "h200": Gpu(141, "9.0", Chip("NVIDIA H200", 4800000000000, *_HOPPER)),
 }
 TPUS = {
     "v4": Tpu(30.75, "TPU v4", 2),
@@ -72,14 +68,7 @@ def named(kind: str) -> hardware.Hardware:
     if kind in TPUS:
         return replace(hardware.TPU, memory_bytes=int(TPUS[kind].gib * 2**30))
     gpu = GPUS[kind]
-    return replace(gpu.kind, memory_bytes=int(_gpu_fraction() * gpu.gib * 2**30))
-
-
-def _gpu_fraction() -> float:
-    """The share of a GPU's memory that JAX takes."""
-    for variable in _FRACTION_VARIABLES:
-        if text := os.environ.get(variable):
-            if not (re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", text) and 0 < float(text) <= 1):
-                raise RljaxError(f"{variable} must be above 0 and at most 1, not {text!r}.")
-            return float(text)
-    return 0.75
+    if (share := process.gpu_share()) > 1:  # A run can have that, with unified memory.
+        raise RljaxError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be at most 1 to plan, not {share}.")
+    memory_bytes = int(share * gpu.gib * 2**30)
+    return replace(hardware.gpu_with(gpu.capability), memory_bytes=memory_bytes)

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from rljax.config.fields import Config, MeshConfig
-from rljax.devices import hardware, sharding
+from rljax.devices import hardware, process, sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
 from rljax.methods.parts import Parts
@@ -36,6 +36,7 @@ def plan(
     """Yields each part as it is ready. Without an accelerator, it is for this host's devices."""
     if hlo and not compiles:
         raise RljaxError("--hlo writes the compiled programs. Add --compile.")
+    process.ask_for_gpu_share()
     kind, count = _devices(accelerator, count)
     devices = accelerators.named(kind) if kind else hardware.detect()
     warnings = list[str]()
@@ -106,8 +107,7 @@ def _rollout(job: Job) -> Iterator[str]:
         f"response{'s' * (held != 1)} of full length, for {capacity.slots:,} slots"
     )
     if held * _CROWDED < capacity.slots and not job.rollout.cache_tokens:
-        share = ", or raise XLA_PYTHON_CLIENT_MEM_FRACTION" * (spec.hardware.platform == "gpu")
-        yield f"Most slots will wait for room while responses are long. Use more devices{share}."
+        yield "Most slots will wait for room while responses are long. Use more devices."
 
 
 def _verdict(job: Job, config: Config) -> Iterator[str]:

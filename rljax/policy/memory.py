@@ -11,7 +11,7 @@ from rljax.errors import RljaxError
 from rljax.learner import response_rows
 from rljax.learner.settings import Settings
 from rljax.models import experts, logprobs
-from rljax.models.ops import delta_rule, packed_portable
+from rljax.models.ops import delta_rule
 from rljax.models.spec import ModelSpec
 from rljax.models.weight_shapes import weight_table
 from rljax.models.weights import abstract_params
@@ -82,7 +82,7 @@ def _working(spec: ModelSpec, tokens: int, remat: bool, learns: bool) -> int:
     mlp = arch.mlp_width * (arch.experts.active if arch.experts else 1 / tensor)
     kept = size * arch.width / tensor
     if not remat:
-        kept += 4 * (queries + 2 * keys + arch.width + 2 * mlp) + size * (queries + mlp)
+        kept += 4 * (queries + 2 * keys + arch.width + 2 * mlp) + size * queries
 
     stacked = [w for w in weight_table(arch).values() if w.stacked == 1]
     entries = sum(math.prod(weight.shape) for weight in stacked) / arch.layers
@@ -92,18 +92,18 @@ def _working(spec: ModelSpec, tokens: int, remat: bool, learns: bool) -> int:
         per_head = 15 * (sizes.key_dim + sizes.value_dim) + 8 * delta_rule.CHUNK_TOKENS
         in_layer += 4 * tokens * per_head * sizes.value_heads / math.gcd(sizes.key_heads, tensor)
     if spec.kernels.packed == "portable":  # A block's scores, and their gradient.
-        block = packed_portable.block_tokens(tokens, spec.hardware.is_cpu)
+        block = min(spec.kernels.tiles_of("packed").packed.block, tokens)
         in_layer += 4 * 4 * block**2 * arch.heads / tensor
     if arch.experts:
         held = arch.experts.total / tensor
         rows = tokens * arch.experts.active + held * experts.LARGEST_BLOCK
-        in_layer += rows * size * (3 * arch.width + 5 * arch.mlp_width)
-        in_layer += 2 * size * held * arch.width * arch.mlp_width
+        in_layer += rows * size * (arch.width + 5 * arch.mlp_width)
+        in_layer += size * held * arch.width * arch.mlp_width
     else:
         in_layer += 1.5 * tokens * size * 3 * mlp
 
-    # The head is cast, or gathered and then transposed. Its gradient is float32.
-    copies = 2 if is_gathered else spec.dtype != "float32" and not spec.lora.rank
+    # The head is cast or gathered. Its gradient is float32.
+    copies = is_gathered or (spec.dtype != "float32" and not spec.lora.rank)
     per_entry = copies * size + 4 * (learns and not spec.lora.rank) / spec.mesh.shape["fsdp"]
     tiles = 3 + logprobs.VOCAB_TILES * logprobs.keeps_logits(spec, tokens)
     logits = 4 * min(tokens, logprobs.TILE_TOKENS) * tiles / logprobs.VOCAB_TILES

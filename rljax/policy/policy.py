@@ -238,12 +238,9 @@ class Policy:
         """Compiles the programs that would otherwise hold up some later step."""
         if samples:
             self.generation.warm_up(self.persistence.weights.whole)
-        process.reuse_freed_memory()
-        for learner in filter(
-            None, (self._learner([], self._setup.update), self._companion("critic", []))
-        ):
-            learner.warm_up()
-        self.persistence.warm_up()
+        self._learner([], self._setup.update).warm_up()
+        if critic_learner := self._companion("critic", []):
+            critic_learner.warm_up()
 
     def _encode(self, prompts: Iterable[Any], rollout: RolloutConfig) -> Encoded:
         data, model = self._setup.config.data, self._setup.model

@@ -1,7 +1,7 @@
 """The decode cache on the devices. Each replica has pages for attention, and cells for recurrence.
 
-A sequence has as many pages as it is long, and one cell. Layers that run one by one have a part of
-the pool each. Under a scan all the layers of one sort share a part, and the l-th one's page or cell
+A sequence has as many pages as it is long, and one cell. Unrolled layers have a part of the pool
+each. Under a scan all the layers of one sort share a part, and the l-th one's page or cell
 p is at p × layers + l.
 """
 
@@ -23,7 +23,7 @@ Pool = tuple[Pages | States, ...]
 
 
 def layers_per_part(placement: Placement, *, recur: bool) -> int:
-    return 1 if placement.unstacked else len(placement.spec.arch.layers_that(recur=recur))
+    return 1 if placement.unrolled else len(placement.spec.arch.layers_that(recur=recur))
 
 
 def abstract(placement: Placement, pages: int, cells: int) -> Pool:
@@ -34,7 +34,7 @@ def abstract(placement: Placement, pages: int, cells: int) -> Pool:
         replicas = sharding.shard_count(spec.mesh, "batch")
         return replicas * each * layers_per_part(placement, recur=recur)
 
-    shape = (arch.kv_heads, count(pages, recur=False), spec.hardware.page_tokens, arch.head_dim)
+    shape = (count(pages, recur=False), arch.kv_heads, spec.hardware.page_tokens, arch.head_dim)
     plain = jax.ShapeDtypeStruct(shape, spec.dtype)
     parts: list[Any] = [jax.eval_shape(spec.kernels.as_pages, plain, plain)]
     if (sizes := arch.recurrence) and arch.layers_that(recur=True):
@@ -43,7 +43,7 @@ def abstract(placement: Placement, pages: int, cells: int) -> Pool:
         recent = (*heads, sizes.taps - 1, sizes.channels), spec.dtype
         parts.append(States(jax.ShapeDtypeStruct(*memory), jax.ShapeDtypeStruct(*recent)))
     placed = _each(parts, lambda x, axes: sharding.abstract(spec.mesh, x.shape, x.dtype, axes))
-    if placement.unstacked:
+    if placement.unrolled:
         return tuple(placed[arch.kind(layer).recurrent] for layer in range(arch.layers))
     return placed
 
@@ -54,11 +54,9 @@ def constrained(mesh: Mesh, pool: Pool) -> Pool:
 
 def _each(pool: Sequence[Any], function: Callable[[Any, sharding.Axes], Any]) -> Pool:
     """Maps over the arrays, each with its logical axes."""
-
-    def axes(part: Pages | States, rank: int) -> sharding.Axes:
-        return PAGE_AXES if isinstance(part, Pages) else ("batch", "heads", *[None] * (rank - 2))
-
-    return tuple(part._make(function(x, axes(part, x.ndim)) for x in part) for part in pool)
+    return jax.tree.map(
+        lambda x: function(x, ("batch", "heads", *[None] * (x.ndim - 2))), tuple(pool)
+    )
 
 
 def grown(placement: Placement, pool: Pool, pages: int) -> Pool:
@@ -76,7 +74,7 @@ def grown(placement: Placement, pool: Pool, pages: int) -> Pool:
 @partial(jax.jit, static_argnums=(0, 1))
 def _padded(mesh: Mesh, size: int, part: jax.Array) -> jax.Array:
     spec = sharding.spec_of(mesh, part, PAGE_AXES)
-    return on_each_device(lambda x: pad_to(x, size, axis=1), mesh, spec, spec)(part)
+    return on_each_device(lambda x: pad_to(x, size, axis=0), mesh, spec, spec)(part)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -85,11 +83,10 @@ def copy(placement: Placement, pool: Pool, moves: jax.Array) -> Pool:
     mesh = placement.spec.mesh
 
     def copy_within(moves: jax.Array, recur: bool, array: jax.Array) -> jax.Array:
-        depth, heads = layers_per_part(placement, recur=recur), 1 if recur else len(array)
-        flat, moves = array.reshape(-1, depth, *array.shape[1 if recur else 2 :]), moves[:, +recur]
-        firsts = jnp.arange(heads) * (len(flat) // heads)
-        targets = jnp.where(moves[:, 1:] < 0, len(flat), moves[:, 1:] + firsts)
-        return flat.at[targets].set(flat[moves[:, :1] + firsts], mode="drop").reshape(array.shape)
+        by_layer = array.reshape(-1, layers_per_part(placement, recur=recur), *array.shape[1:])
+        sources, targets = moves[:, int(recur)].T
+        targets = jnp.where(targets < 0, len(by_layer), targets)
+        return by_layer.at[targets].set(by_layer[sources], mode="drop").reshape(array.shape)
 
     def local(pool: Pool, moves: jax.Array) -> Pool:
         return tuple(

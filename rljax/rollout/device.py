@@ -1,5 +1,7 @@
 """What an engine keeps on the devices. Each method only queues work there."""
 
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 
@@ -42,6 +44,19 @@ class DeviceState:
             self.pages = ladders.fit(rungs, self.pages + 1)
             self.pool = cache.grown(self._placement, self.pool, self.pages)
             process.return_freed_memory()
+
+    def lowered(self, pages: int) -> Iterator[jax.stages.Lowered]:
+        """Yields every decode and prefill program for a pool of that many pages."""
+        capacity = self._capacity
+        pool = cache.abstract(self._placement, pages, capacity.cells)
+        for count in capacity.row_rungs:
+            rows = capacity.idle_rows(count)
+            yield forward_passes.decode.lower(
+                self._placement, capacity.decoding, self.weights, pool, self._newest, rows
+            )
+        for count in capacity.block_rungs:
+            blocks = capacity.idle_blocks(count)
+            yield forward_passes.prefill.lower(self._placement, self.weights, pool, blocks)
 
     def prefill(self, blocks: Blocks) -> None:
         self.pool = forward_passes.prefill(self._placement, self.weights, self.pool, blocks)

@@ -73,19 +73,19 @@ class Engine:
             self._pages = self._new_tables()
 
     def warm_up(self, longest_prefill: int) -> None:
-        """Compiles every program, but on a CPU only for sequences of up to 1,024 tokens.
+        """Compiles every program. A pool that grows is taken only as far as 1,024 tokens a row.
 
         A prefill of any length uses the same ones.
         """
         capacity, device = self.capacity, self.device
         per_row = self._pages_for(min(capacity.max_length, _WARM_UP_TOKENS)) + 1
         for pages in capacity.pool_rungs:
+            process.compile_together(device.lowered(pages))
             device.reserve(pages)
             device.copy(capacity.idle_moves())
             for count in capacity.block_rungs:
                 device.prefill(capacity.idle_blocks(count))
             for count in capacity.row_rungs:
-                process.return_freed_memory()
                 device.decode(capacity.idle_rows(count))
             if pages >= capacity.most_rows * per_row:
                 break

@@ -134,7 +134,9 @@ class _Cached(NamedTuple):
         is_new = (blocks.starts[:, None] <= positions) & (positions < blocks.stops[:, None])
         sizes = spec.arch.recurrence
         assert sizes
-        return recurrent.cached(spec.mesh, sizes, filters, new, cache, cells, positions, is_new)
+        return recurrent.cached(
+            spec.mesh, spec.kernels, sizes, filters, new, cache, cells, positions, is_new
+        )
 
 
 def _forward(

@@ -33,7 +33,7 @@ class Weights(NamedTuple):
 @dataclass(frozen=True)
 class Placement:
     spec: ModelSpec  # On the rollout's mesh.
-    unstacked: bool  # A scan would copy each layer out of its stack, at every token.
+    unstacked: bool  # Otherwise each layer is copied out of its stack, at every token.
     is_copy: bool = True  # If not, the weights are used as they are given.
 
     def abstract(self) -> Weights:
@@ -49,6 +49,10 @@ class Placement:
     def copied_bytes(self) -> int:
         """What each device needs beside the weights that it was given."""
         return sharding.device_bytes(self.abstract()) if self.is_copy else 0
+
+    @property
+    def unrolled(self) -> bool:
+        return self.unstacked and self.spec.unrolls
 
     @property
     def gathers(self) -> bool:

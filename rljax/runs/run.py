@@ -77,7 +77,9 @@ class Run:
         config, policy, display = self._config, self.policy, self._display
         if policy.step < config.steps:
             display.wait("Compiling")
-            self._course.warm_up()
+            policy.persistence.warm_up()
+            if policy.generation.job.spec.hardware.compiles_ahead:
+                self._course.warm_up()
         elif policy.step > config.steps:
             display.warn(
                 f"`steps` is {config.steps}, but the run is at step {policy.step} already."

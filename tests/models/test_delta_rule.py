@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rljax.models.layer_kinds import Recurrence
 from rljax.models.ops import delta_rule
 from rljax.models.ops.delta_rule import States, Tokens
+from rljax.models.ops.kernels import Kernels
 
 SIZES = Recurrence(key_heads=2, value_heads=6, key_dim=8, value_dim=4, taps=4)
 FILTERS = np.random.default_rng(1).normal(size=(4, 2, SIZES.channels)).astype("f4")
@@ -62,12 +63,14 @@ def test_no_gradient_passes_between_packed_sequences():
 
 
 @pytest.mark.parametrize("cuts", [(37, 38, 39, 60), (1, 2, 16, 17, 60), (32, 34, 60)])
-def test_prefill_and_decoding_go_on_from_each_other(cuts):
+@pytest.mark.parametrize("version", ["portable", "gpu"])
+def test_prefill_and_decoding_go_on_from_each_other(cuts, version):
+    decode = partial(delta_rule.decode, Kernels(recurrent=version).recurrent_step)
     sequence, found = draw(64), []
     dirty = States(jnp.ones((3, 2, 3, 8, 4)), jnp.ones((3, 2, 3, SIZES.channels)))
     states = dirty
     for start, stop in zip((0, *cuts), cuts, strict=False):
-        size, step = (1, delta_rule.decode) if stop == start + 1 else (16, delta_rule.prefill)
+        size, step = (1, decode) if stop == start + 1 else (16, delta_rule.prefill)
         # The last row is idle.
         positions = np.array([*range(start - start % size, stop, size), -size])[:, None]
         positions = positions + np.arange(size)

@@ -1,6 +1,7 @@
 """Every version of each operation against plain NumPy. A CPU interprets the accelerators'."""
 
 import dataclasses
+import re
 from functools import partial
 
 import jax
@@ -10,10 +11,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rljax
+from rljax.check import synthetic
 from rljax.config.fields import Config, LearnerConfig, RolloutConfig
 from rljax.devices import hardware, sharding
 from rljax.learner.learner import Credit
-from rljax.models.ops import checks, packed_mask, paged_gpu
+from rljax.models.ops import checks, packed_mask, paged_gpu, tiles
 from rljax.models.ops.kernels import Kernels
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
@@ -69,6 +71,62 @@ def test_packed_attention_and_its_gradient(version, head_dim, window):
     jax.tree.map(partial(assert_allclose, atol=1e-4), *results)
 
 
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        Kernels(short_sequences=True),
+        Kernels("gpu", generation="hopper"),
+        Kernels("gpu", generation="ampere"),
+    ],
+)
+def test_packed_attention_is_the_same_with_every_row_of_the_table_of_tiles(kernels):
+    assert kernels.tiles_of("packed") != Kernels(kernels.packed).tiles_of("packed")
+    arch = synthetic.architecture(width=32, mlp=32, heads=2, kv_heads=1, head_dim=16)
+    assert checks.fault("packed", kernels, arch, "float32") == ""
+
+
+def test_a_gpus_tiles_follow_its_compute_capability():
+    generations = {"8.0": "ampere", "8.6": "ada", "8.9": "ada", "9.0": "hopper", "12.0": "ada"}
+    for capability, generation in generations.items():
+        kernels = Kernels("gpu", generation=hardware.gpu_with(capability).generation)
+        assert kernels.tiles_of("packed") is tiles.BY_GENERATION[generation]
+
+
+@pytest.mark.parametrize("operation", ["packed", "grouped"])
+def test_a_tpu_trains_float32_at_the_samplers_precision(operation):
+    kernels = Kernels("tpu", "tpu", "tpu", on_cpu=False)
+    row = jnp.zeros((1, 512), int)
+
+    def loss(x):
+        if operation == "grouped":
+            return kernels.multiply_grouped(x[0, :, 0], x[:, :128, 0], row[0, :1], 128).sum()
+        return kernels.attend_packed(sharding.unplaced(), x, x, x, row, row).sum()
+
+    def precisions(function, dtype):
+        text = str(jax.make_jaxpr(function)(jnp.ones((1, 512, 1, 128), dtype)))
+        products = re.findall(r"dot_general\[.*?preferred_element_type", text, re.S)
+        return {"HIGHEST" in product for product in products}
+
+    assert precisions(loss, "float32") == precisions(jax.grad(loss), "float32") == {True}
+    assert precisions(jax.grad(loss), "bfloat16") == {False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["gpu", "tpu"])
+def test_the_error_of_decoding_does_not_grow_with_the_context(version):
+    """Eight query heads share a key-value head, as in Qwen3-30B-A3B."""
+    tokens, rng, kernels = 2**16, np.random.default_rng(0), Kernels(paged=version)
+    pool = jnp.asarray(rng.normal(size=(2, 64, 1, 128, 64)), "bfloat16")
+    queries = jnp.asarray(rng.normal(size=(1, 1, 8, 64)), "bfloat16")
+    tables = rng.integers(64, size=(1, tokens // 128), dtype="i4")
+    new = pool[:, tables[0, -1], None, :, -1:]  # What the last place holds already.
+    attend = jax.jit(partial(kernels.attend_paged, sharding.make_mesh(1, 1)))
+    found = attend(queries, *new, kernels.as_pages(*pool), tables, np.int32([tokens - 1]))[0][0]
+    cached = np.float32(pool)[:, tables[0]].reshape(2, tokens, 1, 64)
+    expected = dense_attention(np.float32(queries[0]), *cached, True)
+    assert np.linalg.norm(np.float32(found) - expected) < 0.003 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_exactly_the_blocks_that_see_each_other_are_visited(seed):
     rng = np.random.default_rng(seed)
@@ -99,7 +157,7 @@ def test_a_window_counts_positions_and_ends_each_key_at_its_last_reader(window):
 def test_paged_attention_stores_and_reads_through_tables(version, dtype, window, tokens, starts):
     rng, kernels = np.random.default_rng(0), Kernels(paged=version)
     tables = np.array([[4, 0, 2], [1, 1, 1], [4, 3, 0]], "i4")
-    pool = jnp.asarray(rng.normal(size=(2, 3, 5, 128, 96)), dtype)
+    pool = jnp.asarray(rng.normal(size=(2, 5, 3, 128, 96)), dtype)
     queries, *new = (jnp.asarray(rng.normal(size=(3, tokens, h, 96)), dtype) for h in (9, 3, 3))
     attend = jax.jit(partial(kernels.attend_paged, sharding.make_mesh(1, 1), window=window))
     mixed, pages = attend(queries, *new, kernels.as_pages(*pool), tables, np.int32(starts))
@@ -107,9 +165,9 @@ def test_paged_attention_stores_and_reads_through_tables(version, dtype, window,
     expected = np.array(pool, "f4")
     for row in (0, 2):
         start, written = starts[row], np.array(new, "f4")[:, row].swapaxes(1, 2)
-        old, page = start % tokens, expected[:, :, tables[row, start // 128]]
+        old, page = start % tokens, expected[:, tables[row, start // 128]]
         page[:, :, start % 128 :][:, :, :tokens] = written[:, :, old:]
-        own = expected[:, :, tables[row]].reshape(2, 3, -1, 96).swapaxes(1, 2)
+        own = expected[:, tables[row]].swapaxes(2, 3).reshape(2, -1, 3, 96)
         behind = start - old + np.arange(tokens)[:, None] - np.arange(384)
         visible = (behind >= 0) & (behind < (window or 384))
         dense = dense_attention(np.float32(queries[row]), *own, visible)
@@ -122,7 +180,7 @@ def test_paged_attention_stores_and_reads_through_tables(version, dtype, window,
 @pytest.mark.parametrize("version", VERSIONS)
 def test_pages_before_the_window_are_never_read(version):
     kernels, ones = Kernels(paged=version), jnp.ones((1, 1, 1, 16))
-    pool = jnp.ones((2, 1, 4, 128, 16)).at[:, :, :2].set(np.nan)
+    pool = jnp.ones((2, 4, 1, 128, 16)).at[:, :2].set(np.nan)
     arguments = ones, ones, ones, kernels.as_pages(*pool), jnp.arange(4)[None], jnp.array([400])
     attend = jax.jit(partial(kernels.attend_paged, sharding.make_mesh(1, 1), window=145))
     assert_allclose(attend(*arguments)[0], 1, atol=1e-5)

@@ -233,3 +233,26 @@ def test_a_finished_run_frees_its_weights_at_once(model, tmp_path):
         assert held[-1]() is None
     finally:
         gc.enable()
+
+
+def test_no_large_program_compiles_after_a_warm_up(model, tmp_path):
+    """An accelerator's run warms up before its first step."""
+    compiled = []
+
+    def record(event, duration, fun_name="", **details):
+        compiled.extend([fun_name] if event.endswith("backend_compile_duration") else [])
+
+    # No other test compiles programs with these values.
+    changes = {"rollout.temperature": 0.83, "optimizer.max_grad_norm": 0.83}
+    changes["data.max_prompt_tokens"] = 64
+    policy = rljax.Policy(tiny.config(model, tmp_path, changes=changes))
+    large = {"jit(decode)", "jit(accumulate)", "jit(apply)"}
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        policy.warm_up()
+        assert large <= set(compiled)
+        compiled.clear()
+        metrics = policy.update(policy.take(tiny.ROWS), np.arange(8.0).reshape(2, 4))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+    assert metrics["updates"] == 1 and not large & set(compiled)

@@ -169,7 +169,8 @@ def test_a_cpus_cache_takes_only_what_the_work_needs(model):
     for slot, (length, tokens) in enumerate([(5, 2048), (500, 2048), (2000, 4096)]):
         sampler.start(slot, (slot, 0), [7] * length, [], 2**16)
         sampler.dispatch(1), sampler.collect()
-        assert sampler.device.pool[0].values[0, ..., 0].size == tokens
+        (both_layers,) = sampler.device.pool
+        assert both_layers.values[:, 0, :, 0].size == 2 * tokens
     for slot in range(3):
         sampler.stop(slot)
     sampler.unload()

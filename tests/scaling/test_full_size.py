@@ -103,9 +103,13 @@ def test_the_plan_knows_slices_memory_fractions_and_the_caches_size(tmp_path, mo
         assert responses == 8 * (tokens // 8 // (1024 + 8192))
         return responses
 
-    by_default = responses_held()
+    for variable in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"):
+        monkeypatch.delenv(variable, raising=False)
+    assert "71.2 GiB" in plan(config, "h100", 8)  # 90% of its 79.1.
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
+    at_jaxs_share = responses_held()
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".95")
-    assert "75.1 GiB" in plan(config, "h100", 8) and responses_held() > 1.3 * by_default
+    assert "75.1 GiB" in plan(config, "h100", 8) and responses_held() > 1.3 * at_jaxs_share
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "95%")
     with pytest.raises(rljax.RljaxError, match="XLA_PYTHON_CLIENT_MEM_FRACTION must be"):
         plan(config, "h100", 8)

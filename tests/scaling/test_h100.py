@@ -15,7 +15,7 @@ from rljax.models.architecture import read_architecture
 from rljax.models.weight_shapes import weight_table
 from rljax.planning import accelerators, compiling, report, tracing
 from rljax.policy.job import Job
-from tests.scaling import shapes
+from tests.scaling import hlo_traffic, shapes
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +89,44 @@ def test_decoding_on_one_gpu_copies_neither_the_cache_nor_the_weights(tmp_path):
     # So those scatters are in place: one layer's keys are 0.55 GiB.
     assert decode.temporaries < 0.25 * GIB
 
+    # Attention writes a row for each query head, and not one for each row of its tile.
+    assert len(re.findall(r"= \(bf16\[256,8,1,2,128\].* custom-call\(", decode.text)) == 28
+    weights = 2 * weight_count(case.spec.arch)
+    moved = hlo_traffic.of_decode_step(decode.text).total()
+    assert moved > weights
+    for context in (512, 1024, case.capacity.cache_tokens // 256):
+        cache = 256 * context * 28 * 2 * 8 * 128 * 2
+        ratio = (moved + cache) / (weights + cache)
+        print(f"With {context} tokens a row, a step moves {ratio:.3f} times the necessary bytes.")
+        assert ratio <= 1.2 or context < 1024
+
+
+def test_top_k_needs_no_sort(tmp_path):
+    words = *lite_ppo("Qwen3-1.7B", 32, 4096), "--config.rollout.top_k=20"
+    decode = Case(tmp_path, 1, *words, layers=2).compiled("decode")
+    assert not re.search(r" sort\(|Sort|TopK", decode.text)
+    assert decode.temporaries < 2.1 * 4 * 256 * 151_936  # The logits, and their exponentials.
+
+
+def test_a_recurrent_layer_updates_its_states_in_place(tmp_path):
+    case = Case(tmp_path, 1, *lite_ppo("Qwen3.5-4B", 4, 512), "--config.lora.rank=8", layers=4)
+    decode = case.compiled("decode")
+    on_states = [op for op in launched(decode.text) if op[2][-2:] == [128, 128] and 32 in op[2]]
+    assert [kind for _, kind, _ in on_states] == ["custom-call"] * 3
+    assert decode.text.count('name = "delta_rule_step"') == 3
+
+
+def test_experts_train_on_the_default_mesh_in_little_room_and_in_a_fixed_order(tmp_path):
+    case = Case(tmp_path, 8, *lite_ppo("Qwen3-30B-A3B", 128, 8192))
+    gradient = case.compiled("gradient")
+    print(f"Temporaries: {gradient.temporaries / GIB:.2f} GiB")
+    assert gradient.temporaries < 4 * GIB
+    activations = case.job.needs().update["activations"]
+    assert activations == pytest.approx(gradient.temporaries, rel=0.15)
+    # A GPU adds a scatter's updates in any order, so the embedding's mustn't repeat an index.
+    scatters = re.findall(r"\[151936,\d+\]\S* scatter\(.*", gradient.text)
+    assert scatters and all("unique_indices=true" in scatter for scatter in scatters)
+
 
 def test_decoding_on_the_default_mesh_sends_only_its_results(tmp_path):
     case = Case(tmp_path, 8, f"--config={CONFIGS}/lite_ppo_qwen3_4b.py", layers=4)
@@ -97,7 +135,8 @@ def test_decoding_on_the_default_mesh_sends_only_its_results(tmp_path):
     assert sent and max(map(math.prod, sent)) == 8 * case.capacity.most_rows * 16
 
 
-def test_split_weights_stay_where_they_are_and_so_does_the_vocabulary(tmp_path):
+def test_split_weights_stay_where_they_are_and_so_does_the_vocabulary(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # With more, they aren't split.
     words = f"--config={CONFIGS}/gfpo_phi4.py", "--config.rollout.top_p=0.9"
     case = Case(tmp_path, 32, *words, "--config.rollout.top_k=20", layers=4)
     rows = case.capacity.most_rows
@@ -154,7 +193,12 @@ def check_plan(tmp_path, capsys, *words):
 
 @pytest.mark.parametrize(
     ("gpu", "head_dim", "dtype"),
-    [("a100-40", 64, "float32"), ("a100-80", 96, "bfloat16"), ("h200", 128, "float32")],
+    [
+        ("a100-40", 64, "float32"),
+        ("a100-80", 96, "bfloat16"),
+        ("h200", 128, "float32"),
+        ("l4", 128, "bfloat16"),
+    ],
 )
 def test_the_kernels_compile_for_other_gpus_and_head_sizes(tmp_path, gpu, head_dim, dtype):
     words = *lite_ppo("Qwen3-30B-A3B", 4, 512), f"--config.model.dtype={dtype}"

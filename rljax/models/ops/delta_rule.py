@@ -8,6 +8,7 @@ Decoding does just that. Elsewhere a chunk's tokens are solved for together, and
 from one chunk to the next. Everything here is for one device, and in float32.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -110,6 +111,7 @@ def prefill(
 
 
 def decode(
+    step: Callable[..., tuple[jax.Array, jax.Array]],
     sizes: Recurrence,
     filters: jax.Array,
     new: Tokens,
@@ -118,19 +120,17 @@ def decode(
     positions: jax.Array,
     is_new: jax.Array,
 ) -> tuple[jax.Array, States]:
-    """The same for one token in each row, and no two rows of one cell."""
+    """The same for one token in each row, and no two rows of one cell.
+
+    `step` updates the memory, as `recurrent_portable.step` does.
+    """
     history = jnp.concatenate([states.recent[cells].swapaxes(1, 2), new.channels], axis=1)
     queries, keys, values = (x[:, 0] for x in _split(sizes, _convolve(filters, history, positions)))
     fading = jnp.where(positions[..., None] == 0, 0, jnp.exp(new.log_decay[:, 0]))
-    memory = states.memory[cells] * fading[..., None, None]
-    # Sums in place of products, which XLA fuses with the gather.
-    queries, keys = (x[:, :, None, :, None] for x in (queries, keys))
-    written = new.strength[:, 0, ..., None] * (values - jnp.sum(memory * keys, axis=3))
-    mixed = jnp.sum(memory * queries, axis=3) + jnp.sum(queries * keys, axis=3) * written
-    updated = States(memory + keys * written[..., None, :], history[:, 1:].swapaxes(1, 2))
     cells = jnp.where(is_new[:, 0], cells, len(states.memory))
-    stored = jax.tree.map(lambda pool, x: pool.at[cells].set(x, mode="drop"), states, updated)
-    return mixed[:, None], stored
+    mixed, memory = step(states.memory, cells, queries, keys, values, fading, new.strength[:, 0])
+    recent = states.recent.at[cells].set(history[:, 1:].swapaxes(1, 2), mode="drop")
+    return mixed[:, None], States(memory, recent)
 
 
 def _convolve(filters: jax.Array, history: jax.Array, positions: jax.Array) -> jax.Array:

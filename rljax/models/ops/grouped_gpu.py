@@ -12,33 +12,35 @@ from jax.experimental.pallas import triton
 from rljax import ladders
 from rljax.models.ops.grouped_portable import owners
 from rljax.models.ops.products import pad_to, tile_product
-
-_SMALLEST_TILE, _LARGEST_TILE = 16, 128
-_STEP_BYTES = 128  # Of each row, along the axis that is summed over.
-_PARAMS = triton.CompilerParams(num_warps=4, num_stages=3)
+from rljax.models.ops.tiles import SMALLEST_GPU_TILE, Tile, Tiles
 
 
 def multiply(
-    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, on_cpu: bool
+    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, tiles: Tiles, on_cpu: bool
 ) -> jax.Array:
     """[M, in] and [E, in, out] → [M, out]. Group e is the next `blocks[e]` × `size` rows."""
-    inputs, outputs = (ladders.round_up(n, _SMALLEST_TILE) for n in matrices.shape[1:])
+    inputs, outputs = (ladders.round_up(n, SMALLEST_GPU_TILE) for n in matrices.shape[1:])
     padded = pad_to(pad_to(matrices, inputs, axis=1), outputs)
-    return _multiply(size, on_cpu, pad_to(x, inputs), padded, blocks)[:, : matrices.shape[2]]
+    # The table's steps are for bfloat16. Half as many float32 values take the same memory.
+    tile = tiles.grouped._replace(step=tiles.grouped.step * 2 // x.itemsize)
+    return _multiply(size, tile, on_cpu, pad_to(x, inputs), padded, blocks)[:, : matrices.shape[2]]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _multiply(size: int, interpret: bool, *inputs: jax.Array) -> jax.Array:
-    return _product(size, interpret, *inputs, summed_axis=0)
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _multiply(size: int, tile: Tile, interpret: bool, *inputs: jax.Array) -> jax.Array:
+    return _product(size, tile, interpret, *inputs, summed_axis=0)
 
 
-def _product(size: int, interpret: bool, *inputs: jax.Array, summed_axis: int) -> jax.Array:
+def _product(
+    size: int, tile: Tile, interpret: bool, *inputs: jax.Array, summed_axis: int
+) -> jax.Array:
     x, matrices, blocks = inputs
     width = matrices.shape[2 - summed_axis]
-    tile, step = math.gcd(width, _LARGEST_TILE), math.gcd(x.shape[1], _STEP_BYTES // x.itemsize)
+    tile_width = math.gcd(width, tile.block)
+    step = math.gcd(x.shape[1], tile.step)
 
     def kernel(groups: Any, rows: Any, matrices: Any, y: Any) -> None:
-        group, columns = groups[pl.program_id(0)], pl.ds(pl.program_id(1) * tile, tile)
+        group, columns = groups[pl.program_id(0)], pl.ds(pl.program_id(1) * tile_width, tile_width)
 
         def visit(index: jax.Array, total: jax.Array) -> jax.Array:
             span = pl.ds(index * step, step)
@@ -52,20 +54,20 @@ def _product(size: int, interpret: bool, *inputs: jax.Array, summed_axis: int) -
     rows = pl.BlockSpec((size, x.shape[1]), lambda block, _: (block, 0))
     return pl.pallas_call(
         kernel,
-        grid=(len(x) // size, width // tile),
+        grid=(len(x) // size, width // tile_width),
         in_specs=(pl.BlockSpec(), rows, pl.BlockSpec()),
-        out_specs=pl.BlockSpec((size, tile), lambda *index: index),
+        out_specs=pl.BlockSpec((size, tile_width), lambda *index: index),
         out_shape=jax.ShapeDtypeStruct((len(x), width), x.dtype),
-        compiler_params=_PARAMS,
+        compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=interpret,
         name="grouped_product",
     )(owners(blocks, len(x) // size), x, matrices)
 
 
-def _backward(size: int, interpret: bool, inputs: tuple, dy: jax.Array) -> tuple:
+def _backward(size: int, tile: Tile, interpret: bool, inputs: tuple, dy: jax.Array) -> tuple:
     x, matrices, blocks = inputs
-    height, width = (math.gcd(n, _LARGEST_TILE) for n in matrices.shape[1:])
-    step = min(size, _STEP_BYTES // x.itemsize)
+    height, width = (math.gcd(n, tile.block) for n in matrices.shape[1:])
+    step = min(size, tile.step)
 
     def kernel(edges: Any, x: Any, dy: Any, dmatrix: Any) -> None:
         def visit(index: jax.Array, total: jax.Array) -> jax.Array:
@@ -86,11 +88,11 @@ def _backward(size: int, interpret: bool, inputs: tuple, dy: jax.Array) -> tuple
         ),
         out_specs=pl.BlockSpec((None, height, width), lambda *index: index),
         out_shape=jax.ShapeDtypeStruct(matrices.shape, matrices.dtype),
-        compiler_params=_PARAMS,
+        compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=interpret,
         name="grouped_product_gradient",
     )(jnp.cumulative_sum(blocks, include_initial=True) * (size // step), x, dy)
-    return _product(size, interpret, dy, matrices, blocks, summed_axis=1), dmatrices, None
+    return _product(size, tile, interpret, dy, matrices, blocks, summed_axis=1), dmatrices, None
 
 
-_multiply.defvjp(lambda *arguments: (_multiply(*arguments), arguments[2:]), _backward)
+_multiply.defvjp(lambda *arguments: (_multiply(*arguments), arguments[3:]), _backward)

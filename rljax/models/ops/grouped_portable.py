@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax.models.ops.products import contract
+from rljax.models.ops.tiles import Tiles
 
 
 def owners(blocks: jax.Array, count: int) -> jax.Array:
@@ -17,7 +18,7 @@ def owners(blocks: jax.Array, count: int) -> jax.Array:
 
 
 def multiply(
-    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, on_cpu: bool
+    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, tiles: Tiles, on_cpu: bool
 ) -> jax.Array:
     """[M, in] and [E, in, out] → [M, out]. Group e is the next `blocks[e]` × `size` rows."""
     return _multiply(on_cpu, x.reshape(-1, size, x.shape[1]), matrices, blocks).reshape(len(x), -1)

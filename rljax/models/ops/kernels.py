@@ -11,14 +11,15 @@ from jax.sharding import Mesh
 
 from rljax import ladders
 from rljax.devices import sharding
+from rljax.models.ops import tiles
 from rljax.models.ops.products import pad_to
 
-PAGE_AXES = ("heads", "batch", None, None)
+PAGE_AXES = ("batch", "heads", None, None)
 _HEAD_AXES = ("batch", None, "heads", None)
 
 
 class Pages(NamedTuple):
-    """Each is [kv_heads, pages, ...], as `as_pages` has it. A replica numbers its own from 0."""
+    """Each is [pages, kv_heads, ...], as `as_pages` has it. A replica numbers its own from 0."""
 
     keys: Any
     values: Any
@@ -31,11 +32,20 @@ class Kernels:
     packed: str = "portable"
     paged: str = "portable"
     grouped: str = "portable"
+    recurrent: str = "portable"  # It has no version for a TPU.
     on_cpu: bool = True
+    generation: str = ""  # A GPU's.
+    short_sequences: bool = False  # No packed one is longer than `tiles.SHORT_SEQUENCE_TOKENS`.
+    tried_tiles: tiles.Tiles | None = None  # In place of the table's, to time them.
 
     @property
     def shares_prompts(self) -> bool:
         return self.packed != "tpu"
+
+    def tiles_of(self, operation: str) -> tiles.Tiles:
+        version = getattr(self, operation)
+        listed = tiles.choose(version, self.generation, self.on_cpu, self.short_sequences)
+        return self.tried_tiles or listed
 
     def as_pages(self, keys: jax.Array, values: jax.Array) -> Pages:
         """[..., tokens, D] keys and values, padded and turned as the paged kernel reads them."""
@@ -61,11 +71,12 @@ class Kernels:
 
         def local(ends: jax.Array, *others: jax.Array) -> Any:
             version, used = self._module("packed"), ends.size
-            length = ladders.round_up(used, version.block_tokens(used, self.on_cpu))
+            options = self._options("packed")
+            length = ladders.round_up(used, version.block_tokens(used, **options))
             ends = (ends + jnp.arange(0, used, ends.shape[1])[:, None]).ravel()
             positions, *heads = (pad_to(jax.lax.collapse(x, 0, 2), length, 0) for x in others)
             ends = jnp.concatenate([ends, jnp.arange(used, length) + 1])
-            mixed = version.attend(*heads, ends, positions, window=window, on_cpu=self.on_cpu)
+            mixed = version.attend(*heads, ends, positions, window=window, **options)
             return mixed[:used].reshape(others[1].shape)
 
         heads, rows = (
@@ -111,7 +122,12 @@ class Kernels:
 
         Matrix e takes the next `blocks[e]` × `size` rows. Results past the last mean nothing.
         """
-        return self._module("grouped").multiply(x, matrices, blocks, size=size, on_cpu=self.on_cpu)
+        options = self._options("grouped")
+        return self._module("grouped").multiply(x, matrices, blocks, size=size, **options)
+
+    def recurrent_step(self, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """One token of the delta rule, on one device. `recurrent_portable.step` has the shapes."""
+        return self._module("recurrent").step(*arrays, **self._options("recurrent"))
 
     def _attend_own_pages(
         self,
@@ -134,7 +150,7 @@ class Kernels:
             *(*pages, tables, starts),
             scale=head_dim**-0.5,
             window=window,
-            on_cpu=self.on_cpu,
+            **self._options("paged"),
         )
         mixed = mixed[..., :head_dim].reshape(rows, -1, tokens, head_dim).swapaxes(1, 2)
         return mixed.astype(queries.dtype), pages
@@ -143,9 +159,9 @@ class Kernels:
         self, pages: Pages, keys: jax.Array, values: jax.Array, tables: jax.Array, starts: jax.Array
     ) -> Pages:
         """Heads and pages are made one axis, or XLA would transpose the pool for its scatter."""
-        kv_heads, count, page_tokens, _ = pages.values.shape
+        count, kv_heads, page_tokens, _ = pages.values.shape
         page = jnp.take_along_axis(tables, jnp.maximum(starts, 0)[:, None] // page_tokens, axis=1)
-        page = jnp.where(starts[:, None] < 0, kv_heads * count, page + jnp.arange(kv_heads) * count)
+        page = jnp.where(starts[:, None] < 0, count, page) * kv_heads + jnp.arange(kv_heads)
         new, offset = self.as_pages(keys, values), starts[:, None] % page_tokens
 
         def store(pool: jax.Array, new: jax.Array, is_transposed: bool) -> jax.Array:
@@ -162,6 +178,10 @@ class Kernels:
             return flat.at[place].set(new, mode="drop").reshape(pool.shape)
 
         return jax.tree.map(store, pages, new, Pages(self._module("paged").TRANSPOSED_KEYS, False))
+
+    def _options(self, operation: str) -> dict[str, Any]:
+        """The keyword arguments that every version of every operation takes."""
+        return {"tiles": self.tiles_of(operation), "on_cpu": self.on_cpu}
 
     def _module(self, operation: str) -> Any:
         """Imported on first use, so that a kernel that JAX can't import is one that fails."""

@@ -4,7 +4,7 @@ They share prompts, skip the blocks that don't see each other, and sum in a fixe
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,11 @@ from rljax.models.ops import packed_mask
 from rljax.models.ops.packed_mask import KeyBlocks, Mask, Span
 from rljax.models.ops.products import COSTLY, pad_to, tile_product
 from rljax.models.ops.softmax import BITS_PER_NAT, Running
-
-_OWN_BLOCK = 128
-_BLOCK_BYTES = 2**15  # A program's blocks must fit in the 99 KiB of shared memory of an L4.
+from rljax.models.ops.tiles import SMALLEST_GPU_TILE, Tile, Tiles
 
 
-def block_tokens(length: int, on_cpu: bool) -> int:
-    return _OWN_BLOCK
+def block_tokens(length: int, *, tiles: Tiles, on_cpu: bool) -> int:
+    return max(tiles.packed.block, tiles.packed_backward.block)
 
 
 def attend(
@@ -34,20 +32,28 @@ def attend(
     positions: jax.Array,
     *,
     window: int,
+    tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
     """Queries [T, H, D], keys and values [T, K, D], and ends and positions [T] → [T, H, D]."""
     head_dim = queries.shape[-1]
-    padded = (pad_to(x, ladders.doubled_to(16, head_dim)) for x in (queries, keys, values))
-    return _attend(head_dim**-0.5, on_cpu, *padded, Mask.of(ends, positions, window))[
-        ..., :head_dim
-    ]
+    padded_dim = ladders.doubled_to(SMALLEST_GPU_TILE, head_dim)
+    head_bytes = padded_dim * queries.dtype.itemsize
+    settings = _Settings(
+        scale=head_dim**-0.5,
+        forward=tiles.packed.for_heads_of(head_bytes),
+        backward=tiles.packed_backward.for_heads_of(head_bytes),
+        interpret=on_cpu,
+    )
+    padded = (pad_to(x, padded_dim) for x in (queries, keys, values))
+    return _attend(settings, *padded, Mask.of(ends, positions, window))[..., :head_dim]
 
 
-def _block_sizes(x: jax.Array) -> tuple[int, int]:
-    """The tokens that a program owns, and those that it visits at a time."""
-    own = max(min(_OWN_BLOCK, _BLOCK_BYTES // (x.shape[-1] * x.dtype.itemsize)), 32)
-    return own, own // 2
+class _Settings(NamedTuple):
+    scale: float
+    forward: Tile
+    backward: Tile
+    interpret: bool
 
 
 def _span(block: jax.Array, size: int) -> Span:
@@ -112,27 +118,26 @@ def _keys_kernel(scale: float, step: int, *refs: Any) -> None:
     dvalues[...] = totals[1].astype(dvalues.dtype)
 
 
-def _call(kernel: Any, scale: float, interpret: bool, owned: jax.Array, **layout: Any) -> Any:
+def _call(kernel: Any, settings: _Settings, tile: Tile, owned: jax.Array, **layout: Any) -> Any:
     """One program for each block and head of `owned`."""
-    own, step = _block_sizes(owned)
     return pl.pallas_call(
-        partial(kernel, scale, step),
-        grid=(len(owned) // own, owned.shape[1]),
-        compiler_params=triton.CompilerParams(num_warps=8 if own == 128 else 4, num_stages=2),
-        interpret=interpret,
+        partial(kernel, settings.scale, tile.step),
+        grid=(len(owned) // tile.block, owned.shape[1]),
+        compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
+        interpret=settings.interpret,
         name=f"flash_attention{kernel.__name__}",
         **layout,
     )
 
 
-def _specs(queries: jax.Array, keys: jax.Array) -> tuple[Any, Any, Any, Any]:
+def _specs(queries: jax.Array, keys: jax.Array, tile: Tile) -> tuple[Any, Any, Any, Any]:
     """For a whole array, a block of one head, its per-token figures, and a whole key head."""
-    (length, heads, head_dim), own = queries.shape, _block_sizes(queries)[0]
+    length, heads, head_dim = queries.shape
     group = heads // keys.shape[1]
     return (
         pl.BlockSpec(),
-        pl.BlockSpec((own, None, head_dim), lambda block, head: (block, head, 0)),
-        pl.BlockSpec((None, own), lambda block, head: (head, block)),
+        pl.BlockSpec((tile.block, None, head_dim), lambda block, head: (block, head, 0)),
+        pl.BlockSpec((None, tile.block), lambda block, head: (head, block)),
         pl.BlockSpec((length, None, head_dim), lambda _, head: (0, jax.lax.div(head, group), 0)),
     )
 
@@ -141,43 +146,45 @@ def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(scale: float, interpret: bool, *inputs: Any) -> jax.Array:
-    return _forward(scale, interpret, *inputs)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(settings: _Settings, *inputs: Any) -> jax.Array:
+    return _forward(settings, *inputs)[0]
 
 
-def _forward(scale: float, interpret: bool, *inputs: Any) -> tuple[jax.Array, tuple]:
+def _forward(settings: _Settings, *inputs: Any) -> tuple[jax.Array, tuple]:
     queries, keys, values, mask = inputs
     ends, masks = mask.ends, jax.tree.map(lambda _: pl.BlockSpec(), mask)
-    whole, block, figures, key_head = _specs(queries, keys)
+    tile = settings.forward
+    whole, block, figures, key_head = _specs(queries, keys, tile)
     results = _call(
-        *(_forward_kernel, scale, interpret, queries),
+        *(_forward_kernel, settings, tile, queries),
         in_specs=((whole,) * 4, masks, block, key_head, key_head),
         out_specs=(block, figures),
         out_shape=(_like(queries), jax.ShapeDtypeStruct(queries.shape[1::-1], jnp.float32)),
-    )(tuple(packed_mask.key_blocks(ends, *_block_sizes(queries))), mask, queries, keys, values)
+    )(tuple(packed_mask.key_blocks(ends, tile.block, tile.step)), mask, queries, keys, values)
     mixed, log_total = checkpoint_name(results, COSTLY)
     return mixed, (*inputs, mixed, log_total)
 
 
-def _backward(scale: float, interpret: bool, saved: tuple, dmixed: jax.Array) -> tuple:
+def _backward(settings: _Settings, saved: tuple, dmixed: jax.Array) -> tuple:
     queries, keys, values, mask, mixed, log_total = saved
     ends, masks = mask.ends, jax.tree.map(lambda _: pl.BlockSpec(), mask)
-    (whole, block, figures, key_head), (own, step) = _specs(queries, keys), _block_sizes(queries)
+    tile = settings.backward
+    whole, block, figures, key_head = _specs(queries, keys, tile)
     expected = jnp.sum(dmixed.astype(jnp.float32) * mixed, -1).T
     shared = mask, queries, keys, values, dmixed, log_total, expected
     dqueries = _call(
-        *(_queries_kernel, scale, interpret, queries),
+        *(_queries_kernel, settings, tile, queries),
         in_specs=((whole,) * 4, masks, block, key_head, key_head, block, figures, figures),
         out_specs=block,
         out_shape=_like(queries),
-    )(tuple(packed_mask.key_blocks(ends, own, step)), *shared)
+    )(tuple(packed_mask.key_blocks(ends, tile.block, tile.step)), *shared)
     dkeys, dvalues = _call(
-        *(_keys_kernel, scale, interpret, keys),
+        *(_keys_kernel, settings, tile, keys),
         in_specs=(whole, masks, whole, block, block, whole, whole, whole),
         out_specs=(block, block),
         out_shape=(_like(keys), _like(values)),
-    )(packed_mask.query_block_stops(ends, step, own), *shared)
+    )(packed_mask.query_block_stops(ends, tile.step, tile.block), *shared)
     return dqueries, dkeys, dvalues, None
 
 

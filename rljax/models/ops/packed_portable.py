@@ -9,13 +9,14 @@ from jax.ad_checkpoint import checkpoint_name
 from rljax import ladders
 from rljax.models.ops import packed_mask
 from rljax.models.ops.packed_mask import Mask, Span
-from rljax.models.ops.products import COSTLY, contract, contract_then_transpose
+from rljax.models.ops.products import COSTLY, MASKED, contract, contract_then_transpose
 from rljax.models.ops.softmax import BITS_PER_NAT, Running
+from rljax.models.ops.tiles import Tiles
 
 
-def block_tokens(length: int, on_cpu: bool) -> int:
-    """A CPU's blocks stay in its cache. Elsewhere each turn of a loop has a high fixed cost."""
-    blocks = ladders.ceil_div(length, 320 if on_cpu else 1024)
+def block_tokens(length: int, *, tiles: Tiles, on_cpu: bool) -> int:
+    """Returns a size of at most the tile's that divides the row with little left over."""
+    blocks = ladders.ceil_div(length, tiles.packed.block)
     return ladders.round_up(ladders.ceil_div(length, blocks), 16)
 
 
@@ -27,10 +28,11 @@ def attend(
     positions: jax.Array,
     *,
     window: int,
+    tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
     """Queries [T, H, D], keys and values [T, K, D], and ends and positions [T] → [T, H, D]."""
-    size, (_, kv_heads, head_dim) = block_tokens(len(ends), on_cpu), keys.shape
+    size, (_, kv_heads, head_dim) = block_tokens(len(ends), tiles=tiles, on_cpu=on_cpu), keys.shape
 
     def in_blocks(x: jax.Array) -> jax.Array:
         """[blocks, K, rows, D], where the rows cover each of a key head's queries in turn."""
@@ -96,7 +98,7 @@ def _backward(saved: tuple, dmixed: jax.Array) -> tuple:
             rows, drows = queries[block], dmixed[block]
             scores = contract("ksd,kmd->ksm", own_keys, rows) * (scale * BITS_PER_NAT)
             visible = _visible(mask, rows.shape[1], block, index).T
-            weights = jnp.where(visible, jnp.exp2(scores - log_total[block][:, None]), 0.0)
+            weights = jnp.exp2(jnp.where(visible, scores, MASKED) - log_total[block][:, None])
             dweights = contract("ksd,kmd->ksm", own_values, drows)
             dscores = (weights * (dweights - expected[block][:, None]) * scale).astype(rows.dtype)
             own = totals[0][block] + contract_then_transpose("kds,ksm->kdm", transposed, dscores)

@@ -1,14 +1,14 @@
 """Splash attention over a packed row. It has no mask for a shared prompt: sequences are whole."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from rljax import ladders
-from rljax.models.ops.products import COSTLY, pad_to
-
-_BLOCK = 512
-_BLOCK_NAMES = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+from rljax.models.ops.products import COSTLY, at_full_precision, pad_to
+from rljax.models.ops.tiles import Tiles
 
 
 class _Band(splash.LocalMask):
@@ -23,8 +23,8 @@ class _Band(splash.LocalMask):
         return super().__getitem__(index)
 
 
-def block_tokens(length: int, on_cpu: bool) -> int:
-    return _BLOCK
+def block_tokens(length: int, *, tiles: Tiles, on_cpu: bool) -> int:
+    return max(tiles.packed.block, tiles.packed_backward.block)
 
 
 def attend(
@@ -35,6 +35,7 @@ def attend(
     positions: jax.Array,
     *,
     window: int,
+    tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
     """Queries [T, H, D], keys and values [T, K, D], and ends and positions [T] → [T, H, D]."""
@@ -42,7 +43,7 @@ def attend(
     band = _Band((length, length), (window - 1 if window else None, 0), offset=0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([band] * heads),
-        block_sizes=splash.BlockSizes(**{f"block_{name}": _BLOCK for name in _BLOCK_NAMES}),  # type: ignore[arg-type]
+        block_sizes=_block_sizes(tiles),
         residual_checkpoint_name=COSTLY,
         interpret=on_cpu,
     )
@@ -51,4 +52,26 @@ def attend(
         for x in (queries * head_dim**-0.5, keys, values)
     )
     # A whole sequence's tokens share their end, so that serves as its id.
-    return kernel(*by_head, splash.SegmentIds(ends, ends)).swapaxes(0, 1)[..., :head_dim]
+    mixed = at_full_precision(_call, *by_head, splash.SegmentIds(ends, ends), kernel)
+    return mixed.swapaxes(0, 1)[..., :head_dim]
+
+
+def _call(*inputs: Any) -> jax.Array:
+    """The kernel holds arrays of its own, so it is the last of the inputs."""
+    *arrays, kernel = inputs
+    return kernel(*arrays)
+
+
+def _block_sizes(tiles: Tiles) -> splash.BlockSizes:
+    forward = tiles.packed
+    backward = tiles.packed_backward
+    return splash.BlockSizes(
+        block_q=forward.block,
+        block_kv=forward.step,
+        block_kv_compute=forward.step,
+        block_q_dkv=backward.step,
+        block_kv_dkv=backward.block,
+        block_kv_dkv_compute=backward.block,
+        block_q_dq=backward.block,
+        block_kv_dq=backward.step,
+    )

@@ -1,6 +1,5 @@
 """Attention over a paged cache, in plain JAX: it gathers a few rows' next pages at a time."""
 
-import math
 from functools import partial
 
 import jax
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 from rljax import ladders
 from rljax.models.ops.products import contract, pad_to
 from rljax.models.ops.softmax import BITS_PER_NAT, Running, causal
+from rljax.models.ops.tiles import Tiles
 
 TRANSPOSED_KEYS = True  # A CPU would otherwise repack each page for its product.
-_ROWS_ON_CPU = 4  # Their pages stay in its cache, and a long row holds up no more than these.
-_ENTRIES_ON_CPU = 2**16  # Of keys, in one visit. Fewer, and the loop itself is the cost.
+# The keys of one visit on a CPU. With more they leave its cache, and with fewer the time goes into
+# handing work between its threads.
+_VISIT_BYTES_ON_CPU = 2**20
 _PAGES_ELSEWHERE = 4
 
 
@@ -29,39 +30,45 @@ def attend(
     *,
     scale: float,
     window: int,
+    tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
-    """Queries [B, K, G, T, D] from [B] positions on, over [K, pages, page, D] values."""
+    """Queries [B, K, G, T, D] from [B] positions on, over [pages, K, page, D] values."""
     rows, kv_heads, group, tokens, head_dim = queries.shape
-    _, pool_pages, page_tokens, _ = values.shape
-    size, count = rows, _PAGES_ELSEWHERE
+    page_tokens = values.shape[2]
     if on_cpu:
-        size = math.gcd(rows, _ROWS_ON_CPU) if rows > _ROWS_ON_CPU else rows
-        count = max(_ENTRIES_ON_CPU // (size * kv_heads * page_tokens * head_dim * tokens), 1)
-    count = min(count, tables.shape[1])
-    tables, span = pad_to(tables, ladders.round_up(tables.shape[1], count)), count * page_tokens
+        page_bytes = kv_heads * page_tokens * head_dim * values.dtype.itemsize
+        most_rows = max(_VISIT_BYTES_ON_CPU // page_bytes, 1)
+        rows_per_visit = max(n for n in range(1, most_rows + 1) if rows % n == 0)
+        pages_per_visit = 1
+    else:
+        rows_per_visit = rows
+        pages_per_visit = min(_PAGES_ELSEWHERE, tables.shape[1])
+    tables = pad_to(tables, ladders.round_up(tables.shape[1], pages_per_visit))
+    span = pages_per_visit * page_tokens
 
-    def some_rows(inputs: tuple[jax.Array, ...]) -> jax.Array:
+    def gather(cache: jax.Array, pages: jax.Array) -> jax.Array:
+        """[rows, pages] → [rows, K, pages, ...]."""
+        heads = pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+        return jax.lax.collapse(cache, 0, 2).at[heads].get(mode="promise_in_bounds")
+
+    def attend_rows(inputs: tuple[jax.Array, ...]) -> jax.Array:
         queries, tables, starts = inputs
-        places = (starts[:, None] + jnp.arange(group * tokens) % tokens)[:, None, :, None]
+        positions = (starts[:, None] + jnp.arange(group * tokens) % tokens)[:, None, :, None]
 
         def visit(index: jax.Array, running: Running) -> Running:
-            pages = tables.reshape(size, 1, -1, count)[:, :, index]
-            pages += jnp.arange(kv_heads)[:, None] * pool_pages
-            own_keys, own_values = (
-                jax.lax.collapse(x, 0, 2).at[pages].get(mode="promise_in_bounds")
-                for x in (keys, values)
-            )
-            own_keys = jax.lax.collapse(own_keys.swapaxes(2, 3), 3)
+            pages = tables.reshape(rows_per_visit, -1, pages_per_visit)[:, index]
+            span_keys = jax.lax.collapse(gather(keys, pages).swapaxes(2, 3), 3)
+            span_values = jax.lax.collapse(gather(values, pages), 2, 4)
             return running.add(
-                contract("bkmd,bkds->bkms", queries, own_keys) * (scale * BITS_PER_NAT),
-                causal(places, index * span + jnp.arange(span), window),
-                partial(contract, "bkms,bksd->bkmd", right=jax.lax.collapse(own_values, 2, 4)),
+                contract("bkmd,bkds->bkms", queries, span_keys) * (scale * BITS_PER_NAT),
+                causal(positions, index * span + jnp.arange(span), window),
+                partial(contract, "bkms,bksd->bkmd", right=span_values),
             )
 
         visits = -(-(starts.max() + tokens) // span)
         return jax.lax.fori_loop(0, visits, visit, Running.empty(queries.shape)).result()[0]
 
     inputs = queries.reshape(rows, kv_heads, -1, head_dim), tables, starts
-    parts = tuple(x.reshape(-1, size, *x.shape[1:]) for x in inputs)
-    return jax.lax.map(some_rows, parts).reshape(queries.shape)
+    parts = tuple(x.reshape(-1, rows_per_visit, *x.shape[1:]) for x in inputs)
+    return jax.lax.map(attend_rows, parts).reshape(queries.shape)

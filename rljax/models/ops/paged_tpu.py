@@ -17,9 +17,9 @@ from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 from rljax import ladders
 from rljax.models.ops.products import MASKED, pad_to, tile_product
 from rljax.models.ops.softmax import causal
+from rljax.models.ops.tiles import Tiles
 
 TRANSPOSED_KEYS = False
-_PAGES_PER_FETCH = 4
 _TABLE_ENTRIES = 2**16  # A call's tables must fit in scalar memory.
 
 
@@ -36,29 +36,46 @@ def attend(
     *,
     scale: float,
     window: int,
+    tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
-    """Queries [B, K, G, T, D] from [B] positions on, over [K, pages, page, D] keys and values."""
-    is_usual = queries.shape[3] == 1 and keys.dtype == jnp.bfloat16 and not window
-    kernel = _decode if is_usual else partial(_page_by_page, window)
-    size = max(_TABLE_ENTRIES // tables.shape[1], 1)
-    parts = [slice(first, first + size) for first in range(0, len(queries), size)]
-    mixed = [kernel(on_cpu, queries[p] * scale, keys, values, tables[p], starts[p]) for p in parts]
+    """Queries [B, K, G, T, D] from [B] positions on, over [pages, K, page, D] keys and values."""
+    rows, kv_heads, _, tokens, _ = queries.shape
+    entries_per_row = tables.shape[1]
+    if tokens == 1 and keys.dtype == jnp.bfloat16 and not window:
+        kernel = partial(_decode, tiles.paged.step // keys.shape[2])
+        entries_per_row *= kv_heads
+    else:
+        kernel = partial(_page_by_page, window)
+    size = max(_TABLE_ENTRIES // entries_per_row, 1)
+    parts = [slice(first, first + size) for first in range(0, rows, size)]
+    # Rounded as in training, which scales the queries before Splash attention too.
+    scaled = queries * scale
+    mixed = [
+        kernel(on_cpu, scaled[part], keys, values, tables[part], starts[part]) for part in parts
+    ]
     return jnp.concatenate(mixed).reshape(queries.shape)
 
 
-def _decode(interpret: bool, *inputs: jax.Array) -> jax.Array:
+def _decode(pages_per_step: int, interpret: bool, *inputs: jax.Array) -> jax.Array:
+    """JAX's kernel wants the heads before the pages, so each head is given as a row of its own."""
     queries, keys, values, tables, starts = inputs
-    pages = min(_PAGES_PER_FETCH, tables.shape[1])
+    _, kv_heads, group, _, head_dim = queries.shape
+    pages_per_step = min(pages_per_step, tables.shape[1])
+    tables = pad_to(tables, ladders.round_up(tables.shape[1], pages_per_step))
+    head_tables = tables[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+    lengths = jnp.maximum(starts + 1, 1)  # It would leave an empty row's result unwritten.
     with tpu.force_tpu_interpret_mode() if interpret else contextlib.nullcontext():
-        return paged_attention(
-            queries.reshape(len(queries), -1, queries.shape[-1]),
-            keys,
-            values,
-            jnp.maximum(starts + 1, 1),  # It would leave an empty row's result unwritten.
-            pad_to(tables, ladders.round_up(tables.shape[1], pages)),
-            pages_per_compute_block=pages,
+        mixed = paged_attention(
+            # It sums in the queries' dtype, and in bfloat16 the error grows with the context.
+            queries.reshape(-1, group, head_dim).astype(jnp.float32),
+            jax.lax.collapse(keys, 0, 2)[None],
+            jax.lax.collapse(values, 0, 2)[None],
+            jnp.repeat(lengths, kv_heads),
+            jax.lax.collapse(head_tables, 0, 2),
+            pages_per_compute_block=pages_per_step,
         )
+    return mixed.reshape(queries.shape)
 
 
 def _page_by_page(window: int, interpret: bool, *inputs: jax.Array) -> jax.Array:
@@ -68,7 +85,7 @@ def _page_by_page(window: int, interpret: bool, *inputs: jax.Array) -> jax.Array
 
     def page(row: Any, head: Any, index: Any, starts: Any, pages: Any) -> tuple:
         last = jax.lax.div(starts[row], page_tokens)  # Naming it again fetches nothing.
-        return head, pages[row * tables.shape[1] + jnp.minimum(index, last)], 0, 0
+        return pages[row * tables.shape[1] + jnp.minimum(index, last)], head, 0, 0
 
     own = pl.BlockSpec((None, None, height, head_dim), lambda row, head, *_: (row, head, 0, 0))
     pool = pl.BlockSpec((None, None, page_tokens, head_dim), page)

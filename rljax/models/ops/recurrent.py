@@ -9,7 +9,7 @@ from rljax.devices import sharding
 from rljax.models.layer_kinds import Recurrence
 from rljax.models.ops import delta_rule
 from rljax.models.ops.delta_rule import States, Tokens
-from rljax.models.ops.kernels import on_each_device
+from rljax.models.ops.kernels import Kernels, on_each_device
 
 
 def packed(
@@ -24,6 +24,7 @@ def packed(
 
 def cached(
     mesh: Mesh,
+    kernels: Kernels,
     sizes: Recurrence,
     filters: jax.Array,
     new: Tokens,
@@ -34,8 +35,10 @@ def cached(
     rows, _, heads = tokens = _spec(mesh, new)
     pool = PartitionSpec(rows, heads)
     specs = PartitionSpec(None, heads), tokens, pool, *[PartitionSpec(rows)] * len(per_row)
-    version = delta_rule.decode if new.channels.shape[1] == 1 else delta_rule.prefill
-    local = partial(version, sizes)
+    if new.channels.shape[1] == 1:
+        local = partial(delta_rule.decode, kernels.recurrent_step, sizes)
+    else:
+        local = partial(delta_rule.prefill, sizes)
     results = on_each_device(local, mesh, specs, (tokens, pool))(filters, new, states, *per_row)
     # Or XLA would hold every layer's new states, and store them all at the end.
     return jax.lax.optimization_barrier(results)
