@@ -1,16 +1,24 @@
 """Times a step in rljax, TRL and Tunix, in turn.
 
-Each peer gets its own environment, built on first use. Run nothing else meanwhile.
+Each peer gets its own environment, built on first use. Run nothing else meanwhile. `rljax@COMMIT`
+is rljax at another commit, and `trl@4` is TRL with micro-batches of four responses.
 """
 
+import contextlib
+import io
+import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from experiments import tables
 from experiments.reference_step import workload
 from rljax.errors import RljaxError, unknown_name
 
@@ -30,14 +38,14 @@ _CPU_AND_OFFLINE = {
 }
 
 
-class Measurement(NamedTuple):
-    """Over the steps after the first."""
-
-    ms_per_token: float
+class Step(NamedTuple):
     step_seconds: float
     rollout_seconds: float
-    tokens_per_step: float
-    peak_gib: float
+    tokens: int
+
+    @property
+    def ms_per_token(self) -> float:
+        return 1000 * self.step_seconds / self.tokens
 
 
 def interpreter(library: str) -> str:
@@ -63,55 +71,93 @@ def interpreter(library: str) -> str:
     return python
 
 
-def measure(library: str, python: str, name: str, model: Path, steps: int) -> Measurement:
-    command = [
-        python,
-        "-m",
-        f"experiments.reference_step.with_{library}",
-        name,
-        str(model),
-        str(steps),
-    ]
-    child = subprocess.Popen(
-        command,
-        cwd=_ROOT,
-        env=os.environ | _CPU_AND_OFFLINE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert child.stdout is not None
-    lines = child.stdout.readlines()
-    _, status, usage = os.wait4(child.pid, 0)
-    marked = [line.removeprefix(workload.MARK) for line in lines if line.startswith(workload.MARK)]
-    if status or len(marked) != steps:
-        raise RljaxError(f"{library} failed:\n{''.join(lines[-20:])}")
-    timed = [json.loads(line) for line in marked[1:]]
-    seconds, rollout, tokens = (
-        statistics.mean(step[name] for step in timed)
-        for name in ("step_seconds", "rollout_seconds", "tokens")
-    )
-    peak = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    return Measurement(1000 * seconds / tokens, seconds, rollout, tokens, peak)
+def environment_for(name: str, scratch: Path) -> dict[str, str]:
+    """Returns the environment of a library's process, which needs -P for its path to hold."""
+    library, _, variant = name.partition("@")
+    environment = os.environ | _CPU_AND_OFFLINE | {"PYTHONPATH": str(_ROOT)}
+    if variant and library == "rljax":
+        archive = subprocess.run(
+            ["git", "archive", variant, "rljax"], cwd=_ROOT, capture_output=True
+        )
+        if archive.returncode:
+            raise RljaxError(f"Can't read rljax at {variant}: {archive.stderr.decode()}")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(scratch, filter="data")
+        environment["PYTHONPATH"] = os.pathsep.join([str(scratch), str(_ROOT)])
+    elif library == "trl" and variant.isdecimal():
+        environment[workload.TRL_MICRO_BATCH] = variant
+    elif variant:
+        raise RljaxError(f"{name} has no meaning. Write rljax@COMMIT, or trl@MICRO_BATCH.")
+    return environment
 
 
-def compare(name: str, model: Path, libraries: list[str], rounds: int, steps: int) -> None:
-    if name != "reference" and "tunix" in libraries:
+class Contender:
+    """A library's process, which takes one step at a time and sleeps in between."""
+
+    def __init__(
+        self, name: str, work: str, model: Path, steps: int, stack: contextlib.ExitStack
+    ) -> None:
+        library = name.partition("@")[0]
+        script = f"experiments.reference_step.with_{library}"
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.name = name
+        self._process = subprocess.Popen(
+            [interpreter(library), "-P", "-m", script, work, str(model), str(steps)],
+            env=environment_for(name, scratch) | {"TMPDIR": str(scratch)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        stack.callback(self._process.kill)
+        self._read_step()  # The first is untimed.
+
+    def step(self) -> Step:
+        print(file=self._process.stdin, flush=True)
+        return self._read_step()
+
+    def stop(self) -> float:
+        """Ends the process, and returns its peak of resident memory in GiB."""
+        os.kill(self._process.pid, signal.SIGKILL)
+        _, _, usage = os.wait4(self._process.pid, 0)
+        return usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+    def _read_step(self) -> Step:
+        lines = []
+        for line in self._process.stdout or ():
+            if line.startswith(workload.MARK):
+                return Step(**json.loads(line.removeprefix(workload.MARK)))
+            lines.append(line)
+        raise RljaxError(f"{self.name} failed:\n{''.join(lines[-20:])}")
+
+
+def compare(work: str, model: Path, libraries: list[str], rounds: int) -> None:
+    """Prints each library's medians. In a round, each takes one step."""
+    if work != "reference" and "tunix" in libraries:
         print("Tunix is timed on the reference step only.", flush=True)
         libraries = [library for library in libraries if library != "tunix"]
-    pythons = {library: interpreter(library) for library in libraries}
-    results: dict[str, list[Measurement]] = {library: [] for library in pythons}
-    for number in range(1, rounds + 1):
-        for library, python in pythons.items():
-            results[library].append(measure(library, python, name, model, steps))
-            figures = ", ".join(f"{k} {v:.1f}" for k, v in results[library][-1]._asdict().items())
-            print(f"round {number}, {library}: {figures}", flush=True)
+    steps: dict[str, list[Step]] = {name: [] for name in libraries}
+    with contextlib.ExitStack() as stack:
+        contenders = [Contender(name, work, model, rounds + 1, stack) for name in steps]
+        for number, contender in itertools.product(range(1, rounds + 1), contenders):
+            step = contender.step()
+            steps[contender.name].append(step)
+            print(f"round {number}, {contender.name}: {_figures(step)}", flush=True)
+        peaks = {contender.name: contender.stop() for contender in contenders}
 
-    first = next(iter(results))
-    print(f"\n| medians | ms per token | step, s | rollout, s | tokens | peak GiB | ÷ {first} |")
-    print("| --- " * 7 + "|")
-    for library, runs in results.items():
-        medians = [f"{statistics.median(column):.1f}" for column in zip(*runs, strict=True)]
-        pairs = zip(runs, results[first], strict=True)
-        ratio = statistics.median(run.ms_per_token / base.ms_per_token for run, base in pairs)
-        print(f"| {library} | {' | '.join(medians)} | {ratio:.2f} |")
+    rows = []
+    for name, own in steps.items():
+        pairs = zip(own, steps[libraries[0]], strict=True)
+        ratio = statistics.median(step.ms_per_token / first.ms_per_token for step, first in pairs)
+        whole = statistics.median(step.ms_per_token for step in own)
+        rollout = statistics.median(1000 * step.rollout_seconds / step.tokens for step in own)
+        rows.append([name, f"{whole:.1f}", f"{rollout:.1f}", f"{peaks[name]:.2f}", f"{ratio:.2f}"])
+    header = ["medians", "ms per token", "of that, rollout", "peak GiB", f"time ÷ {libraries[0]}"]
+    print(f"\n{tables.markdown(header, rows)}", flush=True)
+
+
+def _figures(step: Step) -> str:
+    return (
+        f"{step.ms_per_token:.1f} ms per token; {step.tokens} tokens in {step.step_seconds:.1f} s, "
+        f"of which the rollout took {step.rollout_seconds:.1f}"
+    )

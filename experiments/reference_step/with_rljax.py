@@ -31,7 +31,10 @@ def trainer(
 
 def main(name: str, model: str, steps: int) -> None:
     with tempfile.TemporaryDirectory() as workdir:
-        for step in trainer(workload.WORKLOADS[name], model, steps, workdir, {}):
+        run = trainer(workload.WORKLOADS[name], model, steps, workdir, {})
+        for step in run:
+            if step["step"] == 1:  # No timed step should meet a size that is still to be compiled.
+                run.policy.warm_up()
             workload.report(step["step_seconds"], step["rollout_seconds"], step["generated_tokens"])
 
 

@@ -1,5 +1,6 @@
 """A timed step in TRL 1.20.0, with its built-in generator."""
 
+import os
 import sys
 import tempfile
 from typing import Any
@@ -14,11 +15,19 @@ watch = workload.Stopwatch()
 
 
 class StepTimer(transformers.TrainerCallback):
+    """TRL compiles nothing, so its untimed first step is cut short."""
+
+    def __init__(self, generation: transformers.GenerationConfig) -> None:
+        self._generation = generation
+        self._max_new_tokens = generation.max_new_tokens
+        generation.max_new_tokens = 16
+
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         watch.start()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         watch.stop()
+        self._generation.max_new_tokens = self._max_new_tokens
 
 
 def length(completions: list, completion_ids: list, **_: Any) -> list[float]:
@@ -54,9 +63,14 @@ def main(work: workload.Workload, model: str, steps: int, scratch: str) -> None:
     texts = [row["prompt"] for row in work.rows(steps)]
     rows = [{"prompt": [{"role": "user", "content": t}] if work.is_chat else t} for t in texts]
     data = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(model, length, config, train_dataset=data, callbacks=[StepTimer()]).train()
+    trainer = trl.GRPOTrainer(model, length, config, train_dataset=data)
+    trainer.add_callback(StepTimer(trainer.generation_config))
+    trainer.train()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(workload.WORKLOADS[sys.argv[1]], sys.argv[2], int(sys.argv[3]), folder)
+        work = workload.WORKLOADS[sys.argv[1]]
+        if micro_batch := os.environ.get(workload.TRL_MICRO_BATCH):
+            work = work._replace(trl_micro_batch=int(micro_batch))
+        main(work, sys.argv[2], int(sys.argv[3]), folder)

@@ -1,16 +1,19 @@
 """The two timed steps, and what the libraries' scripts share. Standard library only.
 
 Each script runs in its library's own environment as `python SCRIPT WORKLOAD MODEL_FOLDER STEPS`,
-and prints one line of JSON for each step.
+and prints one line of JSON for each step. It then waits for a line of input, so that the libraries
+can take turns.
 """
 
 import json
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 GROUP_SIZE, LEARNING_RATE = 8, 1e-6
 MARK = "reference-step "
+TRL_MICRO_BATCH = "TRL_MICRO_BATCH"  # An environment variable, to try another size.
 
 
 class Workload(NamedTuple):
@@ -40,6 +43,7 @@ def reward(text: str) -> float:
 def report(step_seconds: float, rollout_seconds: float, tokens: int) -> None:
     line = {"step_seconds": step_seconds, "rollout_seconds": rollout_seconds, "tokens": tokens}
     print(MARK + json.dumps(line), flush=True)
+    sys.stdin.readline()
 
 
 class Stopwatch:
