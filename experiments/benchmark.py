@@ -2,7 +2,7 @@
 
 --config.parts=phases,peers    some parts only
 --config.workload=long         those two on responses of up to 1,024 tokens
---config.parts=accelerator     on a GPU or TPU, with no download, within eight minutes
+--config.parts=accelerator     on a GPU or TPU, the speed measurements of `rljax check`
 """
 
 import sys
@@ -14,7 +14,6 @@ from ml_collections import ConfigDict
 from experiments import arguments, data_loading
 from experiments.reference_step import comparison, workload
 from experiments.speed import (
-    accelerator,
     advantage,
     checkpoint,
     episodes,
@@ -24,8 +23,9 @@ from experiments.speed import (
     rewards,
     start_up,
 )
+from rljax.check import runner
 from rljax.devices import process
-from rljax.errors import unknown_name
+from rljax.errors import RljaxError, unknown_name
 from rljax.models import hub
 
 
@@ -46,10 +46,13 @@ def _small_parts(config: ConfigDict) -> None:
     print(f"\nRDPO on 512 × 16 × 6 rewards: {advantage.rdpo_milliseconds():.1f} ms\n", flush=True)
 
 
+def _accelerator(config: ConfigDict) -> None:
+    if not runner.run(only=[check.name for check in runner.SPEED], seconds=config.seconds):
+        raise RljaxError("A measurement has failed, as the table says.")
+
+
 PARTS: dict[str, Callable[[ConfigDict], None]] = {
-    "peers": lambda c: comparison.compare(
-        c.workload, _model(c), c.libraries.split(","), c.rounds, c.steps
-    ),
+    "peers": lambda c: comparison.compare(c.workload, _model(c), c.libraries.split(","), c.rounds),
     "start_up": lambda c: start_up.report(str(_model(c))),
     "phases": lambda c: phases.report_phases(_work(c), c.steps),
     "skipping": lambda c: phases.report_skipping(_work(c), c.steps),
@@ -59,7 +62,7 @@ PARTS: dict[str, Callable[[ConfigDict], None]] = {
     "checkpoint": lambda c: checkpoint.report(c.size),
     "episodes": lambda c: episodes.report(_work(c).model, c.size, c.rounds),
     "small": _small_parts,
-    "accelerator": lambda c: accelerator.report(c.size, c.seconds),
+    "accelerator": _accelerator,
 }
 
 
@@ -70,7 +73,8 @@ def main(config: ConfigDict) -> None:
     least = {"steps": 2, "rounds": 1, "rows": 10, "growth_tokens": 4, "seconds": 1}
     arguments.check_at_least(config, least)
     process.set_up_jax()
-    for part in parts:
+    # The accelerator's processes go first, since this one would keep the device to itself.
+    for part in sorted(parts, key=lambda part: part != "accelerator"):
         PARTS[part](config)
 
 

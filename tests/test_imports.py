@@ -23,7 +23,7 @@ LAYERS = [
     {"methods"},
     {"policy"},
     {"runs"},
-    {"planning", "curation"},
+    {"planning", "curation", "check"},
     {"cli"},
     {"__main__"},
 ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from experiments import tables
-from experiments.speed import synthetic
+from rljax.check import synthetic
 from rljax.errors import unknown_name
 from rljax.models.weights import abstract_params
 from rljax.storage import checksums

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from experiments import tables
-from experiments.speed import synthetic
 from experiments.speed.forced_lengths import ForcedLengths
+from rljax.check import synthetic
 from rljax.config.fields import Config, RolloutConfig
 from rljax.episodes.partner import partner_for
 from rljax.episodes.toolbox import Toolbox

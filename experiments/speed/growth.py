@@ -2,8 +2,8 @@
 
 from experiments import tables
 from experiments.reference_step import workload
-from experiments.speed import limits, synthetic
 from experiments.speed.meter import Meter
+from rljax.check import limits, synthetic
 from rljax.config.fields import RolloutConfig
 from rljax.devices import process
 

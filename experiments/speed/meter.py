@@ -9,7 +9,7 @@ from unittest import mock
 
 import jax
 
-from experiments.speed.limits import Costs, Machine, Work
+from rljax.check.limits import Costs, Machine, Work
 from rljax.learner import optimizer
 from rljax.learner.learner import Learner
 from rljax.rollout import cache, forward_passes
@@ -111,11 +111,5 @@ class Meter:
         return self._costs.decode(list(zip(positions, counts, strict=True)))
 
     def _training_work(self, result: Any, args: tuple, kwargs: dict) -> Work:
-        """Forward and backward are three forward passes, with each prompt counted once."""
-        examples = [example for stack in args[1] for example, _ in stack.places]
-        shared = {e.group.number: len(e.group.prompt.token_ids) - 1 for e in examples}
-        prompts = sum(self._costs.forward_flops(0, n, head=False) for n in shared.values())
-        responses = (
-            self._costs.forward_flops(shared[e.group.number], len(e.response)) for e in examples
-        )
-        return Work(3 * (prompts + sum(responses)))
+        examples = (example for stack in args[1] for example, _ in stack.places)
+        return self._costs.training([(example.group, example.response) for example in examples])

@@ -10,8 +10,8 @@ import rljax
 from experiments import tables
 from experiments.reference_step import with_rljax
 from experiments.reference_step.workload import Workload
-from experiments.speed import limits
 from experiments.speed.meter import PHASES, Meter
+from rljax.check import limits
 from rljax.devices import process
 from rljax.models import hub
 from rljax.models.architecture import read_architecture

@@ -27,7 +27,7 @@ _TRIES_PER_PROMPT = 8
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if rest and options.command in (_export, _report):
+    if rest and options.command in (_export, _report, _check):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         options.command(options, rest)
@@ -97,6 +97,14 @@ def _plan(options: argparse.Namespace, rest: list[str]) -> None:
     checked, wanted = validate(flags.parse(rest)), (options.accelerator, options.count)
     for part in plan(checked, *wanted, compiles=options.compile, hlo=options.hlo):
         print(part, flush=True)
+
+
+def _check(options: argparse.Namespace, rest: list[str]) -> None:
+    from rljax.check import runner
+
+    if not runner.run(options.output, options.only, options.seconds):
+        advice = "post that file" if options.output else "run it with --output=FILE, and post that"
+        raise RljaxError(f"A check has failed. To report it, {advice}.")
 
 
 def _export(options: argparse.Namespace, rest: list[str]) -> None:
@@ -213,6 +221,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--hlo", type=Path, metavar="FOLDER", help="write the programs there")
     plan.set_defaults(command=_plan)
+
+    check = commands.add_parser("check", help="check and time this host's GPUs or TPUs")
+    check.add_argument("--output", type=Path, metavar="FILE", help="write the results as JSON")
+    check.add_argument(
+        "--only", action="append", default=[], metavar="NAME", help="run this check; repeatable"
+    )
+    check.add_argument(
+        "--seconds",
+        type=float,
+        help="measure no speed after this long (default: 300, or no limit on a CPU)",
+    )
+    check.set_defaults(command=_check)
 
     export = commands.add_parser("export", help="write a run's model for transformers")
     export.add_argument("run", help="the run's folder")

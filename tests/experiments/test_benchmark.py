@@ -6,10 +6,14 @@ from pathlib import Path
 
 import jax
 import pytest
+from ml_collections import ConfigDict
 
-from experiments.reference_step import workload
-from experiments.speed import accelerator, episodes, limits, phases, start_up, synthetic
+from experiments import benchmark
+from experiments.reference_step import comparison, workload
+from experiments.speed import episodes, phases, start_up
 from experiments.speed.meter import Meter
+from rljax import RljaxError
+from rljax.check import limits, runner, synthetic
 from rljax.config.fields import RolloutConfig
 
 SIZES = {"vocab": 256, "width": 32, "mlp": 64, "layers": 1, "heads": 2, "kv_heads": 1}
@@ -52,15 +56,22 @@ def test_the_meters_clock_leaves_out_nested_compiling_once(meter, monkeypatch):
     assert meter.elapsed == 60
 
 
+def test_the_accelerator_part_runs_the_speed_checks_and_reports_a_failure(monkeypatch):
+    calls = []
+    monkeypatch.setattr(runner, "run", lambda **options: calls.append(options))
+    with pytest.raises(RljaxError, match="failed"):
+        benchmark.PARTS["accelerator"](ConfigDict({"seconds": 7}))
+    assert calls == [{"only": [check.name for check in runner.SPEED], "seconds": 7}]
+
+
 @pytest.mark.slow
-def test_the_accelerator_mode_at_a_tiny_size(capsys):
-    accelerator.report("tiny", seconds=3600)
+def test_the_libraries_take_turns(model, monkeypatch, capsys):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    comparison.compare("reference", model, ["rljax"], rounds=2)
     printed = capsys.readouterr().out
-    for figure in ("bandwidth use", "FLOP use", "gain of 4 segments", "gain of sorted"):
-        assert re.search(rf"{figure}: \d", printed)
-    assert re.search(r"in transformers: \d", printed)
-    accelerator.report("tiny", seconds=1e-9)
-    assert "is up" in capsys.readouterr().out
+    assert "round 2, rljax" in printed and re.search(r"\| rljax (\| [\d.]+ ){3}\| 1.00", printed)
+    with pytest.raises(RljaxError, match="Can't read rljax at nowhere"):
+        comparison.compare("reference", model, ["rljax@nowhere"], rounds=1)
 
 
 @pytest.mark.slow

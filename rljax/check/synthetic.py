@@ -1,13 +1,13 @@
 """The real engine, scheduler and learner, over random weights and responses of forced lengths."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
-from experiments.speed.forced_lengths import ForcedLengths, LengthOf
+from rljax.check.forced_lengths import ForcedLengths, LengthOf
 from rljax.config.fields import Config, RolloutConfig
 from rljax.devices import sharding
 from rljax.learner.learner import Credit, Learner, Weights
@@ -15,31 +15,65 @@ from rljax.methods.parts import Parts
 from rljax.models import rope
 from rljax.models.architecture import Architecture
 from rljax.models.decoder import constrain_params
+from rljax.models.ops import checks
 from rljax.models.spec import ModelSpec, checked, make_spec
 from rljax.models.weights import Params, abstract_params
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
 from rljax.rollout.sampling import Sampling
-from rljax.rollout.scheduler import Counters, Scheduler
+from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Group, Prompt
 
 
-def spec_for(
+def architecture(
     *,
-    vocab: int,
     width: int,
     mlp: int,
-    layers: int,
     heads: int,
     kv_heads: int,
     head_dim: int,
+    vocab: int = 256,
+    layers: int = 1,
     qk_norm: bool = False,
-) -> ModelSpec:
-    """On the first device, in its usual precision, with a tied head."""
-    rotary = rope.from_parameters({"rope_theta": 1e6}, head_dim)
-    sizes = vocab, width, mlp, layers, heads, kv_heads, head_dim
-    arch = Architecture(*sizes, 2**15, 1e-6, rotary, tied_head=True, qk_norm=qk_norm)
-    return checked(make_spec(arch, vocab, sharding.make_mesh(1, 1)), print)
+) -> Architecture:
+    """A model like Llama, with a tied head."""
+    return Architecture(
+        vocab_size=vocab,
+        width=width,
+        mlp_width=mlp,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        context=2**15,
+        norm_eps=1e-6,
+        rope=rope.from_parameters({"rope_theta": 1e6}, head_dim),
+        tied_head=True,
+        qk_norm=qk_norm,
+    )
+
+
+def spec_for(**sizes: Any) -> ModelSpec:
+    """Returns that `architecture` on the first device, in its usual precision."""
+    arch = architecture(**sizes)
+    return checked(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
+
+
+def failed_kernels(spec: ModelSpec) -> list[str]:
+    """Names the kernels that failed at start-up, and were replaced by their portable versions."""
+    wanted = make_spec(spec.arch, spec.vocab_limit, spec.mesh, devices=spec.hardware).kernels
+    return [
+        checks.NAMES[operation]
+        for operation in checks.operations(wanted, spec.arch)
+        if getattr(spec.kernels, operation) == "portable"
+    ]
+
+
+def describe_kernels(spec: ModelSpec) -> str:
+    failed = failed_kernels(spec)
+    if failed:
+        return f"WITHOUT the kernel for {' and '.join(failed)}, which failed"
+    return f"with the {spec.hardware.kernels} kernels"
 
 
 @partial(jax.jit, static_argnums=0)
@@ -58,11 +92,13 @@ class Rollouts:
         config: RolloutConfig,
         prompt_tokens: int,
         length_of: LengthOf,
-        on_dispatch: Callable[[Counters], None] = lambda counters: None,
+        capacity: Capacity | None = None,
     ) -> None:
         slots, longest = config.prompts * config.group_size, prompt_tokens + config.max_new_tokens
         held = sharding.device_bytes(abstract_params(spec.trained, spec.mesh))
-        capacity = Capacity(spec, Sampling(), (), slots=slots, max_length=longest, held_bytes=held)
+        capacity = capacity or Capacity(
+            spec, Sampling(), (), slots=slots, max_length=longest, held_bytes=held
+        )
         rng, self._prompts = np.random.default_rng(0), config.prompts
         prompts = (
             Prompt(0, 0, rng.integers(0, spec.vocab_limit, prompt_tokens).tolist())
@@ -70,9 +106,12 @@ class Rollouts:
         )
         self._sampler = Engine(capacity, (0,))
         forced = ForcedLengths(self._sampler, length_of)
-        self._scheduler = Scheduler(
-            config, forced, lambda *_: next(prompts), on_dispatch=on_dispatch
-        )
+        self._scheduler = Scheduler(config, forced, lambda *_: next(prompts))
+
+    def warm_up(self, params: Params) -> None:
+        self._sampler.load(params)
+        self._sampler.warm_up(self._sampler.capacity.max_length)
+        self._sampler.unload()
 
     def take(self, params: Params) -> list[Group]:
         """One step's groups, with the weights loaded and unloaded as the loop does it."""

@@ -2,7 +2,8 @@
 
 import math
 import timeit
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,7 @@ import numpy as np
 from rljax.models.architecture import Architecture
 from rljax.models.ops.products import contract
 from rljax.models.weight_shapes import weight_table
-
-_REPEATS = 7
+from rljax.trajectories import Group, Response
 
 
 class Work(NamedTuple):
@@ -33,21 +33,23 @@ class Machine(NamedTuple):
         )
 
 
+def median_seconds(work: Callable[[], Any], repeats: int = 7) -> float:
+    """Times a function until its arrays are ready. The first call compiles, and doesn't count."""
+    times = timeit.repeat(lambda: jax.block_until_ready(work()), number=1, repeat=repeats + 1)
+    return float(np.median(times[1:]))
+
+
 def measure(dtype: str) -> Machine:
     """The median rates of a large matrix product, and of reading an array too big to cache."""
-    side, rows = (2048, 2**14) if jax.default_backend() == "cpu" else (8192, 2**17)
+    # An accelerator needs several calls in a queue, or the time to launch one would count.
+    side, rows, calls = (2048, 2**14, 1) if jax.default_backend() == "cpu" else (8192, 2**16, 4)
     square = jax.random.normal(jax.random.key(0), (side, side), dtype)
     large = jnp.ones((rows, 8192), jnp.float32)
-    product = jax.jit(lambda x: contract("ik,kj->ij", x, x))
+    product = jax.jit(lambda x: contract("ik,kj->ij", x, x, dtype))
     read = jax.jit(lambda x: x.max(axis=1))
-
-    def seconds(function: jax.stages.Wrapped, x: jax.Array) -> float:
-        times = timeit.repeat(
-            lambda: function(x).block_until_ready(), number=1, repeat=_REPEATS + 1
-        )
-        return float(np.median(times[1:]))
-
-    return Machine(2 * side**3 / seconds(product, square), large.nbytes / seconds(read, large))
+    product_seconds = median_seconds(lambda: [product(square) for _ in range(calls)]) / calls
+    read_seconds = median_seconds(lambda: [read(large) for _ in range(calls)]) / calls
+    return Machine(2 * side**3 / product_seconds, large.nbytes / read_seconds)
 
 
 class Costs:
@@ -77,6 +79,13 @@ class Costs:
         cached = self._cached_per_token * sum(_keys_seen(*span) for span in spans)
         read = steps * (self._layers + self._head) + cached
         return Work(sum(self.forward_flops(*span) for span in spans), read * self._itemsize)
+
+    def training(self, responses: Sequence[tuple[Group, Response]]) -> Work:
+        """Forward and backward are three forward passes, with each prompt counted once."""
+        shared = {group.number: len(group.prompt.token_ids) - 1 for group, _ in responses}
+        flops = sum(self.forward_flops(0, length, head=False) for length in shared.values())
+        flops += sum(self.forward_flops(shared[group.number], len(x)) for group, x in responses)
+        return Work(3 * flops)
 
     def adam(self) -> Work:
         """It reads four float32 values for each parameter, and writes three."""

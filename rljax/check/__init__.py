@@ -1,0 +1,1 @@
+"""`rljax check`: whether this host's devices run rljax correctly, and how fast."""
