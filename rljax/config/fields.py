@@ -204,7 +204,7 @@ class ScoringConfig:
 class JudgeConfig:
     model: Location = ""
     url: str = ""
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str = ""
     concurrency: Count = 8
     timeout: Positive = 15.0
     retries: CountOrZero = 2

@@ -70,7 +70,7 @@ def validate(values: ConfigDict | Mapping[str, Any], **parts: Any) -> Config:
         ),
         # This text is saved with the run, whether or not a judge is used. Neither is repeated.
         (
-            not re.fullmatch(r"[A-Z_][A-Z0-9_]*", config.judge.api_key_env)
+            not re.fullmatch(r"([A-Z_][A-Z0-9_]*)?", config.judge.api_key_env)
             or re.search(r"@|\?(?!api-version=[\w.-]+$)", config.judge.url),
             "A key or password must not be in the config. Put it in an environment variable, and "
             "give that variable's name, in capitals, as judge.api_key_env.",

@@ -21,6 +21,8 @@ _logger = logging.getLogger(__name__)
 _MAX_REPLY_BYTES = 2**22
 # Azure's version is the one query that can't be a key.
 _URL = re.compile(r"(?P<base>https?://[^/@?#\s]+(?:/[^?#\s]*)?)(?P<query>\?api-version=[\w.-]+)?")
+OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
+_OPENAI = "https://api.openai.com/"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -44,7 +46,7 @@ class EndpointJudge:
         url: The API's base, such as `http://127.0.0.1:8000/v1`.
         model: The model's name on that server.
         api_key_env: The environment variable that holds the key. It is read for each request and
-            never stored. If it is unset, no key is sent.
+            never stored. By default OpenAI gets OPENAI_API_KEY, and no other server gets a key.
         concurrency: Requests in flight during one call.
         timeout: Seconds for one attempt.
         retries: Further attempts after a 408, 429, 5xx, time-out, lost connection or broken reply.
@@ -56,7 +58,7 @@ class EndpointJudge:
     url: str
     model: str
     _: dataclasses.KW_ONLY
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str = ""
     concurrency: int = 8
     timeout: float = 15.0
     retries: int = 2
@@ -73,7 +75,7 @@ class EndpointJudge:
                 "The judge's url must look like http://127.0.0.1:8000/v1, with no password, and "
                 "no query but api-version. A key belongs in the variable named by api_key_env."
             )
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+        if not re.fullmatch(r"([A-Z_][A-Z0-9_]*)?", self.api_key_env):
             raise RljaxError(
                 "api_key_env must be the name of an environment variable, in capitals, and not "
                 "the key itself."
@@ -168,7 +170,9 @@ class EndpointJudge:
         if response.status in (401, 402, 403):
             # The body is left out: servers quote parts of a key that they refuse.
             state = "was refused" if self._key() else "is not set"
-            advice = f"The key in the environment variable {self.api_key_env} {state}."
+            advice = f"The key in the environment variable {self._key_variable()} {state}."
+            if not self._key_variable():
+                advice = "No key was sent. Give the name of the key's variable as api_key_env."
         elif response.status in (404, 405):
             advice = (
                 f"Check the url, which usually ends in /v1, and the model {self.model!r}. "
@@ -180,10 +184,13 @@ class EndpointJudge:
             return
         raise RljaxError(f"The judge at {self.url} answered HTTP {response.status}. {advice}")
 
+    def _key_variable(self) -> str:
+        return self.api_key_env or (OPENAI_KEY_VARIABLE if self.url.startswith(_OPENAI) else "")
+
     def _key(self) -> str:
-        key = os.environ.get(self.api_key_env, "").strip()
+        key = os.environ.get(self._key_variable(), "").strip()
         if not re.fullmatch(r"[!-~]*", key):  # http.client's own error would quote it.
-            raise RljaxError(f"{self.api_key_env} holds characters that no API key has.")
+            raise RljaxError(f"{self._key_variable()} holds characters that no API key has.")
         return key
 
     def _redact(self, text: str) -> str:

@@ -15,6 +15,7 @@ from rljax.config.recipes import recipe
 from rljax.errors import from_python
 from rljax.importing import function_name
 from rljax.models import hub
+from rljax.rewards.endpoint import OPENAI_KEY_VARIABLE
 from rljax.storage.run_folder import RunFolder
 
 _SOURCES = ("train", "eval")
@@ -60,6 +61,9 @@ def config_of(source: str | os.PathLike[str]) -> ConfigDict:
         values = saved.get(section, {}) if section else saved
         if field in values and section not in ("mesh", "hosts"):
             assign(config, name, values[field])
+    # Earlier releases saved this name in every run, so it doesn't show that the user chose it.
+    if config.judge.api_key_env == OPENAI_KEY_VARIABLE:
+        config.judge.api_key_env = ""
     return config
 
 

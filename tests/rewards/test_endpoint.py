@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -18,10 +19,11 @@ import rljax
 from rljax.config.validation import validate
 from rljax.errors import RljaxError
 from rljax.rewards import endpoint
-from rljax.rewards.endpoint import EndpointJudge
 from rljax.rewards.judged_rewards import generative_verifier
 
 KEY = "sk-made-up-for-tests"
+# The servers here aren't OpenAI's, so they get its key only by name.
+EndpointJudge = functools.partial(endpoint.EndpointJudge, api_key_env="OPENAI_API_KEY")
 
 
 def conversations(*texts):
@@ -215,6 +217,28 @@ def test_the_key_is_read_at_call_time_and_never_stored(serve, monkeypatch):
     judge(conversations("a"))
     sent = [request.headers["Authorization"] for request in server.requests]
     assert sent == [f"Bearer {KEY}", "Bearer newer", None]
+
+
+def test_another_server_gets_no_key_unless_its_variable_is_named(serve):
+    server = serve((401, "Who are you?"))
+    with pytest.raises(RljaxError, match=r"No key was sent.*api_key_env"):
+        endpoint.EndpointJudge(server.url, "m")(conversations("a"))
+    assert KEY not in str(server.requests[0].headers)
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", KEY),
+        ("http://api.openai.com/v1", ""),
+        ("https://api.openai.com.example/v1", ""),
+        ("https://judge.example/api.openai.com/v1", ""),
+    ],
+)
+def test_by_default_the_key_is_for_openai_over_https(monkeypatch, url, key):
+    """No request is made."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert endpoint.EndpointJudge(url, "m")._key() == key
 
 
 def test_a_key_that_is_no_valid_header_is_not_quoted(serve, monkeypatch):

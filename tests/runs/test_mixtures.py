@@ -12,6 +12,7 @@ from rljax.config.validation import validate
 from rljax.rewards import in_process
 from rljax.rewards.thinking import after_thinking
 from rljax.storage.checkpoints import Checkpoints
+from rljax.storage.saved_config import config_of
 from rljax.tasks.loading import load_tasks
 from tests import tiny
 
@@ -192,8 +193,10 @@ def test_an_api_key_reaches_no_file(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     with tiny.judge_server(lambda request: "Yes") as (url, headers):
         changes = {"judge.url": url, "judge.model": "any", "rewards": "generative_verifier"}
+        changes["judge.api_key_env"] = "OPENAI_API_KEY"
         history = rljax.train(tiny.config(model, tmp_path, changes=changes), data=tiny.ROWS)
     assert history[0]["reward"] > 0.5 and headers[0]["Authorization"] == "Bearer sk-secret"
+    assert config_of(tmp_path).judge.api_key_env == ""  # So an evaluation doesn't send it unasked.
     written = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
     assert not any(
         b"sk-secret" in text for text in [*written, json.dumps(capsys.readouterr()).encode()]
