@@ -11,9 +11,10 @@ from rljax.models.ops.softmax import BITS_PER_NAT, Running, causal
 from rljax.models.ops.tiles import Tiles
 
 TRANSPOSED_KEYS = True  # A CPU would otherwise repack each page for its product.
-# The keys of one visit on a CPU. With more they leave its cache, and with fewer the time goes into
-# handing work between its threads.
-_VISIT_BYTES_ON_CPU = 2**20
+# The keys of one visit on a CPU. With more they leave its cache, and with fewer the loop itself
+# is the cost.
+_MOST_VISIT_BYTES = 2**20
+_LEAST_VISIT_BYTES = 2**18
 _PAGES_ELSEWHERE = 4
 
 
@@ -38,12 +39,13 @@ def attend(
     page_tokens = values.shape[2]
     if on_cpu:
         page_bytes = kv_heads * page_tokens * head_dim * values.dtype.itemsize
-        most_rows = max(_VISIT_BYTES_ON_CPU // page_bytes, 1)
+        most_rows = max(_MOST_VISIT_BYTES // page_bytes, 1)
         rows_per_visit = max(n for n in range(1, most_rows + 1) if rows % n == 0)
-        pages_per_visit = 1
+        pages_per_visit = max(_LEAST_VISIT_BYTES // (rows_per_visit * page_bytes * tokens), 1)
     else:
         rows_per_visit = rows
-        pages_per_visit = min(_PAGES_ELSEWHERE, tables.shape[1])
+        pages_per_visit = _PAGES_ELSEWHERE
+    pages_per_visit = min(pages_per_visit, tables.shape[1])
     tables = pad_to(tables, ladders.round_up(tables.shape[1], pages_per_visit))
     span = pages_per_visit * page_tokens
 
