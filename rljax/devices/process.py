@@ -70,6 +70,7 @@ def compile_together(programs: Iterable[jax.stages.Lowered]) -> None:
     Several hosts compile one program at a time, because they tune each program together.
     """
     threads = min(usable_cores(), _MOST_COMPILING_THREADS) if jax.process_count() == 1 else 1
+    return_freed_memory()  # The compiler's threads can't use what this one has freed.
     pool = ThreadPoolExecutor(threads)
     try:
         for compiling in [pool.submit(program.compile) for program in programs]:
