@@ -1,13 +1,16 @@
 """UloRL's data cleaning. Rules go first, so that the models see only what is left."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from rljax.curation import rules
 from rljax.data.draft import Row
 from rljax.data.messages import as_turns
+from rljax.errors import RljaxError
+from rljax.rewards import judge_tally
 from rljax.rewards.contract import text_of
-from rljax.rewards.judged_rewards import Judge, ask_yes_no, yes_no_question
+from rljax.rewards.judged_rewards import Conversation, Judge, ask_yes_no, yes_no_question
 from rljax.rewards.math_extraction import final_answer
 from rljax.rewards.math_reward import math_answer
 from rljax.rewards.thinking import after_thinking
@@ -59,6 +62,22 @@ def clean(
     return list(kept.values()), dropped
 
 
+@contextlib.contextmanager
+def _expecting_answers() -> Iterator[None]:
+    """Raises if a model answers none of several questions, or its rows would pass unchecked."""
+    with judge_tally.collecting() as tallies:
+        yield
+    tally = judge_tally.total(tallies)
+    if not tally.answered and tally.unanswered > 1:
+        raise RljaxError(f"A judge answered none of {tally.unanswered} questions. {tally.cause}")
+
+
+@_expecting_answers()
+def _ask(judge: Judge, conversations: list[Conversation]) -> list[str | None]:
+    return judge(conversations)
+
+
+@_expecting_answers()
 def _ask_about_questions(judge: Judge, query: str, rows: list[Row]) -> list[bool | None]:
     return ask_yes_no(
         judge, [yes_no_question(query, question=text_of(row["prompt"])) for row in rows]
@@ -68,7 +87,7 @@ def _ask_about_questions(judge: Judge, query: str, rows: list[Row]) -> list[bool
 def _shorten_references(rows: list[Row], judge: Judge) -> None:
     request = "Question: {}\n\nSolution: {}\n\nCopy the solution's final answer, and nothing else."
     asked = [as_turns(request.format(text_of(row["prompt"]), row["answer"])) for row in rows]
-    for row, reply in zip(rows, judge(asked) if asked else (), strict=True):
+    for row, reply in zip(rows, _ask(judge, asked) if asked else (), strict=True):
         short = after_thinking(reply or "").strip().rstrip(".")
         if short and short in str(row["answer"]):  # So the judge can't invent a reference.
             row["answer"] = short
@@ -76,7 +95,9 @@ def _shorten_references(rows: list[Row], judge: Judge) -> None:
 
 def _outvoted(rows: list[Row], voters: Sequence[Judge]) -> list[bool]:
     conversations = [as_turns(row["prompt"]) for row in rows]
-    replies = [[after_thinking(reply or "") for reply in voter(conversations)] for voter in voters]
+    replies = [
+        [after_thinking(reply or "") for reply in _ask(voter, conversations)] for voter in voters
+    ]
     verdicts = []
     for row, votes in zip(rows, zip(*replies, strict=True), strict=True):
         agreed = all(math_answer(votes, [final_answer(votes[0])] * len(votes)))

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from rljax.config.fields import Config
 from rljax.curation import cleaning
 from rljax.data import sources
@@ -90,7 +92,7 @@ def _load(source: str, config: Config) -> list[Row]:
 
 
 def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
-    """Both columns are None for a prompt that is too long to sample."""
+    """Both columns are None for a prompt that is too long to sample, or that got no score."""
     # The rows have been read once, and their decimal commas are points by now.
     data = dataclasses.replace(
         config.data, prompt_column="prompt", answer_column="", supervised=False, decimal_comma=False
@@ -101,6 +103,8 @@ def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
     task = dataclasses.replace(task, unevaluated=task.unevaluated | others)
     profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
     for scored in evaluation.sample_model(ModelSource(model, None, config), [task]):
+        if np.isnan(scored.main_scores).all():
+            continue
         right = task.is_right(scored.main_scores)
         lengths = [
             r.length for r, is_right in zip(scored.group.responses, right, strict=True) if is_right

@@ -1,6 +1,7 @@
 """How a reward function is called, and what it may return."""
 
 import asyncio
+import contextvars
 import functools
 import inspect
 import math
@@ -11,12 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rljax.errors import RljaxError
+from rljax.rewards import judge_tally
+from rljax.rewards.judge_tally import JudgeTally
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _IN_PROCESS = "_rljax_in_process"
 _this_thread = threading.local()
 _spare_thread = ThreadPoolExecutor(1, thread_name_prefix="rljax-async-reward")
+
+
+class ScoreList(list[float]):
+    """The scores from one call of a reward function, and how its judge fared during that call."""
+
+    judge = JudgeTally()
 
 
 def in_process(function: Function) -> Function:
@@ -81,18 +90,21 @@ def wanted_arguments(function: Callable, arguments: Mapping[str, list]) -> dict[
     }
 
 
-def call(name: str, function: Callable, arguments: Mapping[str, list], count: int) -> list[float]:
+def call(name: str, function: Callable, arguments: Mapping[str, list], count: int) -> ScoreList:
     """Scores `count` responses, with NaN for missing. A broken contract is an RljaxError."""
-    result = function(**{key: list(column) for key, column in arguments.items()})
-    if inspect.isawaitable(result):
-        result = _wait_for(result)
+    with judge_tally.collecting() as tallies:
+        result = function(**{key: list(column) for key, column in arguments.items()})
+        if inspect.isawaitable(result):
+            result = _wait_for(result)
     scores = _plain(result)
     if not isinstance(scores, list | tuple) or len(scores) != count:
         raise RljaxError(
             f"Reward {name!r} must return a list with one score for each of its {count} "
             f"responses, but returned {reprlib.repr(scores)}."
         )
-    return [as_score(name, score) for score in scores]
+    checked = ScoreList(as_score(name, score) for score in scores)
+    checked.judge = judge_tally.total(tallies)
+    return checked
 
 
 def _plain(value: Any) -> Any:
@@ -129,7 +141,7 @@ def bound(function: Callable) -> dict[str, Any]:
 
 def _wait_for(awaitable: Awaitable) -> Any:
     if _loop_is_running():  # As in a notebook. Loops do not nest.
-        return _spare_thread.submit(_wait_for, awaitable).result()
+        return _spare_thread.submit(contextvars.copy_context().run, _wait_for, awaitable).result()
     # The loop is kept, because clients and semaphores stay bound to the first one they meet.
     if not hasattr(_this_thread, "loop"):
         _this_thread.loop = asyncio.new_event_loop()

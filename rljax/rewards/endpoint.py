@@ -14,8 +14,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from rljax.errors import RljaxError
+from rljax.errors import RljaxError, printable
+from rljax.rewards import judge_tally
+from rljax.rewards.execution.worker import owners_clock_stopped
+from rljax.rewards.judge_tally import JudgeTally
 from rljax.rewards.judged_rewards import CutOff
+from rljax.rewards.retry_after import seconds_to_wait
 
 _logger = logging.getLogger(__name__)
 _MAX_REPLY_BYTES = 2**22
@@ -24,12 +28,23 @@ _URL = re.compile(r"(?P<base>https?://[^/@?#\s]+(?:/[^?#\s]*)?)(?P<query>\?api-v
 OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 _OPENAI = "https://api.openai.com/"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# These statuses describe the server. Any other failure may be the fault of one conversation.
+_UNAVAILABLE = (408, 429, 502, 503, 504, 529)
+_UNAVAILABLE_TO_STOP = 16
+_LONGEST_WAIT_SECONDS = 300
+# A shorter key is a placeholder, such as vLLM's EMPTY, and may occur in a reply by chance.
+_SHORTEST_SECRET = 8
 
 
 class _Response(NamedTuple):
     status: int
     body: str
     retry_after: float
+
+
+class _Outcome(NamedTuple):
+    reply: str | None
+    failure: str = ""  # Why there is no reply.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +55,8 @@ class EndpointJudge:
     is asked again without the first, and with `max_completion_tokens` for the second.
 
     A conversation that gets no usable reply yields None and a logged warning. A fault that every
-    request would meet, such as a refused key or a wrong address, raises RljaxError.
+    request would meet raises RljaxError: a refused key, a spent quota, a wrong address, or a
+    server that stays unavailable.
 
     Attributes:
         url: The API's base, such as `http://127.0.0.1:8000/v1`.
@@ -50,8 +66,8 @@ class EndpointJudge:
         concurrency: Requests in flight during one call.
         timeout: Seconds for one attempt.
         retries: Further attempts after a 408, 429, 5xx, time-out, lost connection or broken reply.
-        backoff: Seconds before the first retry. It doubles each time, and a longer Retry-After
-            header is obeyed up to `timeout`.
+        backoff: Seconds before the first retry. It doubles each time. A longer wait that the
+            server asks for, in Retry-After or retry-after-ms, takes its place.
         max_tokens: The longest reply. A judge that reasons first needs far more than the default.
     """
 
@@ -66,6 +82,10 @@ class EndpointJudge:
     max_tokens: int = 16
     _refused: set[str] = dataclasses.field(
         default_factory=set, init=False, repr=False, compare=False
+    )
+    # The failure of each conversation that found the server unavailable since its last reply.
+    _outage: list[str] = dataclasses.field(
+        default_factory=list, init=False, repr=False, compare=False
     )
 
     def __post_init__(self) -> None:
@@ -88,34 +108,76 @@ class EndpointJudge:
             )
 
     def __call__(self, conversations: Sequence[Sequence[Mapping[str, str]]]) -> list[str | None]:
-        with ThreadPoolExecutor(self.concurrency) as threads:
-            return list(threads.map(self._ask, conversations))
+        threads = ThreadPoolExecutor(self.concurrency)
+        try:
+            outcomes = list(threads.map(self._ask, conversations))
+        except Exception:
+            threads.shutdown()
+            raise
+        finally:
+            threads.shutdown(wait=False)  # After a signal, the run is saved without waiting.
+        for outcome in outcomes:
+            if outcome.reply is None:
+                judge_tally.record(JudgeTally(unanswered=1, cause=outcome.failure))
+            else:
+                judge_tally.record(JudgeTally(answered=1))
+        return [outcome.reply for outcome in outcomes]
 
-    def _ask(self, messages: Sequence[Mapping[str, str]]) -> str | None:
+    def _ask(self, messages: Sequence[Mapping[str, str]]) -> _Outcome:
+        """Sends one conversation until it gets a reply or the retries run out."""
         for attempt in range(self.retries + 1):
-            # The jitter keeps requests that were refused together from returning together.
-            pause = self.backoff * 2**attempt * random.SystemRandom().uniform(1, 1.25)
+            retry_after = 0.0
             try:
                 response = self._post_accepted(messages)
             except (OSError, http.client.HTTPException) as error:
                 failure = f"{type(error).__name__}: {error}"
+                is_unavailable = True
             else:
                 if response.status == 200 and (reply := _reply_in(response.body)) is not None:
-                    if isinstance(reply, CutOff) and not reply.strip():
-                        _logger.warning(CutOff.ADVICE)
-                        return None
-                    return reply
+                    self._outage.clear()
+                    return self._outcome_of(reply)
                 self._raise_if_misconfigured(response)
                 failure = f"HTTP {response.status}: {response.body}"
-                if 400 <= response.status < 500 and response.status not in (408, 429):
+                is_unavailable = response.status in _UNAVAILABLE
+                if 400 <= response.status < 500 and not is_unavailable:
                     break  # This conversation is at fault; it may be too long.
-                pause = max(pause, min(response.retry_after, self.timeout))
+                retry_after = response.retry_after
             if attempt < self.retries:
-                time.sleep(pause)
-        _logger.warning("The judge at %s gave no reply. %s", self.url, self._redact(failure))
-        return None
+                self._wait(attempt, retry_after)
+        failure = self._quoted(failure)
+        if is_unavailable:
+            self._outage.append(failure)
+            self._raise_if_down(failure)
+        message = f"The judge at {self.url} gave no reply. {failure}"
+        _logger.warning("%s", message)
+        return _Outcome(None, message)
+
+    def _outcome_of(self, reply: str) -> _Outcome:
+        if isinstance(reply, CutOff) and not reply.strip():
+            _logger.warning(CutOff.ADVICE)
+            return _Outcome(None, CutOff.ADVICE)
+        if len(self._key()) < _SHORTEST_SECRET:
+            return _Outcome(reply)
+        redacted = self._redact(reply)
+        return _Outcome(CutOff(redacted) if isinstance(reply, CutOff) else redacted)
+
+    def _wait(self, attempt: int, retry_after: float) -> None:
+        """Sleeps for the back-off, or for as long as the server asked if that is longer."""
+        if retry_after > _LONGEST_WAIT_SECONDS:
+            raise RljaxError(
+                f"The judge at {self.url} takes no request for the next {retry_after:.0f} seconds. "
+                "Try again after that, or raise its rate limit."
+            )
+        # The jitter keeps requests that were refused together from returning together.
+        backoff = self.backoff * 2**attempt * random.SystemRandom().uniform(1, 1.25)
+        if not retry_after:
+            time.sleep(backoff)
+            return
+        with owners_clock_stopped():  # Or scoring.timeout would cut the wait short.
+            time.sleep(max(backoff, retry_after))
 
     def _post_accepted(self, messages: Sequence[Mapping[str, str]]) -> _Response:
+        """Posts the conversation, and posts it again without any option that the server refuses."""
         limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
         options = {limit: self.max_tokens} | (
             {} if "temperature" in self._refused else {"temperature": 0}
@@ -152,9 +214,8 @@ class EndpointJudge:
                 body += chunk
                 if time.monotonic() > deadline:
                     raise TimeoutError("timed out")
-        retry_after = response.headers.get("Retry-After", "")
-        seconds = float(retry_after) if retry_after.isdecimal() else 0.0
-        return _Response(response.status, body.decode(errors="replace"), seconds)
+        retry_after = seconds_to_wait(response.headers)
+        return _Response(response.status, body.decode(errors="replace"), retry_after)
 
     def _opener(self) -> urllib.request.OpenerDirector:
         """An opener with no handler for redirects, which would take the key to another host."""
@@ -167,7 +228,9 @@ class EndpointJudge:
         return opener
 
     def _raise_if_misconfigured(self, response: _Response) -> None:
-        if response.status in (401, 402, 403):
+        if response.status == 402 or "insufficient_quota" in response.body:
+            advice = "The account's quota is spent. Add credit, or use another key."
+        elif response.status in (401, 403):
             # The body is left out: servers quote parts of a key that they refuse.
             state = "was refused" if self._key() else "is not set"
             advice = f"The key in the environment variable {self._key_variable()} {state}."
@@ -176,13 +239,23 @@ class EndpointJudge:
         elif response.status in (404, 405):
             advice = (
                 f"Check the url, which usually ends in /v1, and the model {self.model!r}. "
-                f"The server said: {self._redact(response.body)}"
+                f"The server said: {self._quoted(response.body)}"
             )
         elif 300 <= response.status < 400:
             advice = "Redirects are not followed, to keep the key safe. Give the final url."
         else:
             return
         raise RljaxError(f"The judge at {self.url} answered HTTP {response.status}. {advice}")
+
+    def _raise_if_down(self, failure: str) -> None:
+        # The requests that are in flight together may all meet one short outage.
+        limit = max(_UNAVAILABLE_TO_STOP, 2 * self.concurrency)
+        if len(self._outage) >= limit:
+            raise RljaxError(
+                f"The judge at {self.url} gave no reply to {limit} conversations in a row. Check "
+                "the server and its rate limit, or raise judge.retries to outlast an outage. "
+                f"The last failure was {failure}"
+            )
 
     def _key_variable(self) -> str:
         return self.api_key_env or (OPENAI_KEY_VARIABLE if self.url.startswith(_OPENAI) else "")
@@ -194,9 +267,17 @@ class EndpointJudge:
         return key
 
     def _redact(self, text: str) -> str:
-        if key := self._key():
-            text = text.replace(key, "[key]").replace(key.replace("/", r"\/"), "[key]")
-        return text[:300]
+        """Replaces the key, also where it is escaped for JSON or for a URL."""
+        key = self._key()
+        if not key:
+            return text
+        for spelling in (key, key.replace("/", r"\/"), urllib.parse.quote(key, safe="")):
+            text = text.replace(spelling, "[key]")
+        return text
+
+    def _quoted(self, text: str) -> str:
+        """Returns the start of a server's text, made safe for a message."""
+        return printable(self._redact(text)[:300])
 
 
 def _reply_in(body: str) -> str | None:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError
+from rljax.rewards import judge_tally
 from rljax.rewards.contract import text_of
+from rljax.rewards.judge_tally import JudgeTally
 from rljax.rewards.math_reward import alternatives, math_answer
 from rljax.rewards.thinking import PromptTexts, after_thinking, answers
 
@@ -130,13 +132,36 @@ def ask_yes_no(judge: Judge, conversations: list[Conversation]) -> list[bool | N
     """
     if not callable(judge):
         raise RljaxError(f"judge must be callable, such as an EndpointJudge. Got {type(judge)}.")
-    replies = judge(conversations) if conversations else []
+    # A reply that can't be read is no answer, so these tallies give way to those of the verdicts.
+    with judge_tally.collecting() as reply_tallies:
+        replies = judge(conversations) if conversations else []
     if isinstance(replies, str) or len(replies) != len(conversations):
         raise RljaxError("A judge must return a list with one reply for each conversation.")
-    matches = [_VERDICT.match(after_thinking(reply or "")) for reply in replies]
-    if any(isinstance(r, CutOff) and not match for r, match in zip(replies, matches, strict=True)):
+    verdicts = [_verdict_in(reply) for reply in replies]
+    unread = [reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict is None]
+    if any(isinstance(reply, CutOff) for reply in unread):
         _logger.warning(CutOff.ADVICE)
-    return [match[1].lower() == "yes" if match else None for match in matches]
+    cause = _why_no_verdict(unread[-1], judge_tally.total(reply_tallies)) if unread else ""
+    judge_tally.record(JudgeTally(len(replies) - len(unread), len(unread), cause))
+    return verdicts
+
+
+def _verdict_in(reply: str | None) -> bool | None:
+    match = _VERDICT.match(after_thinking(reply or ""))
+    return match[1].lower() == "yes" if match else None
+
+
+def _why_no_verdict(reply: str | None, reply_tally: JudgeTally) -> str:
+    if reply is None:
+        return reply_tally.cause or (
+            "The judge gave no reply. Check that it works, and that a question fits its context."
+        )
+    if isinstance(reply, CutOff):
+        return CutOff.ADVICE
+    return (
+        f"A reply must open with yes or no, but the judge's last was {reply[:100]!r}. "
+        "Use a judge that follows that instruction."
+    )
 
 
 def check_rubric(rubric: Rubric | None) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ from rljax.episodes.script import with_opening
 from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.rewards.execution.pool import RewardPool, Scores
+from rljax.rewards.judge_tally import JudgeTally
+from rljax.tasks.judge_outage import OutageDetector
 from rljax.tasks.task import Task
 from rljax.trajectories import Group
 
@@ -77,6 +79,7 @@ class Scorer:
         self._worded = [self.tokenizer.worded(task.wording) for task in self.tasks]
         self._has_worked: set[str] = set()
         self._failed_batches: Counter[str] = Counter()
+        self._outages = OutageDetector(evaluation=self.evaluation)
 
     def submit(self, group: Group) -> None:
         """Returns at once, so that decoding goes on."""
@@ -121,25 +124,34 @@ class Scorer:
         pairs = zip(keys, task.rewards, strict=False)
         return [key * (reward.name not in task.unevaluated) for key, reward in pairs]
 
-    def _results(self, submitted: _Submitted) -> dict[str, Scores]:
+    def _results(self, pending: Sequence[_Submitted]) -> list[dict[str, Scores]]:
         """An `in_process` function is called here, while nothing else uses the devices."""
-        return {
-            key: (future or self.pool.submit(key, submitted.arguments)).result()
-            for key, future in submitted.futures.items()
-        }
+        for future in _futures_of(pending):
+            if future.done():
+                future.result()  # An error doesn't wait for the groups that come before it.
+        return [
+            {
+                key: (future or self.pool.submit(key, submitted.arguments)).result()
+                for key, future in submitted.futures.items()
+            }
+            for submitted in pending
+        ]
 
     def collect(self, groups: Sequence[Group]) -> list[Scored]:
-        """Waits for the scores. A function that keeps failing ends the run."""
+        """Waits for the scores. A function that keeps failing ends the run, as does its judge."""
         scored, errors, worked = [], {}, set()
+        judge_tallies = defaultdict(list)
         pending = [self._pending.pop(group.number).result() for group in groups]
-        self.stop.wait_for([x for own in pending for x in own.futures.values() if x])
+        self.stop.wait_for(_futures_of(pending))
         with self.stop.at_once():
-            by_host = hosts.together(lambda: list(map(self._results, pending)))
+            by_host = hosts.together(lambda: self._results(pending))
         for group, (texts, *_), *found in zip(groups, pending, *by_host, strict=True):
             task, absent = self.tasks[group.prompt.task], Scores([np.nan] * len(texts), 0)
             if task.toolbox:
                 task.toolbox.caller.close(x.actor for x in group.responses if x.actor)
-            results = {key: Scores(*result) for own in found for key, result in own.items()}
+            results = {key: _as_scores(result) for own in found for key, result in own.items()}
+            for key, result in results.items():
+                judge_tallies[key].append(result.judge)
             keys = self._keys(task)
             scored.append(_scored(task, group, texts, [results.get(key, absent) for key in keys]))
             # An evaluation can go on without any reward but the main one.
@@ -155,7 +167,19 @@ class Scorer:
             self._failed_batches[key] += 1
             if key not in self._has_worked or self._failed_batches[key] >= _FAILED_BATCHES_TO_STOP:
                 raise RljaxError(f"The reward {key!r} fails on every response:\n{errors[key]}")
+        for key in sorted(judge_tallies):
+            self._outages.check(key, judge_tallies[key])
         return scored
+
+
+def _futures_of(pending: Sequence[_Submitted]) -> list[Future[Scores]]:
+    return [future for submitted in pending for future in submitted.futures.values() if future]
+
+
+def _as_scores(fields: Sequence[Any]) -> Scores:
+    """Rebuilds scores that may have come from another host, as JSON lists."""
+    scores = Scores(*fields)
+    return scores._replace(judge=JudgeTally(*scores.judge))
 
 
 def _scored(task: Task, group: Group, texts: list[str], results: Sequence[Scores]) -> Scored:
@@ -164,8 +188,11 @@ def _scored(task: Task, group: Group, texts: list[str], results: Sequence[Scores
     group.rewards = {
         reward.name: x for reward, x in zip(task.rewards, scores.T.copy(), strict=True)
     }
+    # A reward that failed, or whose judge did, still applies: no other may take its place.
     applying = (
-        i for i in task.main_candidates if results[i].failures or not np.isnan(scores[:, i]).all()
+        i
+        for i in task.main_candidates
+        if results[i].failures or results[i].judge.unanswered or not np.isnan(scores[:, i]).all()
     )
     failures = sum(result.failures for result in results)
     return Scored(group, texts, scores, failures, metric.ravel(), next(applying, task.main))

@@ -19,7 +19,8 @@ import rljax
 from rljax.config.validation import validate
 from rljax.errors import RljaxError
 from rljax.rewards import endpoint
-from rljax.rewards.judged_rewards import generative_verifier
+from rljax.rewards.execution.pool import RewardPool
+from rljax.rewards.judged_rewards import generative_verifier, rubrics
 
 KEY = "sk-made-up-for-tests"
 # The servers here aren't OpenAI's, so they get its key only by name.
@@ -144,11 +145,87 @@ def test_a_failure_is_retried_and_then_missing(serve, failure, caplog):
 
 
 def test_back_off_doubles_and_obeys_retry_after(serve, pauses):
-    server = serve((500,), (503,), *[(429, "", [("Retry-After", s)]) for s in ("12", "9999")])
+    server = serve((500,), (503,), *[(429, "", [("Retry-After", s)]) for s in ("12", "90")])
     assert EndpointJudge(server.url, "m", retries=4, timeout=20)(conversations("a")) == ["a"]
     assert 1 <= pauses[0] <= 1.25
     assert 2 <= pauses[1] <= 2.5
-    assert pauses[2:] == [12, 20]
+    assert pauses[2:] == [12, 90]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "5.0"}, 5),
+        ({"retry-after": "2.5 "}, 2.5),
+        ({"retry-after-ms": "1500"}, 1.5),
+        ({"x-ms-retry-after-ms": "20.5"}, 0.0205),
+        ({"Retry-After": "2", "retry-after-ms": "1500"}, 1.5),
+        ({"Retry-After": "2.0", "retry-after-ms": "soon"}, 2),
+        *[({"Retry-After": text}, 0) for text in ("soon", "-3", "nan", "inf", "²", "")],
+    ],
+)
+def test_the_client_waits_as_the_server_asks(serve, pauses, status, headers, seconds):
+    server = serve((status, "", headers.items()))
+    assert EndpointJudge(server.url, "m", backoff=0)(conversations("a")) == ["a"]
+    assert pauses == [pytest.approx(seconds)]
+
+
+@pytest.mark.parametrize(
+    "date",
+    ["Sun, 06 Nov 1994 08:49:37 GMT", "Sunday, 06-Nov-94 08:49:37 GMT", "Sun Nov  6 08:49:37 1994"],
+)
+def test_a_date_to_retry_at_is_read_by_the_servers_clock(serve, pauses, date):
+    def refuse(handler):
+        handler.date_time_string = lambda: "Sun, 06 Nov 1994 08:49:07 GMT"
+        handler.send(429, "", [("Retry-After", date)])
+
+    assert EndpointJudge(serve(refuse).url, "m")(conversations("a")) == ["a"]
+    assert pauses == [30]
+
+
+def test_a_wait_that_the_server_asks_for_is_left_out_of_a_workers_time_out(serve):
+    """The two waits overlap, so the first one's end mustn't start the clock again."""
+    server = serve(*[(429, "", [("retry-after-ms", wait)]) for wait in ("100", "2500")])
+    reward = functools.partial(rubrics, judge=EndpointJudge(server.url, "m", backoff=0))
+    arguments = {"prompts": ["Q"], "completions": ["A"], "rubrics": [["Is kind.", "Is brief."]]}
+    with contextlib.closing(RewardPool({"mine": reward}, workers=1, timeout=2)) as pool:
+        start = time.monotonic()
+        assert pool.submit("mine", arguments).result().failures == 0
+    assert time.monotonic() - start > 2.5 and len(server.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ((429, '{"error": {"code": "insufficient_quota"}}'), "quota is spent"),
+        ((402,), "quota is spent"),
+        ((429, "", [("Retry-After", "86400")]), "no request for the next 86400 seconds"),
+    ],
+)
+def test_a_spent_quota_is_an_error_at_once(serve, pauses, refusal, message):
+    with pytest.raises(RljaxError, match=message):
+        EndpointJudge(serve(refusal).url, "m")(conversations("a"))
+    assert not pauses
+
+
+@pytest.mark.parametrize("failure", [(429, f"Slow down, {KEY}"), (503,), Handler.drop])
+def test_a_server_that_stays_unavailable_is_an_error(serve, caplog, failure):
+    server = serve(*[failure] * 15, Handler.echo, *[failure] * 16)
+    judge = EndpointJudge(server.url, "m", concurrency=1, retries=0)
+    assert judge(conversations(*"a" * 31)) == [None] * 15 + ["a"] + [None] * 15
+    with pytest.raises(RljaxError, match="16 conversations in a row") as caught:
+        judge(conversations("a"))
+    assert KEY not in "".join(traceback.format_exception(caught.value)) + caplog.text
+
+
+def test_one_prompts_rejected_conversations_are_no_outage(serve):
+    judge = EndpointJudge(serve(*[(400, "Too long.")] * 20).url, "m", concurrency=1)
+    assert judge(conversations(*"a" * 21)) == [None] * 20 + ["a"]
+
+
+def test_a_reply_that_repeats_the_key_is_redacted(serve):
+    assert EndpointJudge(serve().url, "m")(conversations(f"No, {KEY}.")) == ["No, [key]."]
 
 
 def test_a_reasoning_model_is_asked_in_the_way_that_it_accepts(serve):

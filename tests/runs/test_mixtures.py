@@ -114,7 +114,7 @@ def test_four_methods_compose_from_flags(model, tmp_path):
     assert [sample["advantage"] != 0 for sample in by_length] == [True, True, False, False]
 
 
-def test_the_papers_mixture_trains(model, tmp_path):
+def test_the_papers_mixture_trains(model, tmp_path, monkeypatch):
     rubric, length = {"rubrics": ["Is polite."]}, {"reference_length": 9}
     rows = {
         "math": {"answer": "3"} | length,
@@ -141,17 +141,22 @@ def test_the_papers_mixture_trains(model, tmp_path):
         ("length", "the main reward"),
     ]
     config.keep_all_samples = True
+    # A random judge gives no readable verdict, which would stop the run.
+    ask = rljax.LocalJudge.__call__
+    monkeypatch.setattr(
+        rljax.LocalJudge, "__call__", lambda judge, chats: ["Yes" for _ in ask(judge, chats)]
+    )
     logged = {k: v for line in rljax.train(config) for k, v in line.items()}
     assert logged["math/rewards/math"] is not None and logged["code/rewards/code"] == 0
     assert 0 < logged["chat/rewards/rm"] < 1
-    # A random judge gives no readable verdict, and isn't asked about a response with no answer.
+    # The judge isn't asked about a response with no answer.
     samples = [x for file in tmp_path.glob("run/samples/*") for x in tiny.read_lines(file)]
     found = {
         (bool(after_thinking(x["response"]).strip()), x["rewards"]["rubrics"])
         for x in samples
         if x["task"] == "chat"
     }
-    assert found - {(False, 0)} == {(True, None)}
+    assert found - {(False, 0)} == {(True, 1)}
 
 
 @pytest.mark.parametrize(

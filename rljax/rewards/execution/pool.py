@@ -14,8 +14,10 @@ from typing import NamedTuple
 import cloudpickle
 
 from rljax.errors import RljaxError
-from rljax.rewards import contract
+from rljax.rewards import contract, judge_tally
+from rljax.rewards.contract import ScoreList
 from rljax.rewards.execution.worker import CallFailed, TimedOut, Worker
+from rljax.rewards.judge_tally import JudgeTally
 
 _TIME_OUTS_TO_STOP = 6
 _TRY_IN_PROCESS = "Mark it with rljax.rewards.in_process to run it in the trainer's process."
@@ -25,6 +27,7 @@ class Scores(NamedTuple):
     values: list[float]  # NaN where a score is missing or its call failed.
     failures: int
     error: str | None = None  # Why the last failed response failed.
+    judge: JudgeTally = JudgeTally()
 
 
 class _Job(NamedTuple):
@@ -97,7 +100,7 @@ class RewardPool:
 
     def _call_in(
         self, worker: Worker, job: _Job, name: str, arguments: dict, size: int
-    ) -> list[float]:
+    ) -> ScoreList:
         self._check_is_answering(name)
         try:
             worker.start()
@@ -126,30 +129,38 @@ class RewardPool:
             )
 
 
-def _finish(job: _Job, call: Callable[[str, dict, int], list[float]]) -> None:
+def _finish(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> None:
     try:
         job.future.set_result(_score(job, call))
     except Exception as error:
         job.future.set_exception(error)
 
 
-def _score(job: _Job, call: Callable[[str, dict, int], list[float]]) -> Scores:
+def _score(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> Scores:
     if job.size > 1:
         with contextlib.suppress(CallFailed):
-            return Scores(call(job.name, job.arguments, job.size), 0)
+            scores = call(job.name, job.arguments, job.size)
+            return Scores(list(scores), 0, judge=scores.judge)
     # One at a time, so that a bad response costs only its own score.
-    values, errors = [], []
+    values: list[float] = []
+    errors = []
+    tallies = []
     for index in range(job.size):
         single = {key: [column[index]] for key, column in job.arguments.items()}
         try:
-            values += call(job.name, single, 1)
+            scores = call(job.name, single, 1)
+            values += scores
+            tallies.append(scores.judge)
         except CallFailed as failure:
             values.append(math.nan)
             errors.append(str(failure))
-    return Scores(values, len(errors), errors[-1] if errors else None)
+    error = errors[-1] if errors else None
+    return Scores(
+        values=values, failures=len(errors), error=error, judge=judge_tally.total(tallies)
+    )
 
 
-def _call_here(function: Callable, name: str, arguments: dict, size: int) -> list[float]:
+def _call_here(function: Callable, name: str, arguments: dict, size: int) -> ScoreList:
     try:
         return contract.call(name, function, arguments, size)
     except RljaxError:

@@ -30,6 +30,8 @@ _MAIN = (
 _GUARD = 'read line; kill -s KILL -- "-$0"'
 
 _owner: Connection | None = None  # Set inside a worker.
+_clock_stops = 0  # Several of a worker's threads may wait at once.
+_clock_lock = threading.Lock()
 
 
 class CallFailed(Exception):
@@ -57,7 +59,7 @@ class Worker:
         """Starts the process unless it is running. Raises CallFailed if it cannot."""
         if self._connection is None:
             self._spawn()
-            with _owners_clock_stopped():
+            with owners_clock_stopped():
                 self._exchange(self._setup, START_UP_SECONDS, keep_after_error=False)
 
     def call(self, *args: Any, timeout: float) -> Any:
@@ -142,15 +144,21 @@ def _receive(connection: Connection, timeout: float) -> tuple[str, Any]:
 
 
 @contextlib.contextmanager
-def _owners_clock_stopped() -> Iterator[None]:
-    """A worker is not charged for the start-up of another, such as the math grader."""
-    if _owner is not None:
-        _owner.send(("clock stopped", True))
+def owners_clock_stopped() -> Iterator[None]:
+    """Leaves the block out of the call's time-out, as for the start-up of the math grader."""
+    _count_clock_stop(1)
     try:
         yield
     finally:
+        _count_clock_stop(-1)
+
+
+def _count_clock_stop(change: int) -> None:
+    global _clock_stops
+    with _clock_lock:
+        _clock_stops += change
         if _owner is not None:
-            _owner.send(("clock stopped", False))
+            _owner.send(("clock stopped", _clock_stops > 0))
 
 
 def serve(descriptor: int) -> None:
