@@ -17,7 +17,7 @@ _OF_EPISODES = (
 _OWN = OF_SURROGATES | {
     *("step", "reward", "accuracy", "response_length", "truncated_fraction", "repeat_ratio"),
     *("entropy", "flat_fraction", "dropped_groups", "signal_fraction", "selected_fraction"),
-    *("missing_rewards", "reward_failures", "domination", "participation"),
+    *("unscored_fraction", "missing_rewards", "reward_failures", "domination", "participation"),
     *("eta_proj", "eta_corr", "eta_eff", "loss", "grad_norm", "learning_rate", "updates"),
     *("skipped_updates", "mastered_fraction", "logprob_gap", "bubble_ratio", "decode_steps"),
     *(f"{x}_tokens" for x in ("generated", "useful", "trained", "discarded", "reprefilled")),
@@ -33,10 +33,18 @@ _OF_EVALUATIONS = re.compile(
 )
 
 
+def is_held_out(name: str) -> bool:
+    return bool(_OF_EVALUATIONS.fullmatch(name))
+
+
+def is_accuracy_or_pass_at_k(name: str) -> bool:
+    return bool(re.fullmatch(r"accuracy|(.*/)?eval_(accuracy|pass_at_(k|\d+))", name))
+
+
 def is_own(name: str, tasks: Collection[str] = ()) -> bool:
     plain = {name, *(name.removeprefix(f"{task}/") for task in tasks)}
     is_of_a_step = any(each in _OWN or each.startswith("rewards/") for each in plain)
-    return is_of_a_step or bool(_OF_EVALUATIONS.fullmatch(name))
+    return is_of_a_step or is_held_out(name)
 
 
 def check_free(who: str, names: Collection[str], tasks: Collection[str] = ()) -> None:

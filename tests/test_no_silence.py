@@ -85,13 +85,13 @@ def test_an_evaluation_keeps_a_runs_plain_prompts(model, tmp_path, capsys):
         assert "tokens:\n<s>Plain.\n" in capsys.readouterr().err
 
 
-def test_a_tokenizer_that_loses_spaces_is_warned_of(tmp_path, capsys):
+def test_a_tokenizer_that_loses_spaces_is_refused(tmp_path):
     model = tiny.write_model(tmp_path / "model")
     tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     tokenizer.save(str(model / "tokenizer.json"))
-    rljax.Trainer(tiny.config(model, tmp_path / "run"), data=tiny.ROWS)
-    assert "loses the prompt's spaces" in capsys.readouterr().out
+    with pytest.raises(rljax.RljaxError, match="loses the prompt's spaces"):
+        rljax.Trainer(tiny.config(model, tmp_path / "run"), data=tiny.ROWS)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rljax.policy import rollout_metrics
+from rljax.runs import accuracy
 from rljax.runs.metrics import Metrics, mean
 from rljax.tasks.scoring import Scored
 from rljax.tasks.task import Task
@@ -20,11 +21,19 @@ def of_samples(sampled: Sequence[Scored], tasks: Sequence[Task]) -> Metrics:
     correct = np.array(
         [tasks[x.task].is_right(own) for x, own in zip(prompts, scores, strict=True)]
     )
+    with_accuracy = accuracy.tasks_with_accuracy(tasks, sampled)
     metrics: Metrics = {"eval_k": scores.shape[1]}
     for prefix, own, task in _parts(prompts, tasks):
         responses = [response for index in own for response in sampled[index].group.responses]
         judged = [index for index in own if tasks[prompts[index].task].rewards]
-        found = (_of_verdicts(correct[judged], scores[judged]) if judged else {}) | {
+        found = Metrics()
+        if judged:
+            found = _of_verdicts(correct[judged])
+            if any(prompts[index].task not in with_accuracy for index in judged):
+                found = dict.fromkeys(found, math.nan)
+            found["reward"] = mean([scores[judged]])
+            found["missing"] = int(np.isnan(scores[judged]).sum())
+        found |= {
             "prompts": len(own),
             "response_length": mean([[response.length for response in responses]]),
             "truncated_fraction": mean([[response.truncated for response in responses]]),
@@ -37,16 +46,16 @@ def of_samples(sampled: Sequence[Scored], tasks: Sequence[Task]) -> Metrics:
     return metrics
 
 
-def _of_verdicts(correct: np.ndarray, scores: np.ndarray) -> Metrics:
-    right, k, (low, high) = correct.sum(axis=1), correct.shape[1], interval(correct)
+def _of_verdicts(correct: np.ndarray) -> Metrics:
+    right = correct.sum(axis=1)
+    k = correct.shape[1]
+    low, high = interval(correct)
     return {
         "accuracy": float(correct.mean()),
         "accuracy_low": low,
         "accuracy_high": high,
         "pass_at_k": pass_at(right, k, k),
         **{f"pass_at_{2**n}": pass_at(right, k, 2**n) for n in range(k.bit_length())},
-        "reward": mean([scores]),
-        "missing": int(np.isnan(scores).sum()),
     }
 
 

@@ -12,6 +12,7 @@ from rljax.errors import RljaxError
 from rljax.methods.estimation import Estimate
 from rljax.methods.weighing import Weighed
 from rljax.policy import rollout_metrics
+from rljax.runs import accuracy
 from rljax.tasks.task import Task
 from rljax.trajectories import Tokens
 
@@ -58,9 +59,12 @@ def _of_rewards(seen: Sequence[Weighed], tasks: Sequence[Task]) -> Metrics:
     """Over every group that was scored: dynamic sampling would otherwise bias them."""
     responses = [response for weighed in seen for response in weighed.group.responses]
     truncated = [response for response in responses if response.truncated]
+    with_accuracy = accuracy.tasks_with_accuracy(tasks, [weighed.scored for weighed in seen])
+    judged = [weighed for weighed in seen if tasks[weighed.group.prompt.task].rewards]
     metrics = {
         "reward": mean(weighed.total for weighed in seen),
-        "accuracy": _accuracy(seen),
+        "accuracy": _accuracy(judged, with_accuracy),
+        "unscored_fraction": mean(np.isnan(weighed.scored.main_scores) for weighed in judged),
         "response_length": mean([[response.length for response in responses]]),
         "entropy": mean(response.entropy[response.written] for response in responses),
         "truncated_fraction": len(truncated) / len(responses),
@@ -75,7 +79,7 @@ def _of_rewards(seen: Sequence[Weighed], tasks: Sequence[Task]) -> Metrics:
         prefix = task.prefix(tasks)
         if own and prefix:
             metrics[f"{prefix}reward"] = mean(weighed.total for weighed in own)
-            metrics[f"{prefix}accuracy"] = _accuracy(own)
+            metrics[f"{prefix}accuracy"] = _accuracy(own, with_accuracy)
             metrics[f"{prefix}response_length"] = mean(weighed.lengths for weighed in own)
         for column, reward in enumerate(task.rewards if own else ()):
             metrics[f"{prefix}rewards/{reward.name}"] = mean(
@@ -127,5 +131,13 @@ def ends_in_loop(tokens: Tokens) -> bool:
     return False
 
 
-def _accuracy(seen: Sequence[Weighed]) -> float:
-    return mean(weighed.correct[~np.isnan(weighed.scored.main_scores)] for weighed in seen)
+def _accuracy(seen: Sequence[Weighed], tasks_with_accuracy: set[int]) -> float:
+    """Returns the share of all the responses that are known to be right, or NaN if undefined.
+
+    An unscored response counts as wrong, because the wrong ones are likelier to lack a score.
+    """
+    if any(weighed.group.prompt.task not in tasks_with_accuracy for weighed in seen):
+        return float("nan")
+    if all(np.isnan(weighed.scored.main_scores).all() for weighed in seen):
+        return float("nan")
+    return mean(weighed.correct for weighed in seen)

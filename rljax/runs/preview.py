@@ -1,13 +1,16 @@
 """What a run says that it is about to do, before its first step."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 
 from rljax.config.fields import Config, DataConfig
 from rljax.data.draft import Row
+from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.models.wording import ROW_ARGUMENTS, Prompt, Wording
 from rljax.rewards import registry
+from rljax.runs import accuracy
 from rljax.runs.progress import Display
 from rljax.tasks.prompts import Encoded, Reply
 from rljax.tasks.task import Task
@@ -39,10 +42,13 @@ def describe_rewards(tasks: Sequence[Task], display: Display) -> None:
         main, *others = (task.rewards[index] for index in task.main_candidates)
         after = f", or where that is None for a whole group, {others[0].name!r}" if others else ""
         choice = " Set main_reward for another." * (len(task.rewards) > 1)
-        display.say(
-            f"Accuracy{task.label(tasks)} reads the reward {main.name!r}{after}, "
-            f"and counts {task.full_marks:g} or more as right.{choice}"
-        )
+        if accuracy.may_have_accuracy(task):
+            display.say(
+                f"Accuracy{task.label(tasks)} reads the reward {main.name!r}{after}, "
+                f"and counts {task.full_marks:g} or more as right.{choice}"
+            )
+        else:
+            display.say(f"The main reward{task.label(tasks)} is {main.name!r}, with no accuracy.")
         if registry.is_shaping(main.function) and len(task.rewards) > 1:
             display.warn(f"{main.name!r} doesn't say whether a response is right. Set main_reward.")
 
@@ -66,7 +72,10 @@ def describe_prompts(
                 f"It goes on, with what is trained in «»:\n{_shortened(_marked(reply, tokenizer))}"
             )
         rows = [encoded.row_of(first), *encoded.rows[index][:_ROWS_CHECKED]]
-        for warning in _faults(rows, tokenizer.worded(task.wording)):
+        worded = tokenizer.worded(task.wording)
+        _check_keeps_spaces(rows[0], worded)
+        _check_shows_tools(rows, worded)
+        for warning in _warnings(rows, worded):
             display.warn(warning)
 
 
@@ -90,14 +99,43 @@ def _marked(reply: Reply, tokenizer: Tokenizer) -> str:
     return "".join(f"«{text}»" if is_own else text for text, is_own in texts)
 
 
-def _faults(rows: Sequence[Row], tokenizer: Tokenizer) -> Iterator[str]:
-    if 2 * tokenizer.as_seen(tokenizer.encode(rows[:1])[0]).count(" ") < tokenizer.render(
-        rows[0]
-    ).count(" "):
-        yield (
-            "The tokenizer loses the prompt's spaces, so the model would read other text. Upgrade "
-            "transformers, or save the tokenizer again."
+def _check_keeps_spaces(row: Row, tokenizer: Tokenizer) -> None:
+    """Refuses a tokenizer that joins words. One that shortens a run of spaces does no harm."""
+    seen = tokenizer.as_seen(tokenizer.encode([row])[0])
+    gaps = re.findall(" +", tokenizer.render(row))
+    if 2 * seen.count(" ") < len(gaps):
+        raise RljaxError(
+            "The tokenizer loses the prompt's spaces, so the model would read other text: "
+            f"{seen[:200]!r}. Upgrade transformers, or save the tokenizer again."
         )
+
+
+def _check_shows_tools(rows: Sequence[Row], tokenizer: Tokenizer) -> None:
+    """Refuses a column of tools that reaches the model neither by the template nor in the text."""
+    row = _first_with_tools(rows)
+    if row is None or _has_callable_tools(row, tokenizer):
+        return
+    text = tokenizer.render(row)
+    if text != tokenizer.render(row | {"tools": None}):
+        return
+    schemas = json.dumps(Wording().arguments(row)["tools"], ensure_ascii=False, default=str)
+    names = re.findall(r'"name": "([^"]+)"', schemas)
+    if not names or not all(name in text for name in names):
+        raise RljaxError(
+            "The model won't see the column 'tools', since no chat template shows it. Use a model "
+            "whose template has tools, or remove the column."
+        )
+
+
+def _first_with_tools(rows: Sequence[Row]) -> Row | None:
+    return next((row for row in rows if Wording().arguments(row).get("tools")), None)
+
+
+def _has_callable_tools(row: Row, tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.wording.tools and tokenizer.wording.tools(row))
+
+
+def _warnings(rows: Sequence[Row], tokenizer: Tokenizer) -> Iterator[str]:
     if any(_is_templated_twice(tokenizer.wording.prompt(row), tokenizer) for row in rows):
         yield (
             "A prompt looks as if it has a chat template already, and the model's is put around "
@@ -108,17 +146,9 @@ def _faults(rows: Sequence[Row], tokenizer: Tokenizer) -> Iterator[str]:
     )
     for name in tokenizer.unread({name for arguments in own for name in arguments}):
         yield f"A row gives the chat template {name!r}, which it never reads. Check the spelling."
-    callable_tools, row = (
-        tokenizer.wording.tools,
-        next((x for x in rows if Wording().arguments(x).get("tools")), None),
-    )
-    if row and callable_tools and callable_tools(row):
+    with_tools = _first_with_tools(rows)
+    if with_tools and _has_callable_tools(with_tools, tokenizer):
         yield "The column 'tools' has no effect: the model is shown the tools that it can call."
-    elif row and tokenizer.render(row) == tokenizer.render(row | {"tools": None}):
-        yield (
-            "The model won't see the column 'tools', since no chat template shows it. Use a model "
-            "whose template has tools."
-        )
 
 
 def _is_templated_twice(prompt: Prompt, tokenizer: Tokenizer) -> bool:

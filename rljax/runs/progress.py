@@ -36,8 +36,9 @@ _OF_ROLLOUTS = {
 _OF_EVALUATIONS = {
     "eval_accuracy": (
         "accuracy {eval_accuracy:.1%} ({eval_accuracy_low:.0%} to {eval_accuracy_high:.0%})  "
-        "pass@{eval_k} {eval_pass_at_k:.1%}  reward {eval_reward:.3f}"
+        "pass@{eval_k} {eval_pass_at_k:.1%}"
     ),
+    "eval_reward": "reward {eval_reward:.3f}",
     "eval_teacher_kl": "teacher KL {eval_teacher_kl:.3f}",
     "eval_loss": "loss {eval_loss:.3f}",
 }
@@ -138,6 +139,8 @@ class Display:
         self._bar.update(self._task, completed=metrics["step"], left=left)
         if "step_seconds" in metrics:
             own = _known(_OF_ROLLOUTS, metrics) if "reward" in metrics else "loss {loss:.3f}"
+            if metrics.get("unscored_fraction", 0) > 0:
+                own += "  unscored {unscored_fraction:.0%}"
             line = f"{label}  {own}  grad norm {{grad_norm:5.2f}}  {{step_seconds:.1f}} s  {left}"
             self.say(line.format_map(metrics).rstrip())
         for line in _evaluations(metrics):
@@ -173,4 +176,7 @@ def _evaluations(metrics: Metrics) -> Iterator[str]:
         own = {x.removeprefix(prefix): metrics[x] for x in metrics if x.startswith(prefix)}
         form = _known(_OF_EVALUATIONS, own) or "has no score"
         name = prefix.rstrip("/") or "held-out"
-        yield f"{name} {form.format_map(metrics | own)}  ({own['eval_prompts']} prompts)"
+        counts = f"{own['eval_prompts']} prompts"
+        if own.get("eval_missing"):
+            counts += f", {own['eval_missing']} responses unscored"
+        yield f"{name} {form.format_map(metrics | own)}  ({counts})"

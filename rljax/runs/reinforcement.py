@@ -44,6 +44,7 @@ class Reinforcement:
         self._policy.warm_up()
 
     def step(self) -> Outcome:
+        self._alarms.raise_if_nothing_is_scored()  # Between steps, where the run can be saved.
         line, batch, dropped = self._loop.step()
         scored = [each.scored for each in (*batch, *dropped)]
         self._alarms.check_scores(scored)

@@ -219,7 +219,7 @@ class Run:
         """The first trained step with the best held-out accuracy and reward, or loss; or −1."""
         ranks = [
             (
-                m.get("eval_accuracy", 0),
+                m.get("eval_accuracy") or 0,
                 m.get("eval_reward") or -(m.get("eval_loss") or 0),
                 -m["step"],
             )
