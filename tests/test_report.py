@@ -41,7 +41,8 @@ def test_a_run_that_is_still_going_is_reported(runs, tmp_path):
         file.write('{"step": 4, "rew')
     assert cli.main(["report", str(run)]) == 0
     page = (run / "report.html").read_text()
-    assert "step 3" in page and page.count("<img") == 14 and "<script" not in page
+    assert "step 3" in page and page.count("<img") == 13 and "<script" not in page
+    assert "<figcaption>Held-out reward" in page and "accuracy" not in page
     (run / "metrics.jsonl").unlink()
     assert cli.main(["report", str(run)]) == 0
     assert "not evaluated" in (run / "report.html").read_text()
@@ -181,7 +182,7 @@ def test_the_page_in_a_browser(runs, tmp_path):
         page.goto(file.as_uri())
         assert page.title().startswith("rljax")
         assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
-        assert page.evaluate("[...document.images].map(x => x.naturalWidth > 0)") == [True] * 14
+        assert page.evaluate("[...document.images].map(x => x.naturalWidth > 0)") == [True] * 13
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
         last = page.locator("details").last
         assert last.locator(".response").all_inner_texts() == [MARKUP] * 8

@@ -13,7 +13,6 @@ from matplotlib.lines import Line2D
 from rljax.runs.report.sweeps import Spread, Sweep
 
 _CHARTS = {
-    "Held-out accuracy": {"eval_accuracy": ""},
     "Training accuracy": {"accuracy": ""},
     "Reward": {"reward": ""},
     "Loss": {"loss": "training", "eval_loss": "held out"},
@@ -54,15 +53,10 @@ def metric_names(sweeps: Sequence[Sweep]) -> list[str]:
 
 def of(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, bytes]]:
     """Each chart that has something to show, with its title."""
-    names, (first, *usual) = metric_names(sweeps), _CHARTS.items()
-    charts = dict([first])
-    for name in names:
-        if found := re.fullmatch(r"(.+)/eval_(accuracy|loss)", name):
-            charts[f"Held-out {found[2]}: {found[1]}"] = {name: ""}
-    ks = sorted(int(found[1]) for x in names if (found := re.fullmatch(r"eval_pass_at_(\d+)", x)))
-    if any(run.series("eval_k").get(0, 1) > 1 for sweep in sweeps for run in sweep.runs):
-        charts["Held-out pass@k, of all samples"] = {"eval_pass_at_k": ""}
-    charts |= usual
+    names = metric_names(sweeps)
+    yield from _held_out_charts(sweeps, names)
+    yield from _pass_at_k_charts(sweeps, names)
+    charts = dict(_CHARTS)
     for name in names:
         if found := re.fullmatch(r"(.+/)?rewards/(.+)", name):
             held_out = f"{found[1] or ''}eval_rewards/{found[2]}"
@@ -71,8 +65,41 @@ def of(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, bytes]]:
     for title, metrics in charts.items():
         if logged := {name: label for name, label in metrics.items() if name in names}:
             yield title, _by_step(sweeps, logged)
-        if "eval_pass_at_k" in metrics and ks[1:]:
-            yield "Final held-out pass@k", _by_k(sweeps, ks)
+
+
+def _held_out_charts(sweeps: Sequence[Sweep], names: list[str]) -> Iterator[tuple[str, bytes]]:
+    for score in ("accuracy", "reward", "loss"):
+        for name in names:
+            found = re.fullmatch(rf"(.+/|)eval_{score}", name)
+            # The loss over all the held-out rows is drawn beside the training loss.
+            if found and name != "eval_loss" and any(sweep.series(name) for sweep in sweeps):
+                yield _titled(f"Held-out {score}", found[1]), _by_step(sweeps, {name: ""})
+
+
+def _pass_at_k_charts(sweeps: Sequence[Sweep], names: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Yields two charts for each held-out set: one k by step, and the last evaluation by k."""
+    runs = [run for sweep in sweeps for run in sweep.runs]
+    sample_counts = {int(count) for run in runs for count in run.series("eval_k").values()}
+    fewest = min(sample_counts - {1}, default=1)
+    # A curve is of one k. Where the number of samples varies, it is a power of two that all have.
+    curve_k = fewest if len(sample_counts) == 1 else 2 ** (fewest.bit_length() - 1)
+    curve = "eval_pass_at_k" if len(sample_counts) == 1 else f"eval_pass_at_{curve_k}"
+    ks_by_set: dict[str, list[int]] = {}
+    for name in names:
+        if found := re.fullmatch(r"(.+/|)eval_pass_at_(k|\d+)", name):
+            ks = ks_by_set.setdefault(found[1], [])
+            if found[2] != "k":
+                ks.append(int(found[2]))
+    for prefix, ks in ks_by_set.items():
+        if curve_k > 1 and prefix + curve in names:
+            title = _titled(f"Held-out pass@{curve_k}", prefix)
+            yield title, _by_step(sweeps, {prefix + curve: ""})
+        if len(ks) > 1:
+            yield _titled("Final held-out pass@k", prefix), _by_k(sweeps, prefix, sorted(ks))
+
+
+def _titled(title: str, prefix: str) -> str:
+    return f"{title}: {prefix.removesuffix('/')}" if prefix else title
 
 
 def _by_step(sweeps: Sequence[Sweep], metrics: dict[str, str]) -> bytes:
@@ -81,6 +108,9 @@ def _by_step(sweeps: Sequence[Sweep], metrics: dict[str, str]) -> bytes:
         for metric, style in zip(metrics, _STYLES, strict=False):
             series = {sweep.steps_before + step: x for step, x in sweep.series(metric).items()}
             _line(axes, series, index, style)
+        for change in sweep.changes:
+            step = sweep.steps_before + change.step
+            axes.axvline(step, color=colour(index), linestyle=":", linewidth=1)
     if len(metrics) > 1:
         keys = [Line2D([], [], linestyle=style, color="grey") for style in _STYLES[: len(metrics)]]
         figure.legend(keys, metrics.values(), loc="outside upper right", ncols=3, frameon=False)
@@ -88,12 +118,11 @@ def _by_step(sweeps: Sequence[Sweep], metrics: dict[str, str]) -> bytes:
     return _as_svg(figure)
 
 
-def _by_k(sweeps: Sequence[Sweep], ks: list[int]) -> bytes:
+def _by_k(sweeps: Sequence[Sweep], prefix: str, ks: list[int]) -> bytes:
     figure, axes = _new("k")
     for index, sweep in enumerate(sweeps):
-        _line(
-            axes, {k: last[1] for k in ks if (last := sweep.final(f"eval_pass_at_{k}"))}, index, "-"
-        )
+        finals = {k: sweep.final(f"{prefix}eval_pass_at_{k}") for k in ks}
+        _line(axes, {k: final[1] for k, final in finals.items() if final}, index, "-")
     axes.set_xscale("log", base=2)
     axes.set_xticks(ks, list(map(str, ks)))
     return _as_svg(figure)

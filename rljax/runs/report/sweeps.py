@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rljax.runs.report.records import Record
+from rljax.metric_names import is_accuracy_or_pass_at_k
+from rljax.runs.report.records import Change, Record
 
 
 class Spread(NamedTuple):
@@ -22,6 +23,8 @@ class Spread(NamedTuple):
 
 
 class Sweep(NamedTuple):
+    """The seeds of one method."""
+
     runs: list[Record]
 
     @property
@@ -34,30 +37,52 @@ class Sweep(NamedTuple):
 
     @property
     def last_step(self) -> int:
-        """That every seed has reached. Later ones would be the mean of other runs."""
+        """The last step that every seed has reached. Later ones would be the mean of other runs."""
         return min((run.history[-1]["step"] for run in self.runs if run.history), default=0)
 
     @property
     def steps_before(self) -> int:
         return self.runs[0].origin.get("steps_before", 0)
 
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        """The changes of method on the way, which are the same in every seed."""
+        return self.runs[0].changes
+
     def series(self, metric: str) -> dict[int, Spread]:
-        by_step, last = defaultdict(list), self.last_step
+        """Returns the metric's spread over the seeds, by step."""
+        by_step = defaultdict(list)
         for run in self.runs:
             for step, value in run.series(metric).items():
                 by_step[step].append(value)
-        return {step: Spread.of(by_step[step]) for step in sorted(by_step) if step <= last}
+        least_seeds = self._least_seeds(metric)
+        last_step = self.last_step
+        return {
+            step: Spread.of(values)
+            for step, values in sorted(by_step.items())
+            if step <= last_step and len(values) >= least_seeds
+        }
 
     def final(self, metric: str) -> tuple[list[int], Spread] | None:
-        """Of each seed's last value, and the steps at which those are."""
-        last = [max(series.items()) for run in self.runs if (series := run.series(metric))]
-        return (
-            (sorted({step for step, _ in last}), Spread.of([x for _, x in last])) if last else None
-        )
+        """Returns the steps of the seeds' last values of the metric, and those values' spread."""
+        finals = [final for run in self.runs if (final := run.final(metric))]
+        if not finals or len(finals) < self._least_seeds(metric):
+            return None
+        return sorted({step for step, _ in finals}), Spread.of([value for _, value in finals])
 
     def values(self, field: str) -> list[Any]:
         found = [run.config.get(field) for run in self.runs]
         return [value for index, value in enumerate(found) if value not in found[:index]]
+
+    def _least_seeds(self, metric: str) -> int:
+        """Returns how many seeds must have the metric for their mean to be shown.
+
+        A seed in which no response reaches full marks may have no accuracy, and the mean of the
+        other seeds would then be too high.
+        """
+        if is_accuracy_or_pass_at_k(metric):
+            return sum(bool(run.history) for run in self.runs)
+        return 1
 
 
 def of(records: Sequence[Record]) -> list[Sweep]:
@@ -65,17 +90,6 @@ def of(records: Sequence[Record]) -> list[Sweep]:
     for record in records:
         alike[record.experiment].append(record)
     return list(map(Sweep, alike.values()))
-
-
-def names(sweeps: Sequence[Sweep]) -> list[str]:
-    """A pattern that would fit another sweep's runs too gives way to a list."""
-    short = [sweep.name for sweep in sweeps]
-    return [
-        name
-        if short.count(name) == 1 and name.strip("*")
-        else ", ".join(run.name for run in sweep.runs)
-        for name, sweep in zip(short, sweeps, strict=True)
-    ]
 
 
 def differences(sweeps: Sequence[Sweep]) -> dict[str, list[list[Any]]]:
