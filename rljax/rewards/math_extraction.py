@@ -4,9 +4,16 @@ This runs with no time limit, on texts of any length. So it searches backwards f
 and runs its patterns, which are bounded or possessive, only near what it finds.
 """
 
-import heapq
+import functools
 import re
-from collections.abc import Iterator
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+from rljax.rewards.math_markers import all_markers, backwards, is_judgement, markers_without_remarks
+from rljax.rewards.math_text import SUPERSCRIPTS, VULGAR_FRACTIONS, split_option, tidy
+from rljax.rewards.math_units import is_unit
+
+AnswerKind = Literal["value", "option", "words"]
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{")
 _BARE_BOX = re.compile(r"\\boxed\s++(?![a-zA-Z]{2}|[aI]\s)([^\s${]++)")
@@ -19,29 +26,15 @@ _BETWEEN_BOXES = re.compile(
     re.IGNORECASE,
 )
 _SIGN = re.compile(r"(?:[=$]|\\[(\[]|\bis) ?[-−]\Z")  # Not a subtraction, or a list's dash.
-_MARKER = re.compile(
-    r"""(?:
-        (?<!\#)\#{4}(?!\ *+(?:[a-z]{2}|\d++[.)]\ ++[a-z]).*+\n\s*+\S)  # But not a heading.
-      | (?<=<)answer> | (?<=\n)A: | \AA: | (?<=final\ )answer(?=[*\ ]*+\n)
-      | (?<=correct\ )(?:option|choice)\ is\b
-      | \banswer[*\ ]*+(?:is\b|[:=])
-    )(?:[\s:]|\*\*)*+""",
-    re.IGNORECASE | re.VERBOSE,
-)
-# "I hope this answer is useful" states no answer. "This answer is wrong" does take one back.
-_REMARK = re.compile(
-    r"th(?:is|at) answer is (?!wrong|incorrect|not)[a-z]{2}"
-    r"|.{5}answer is (?:useful|helpful|correct|clear|accurate|reasonable|consistent|based"
-    r"|verified|confirmed)\b",
-    re.IGNORECASE | re.DOTALL,
-)
 
 _FUNCTION = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|log|ln|exp|pi)(?![a-z])"
+_GROUP = r"\{(?:[^{}\n]|\{[^{}\n]{0,40}+\}){0,80}+\}"
 _PIECE = rf"""(?:
-    \d++\ \d++/\d++ | \d++(?:\.\d++)?e[-+]?\d++ | \d++ | [.,:](?=\d)
+    \d++\ \d++\ ?/\ ?\d++ | \d++(?:\.\d++)?e[-+]?\d++ | \d++ | [.,:](?=\d)
+  | \ ?[{VULGAR_FRACTIONS}] | [{SUPERSCRIPTS}] | (?<=\^)[-−]\d++ | \\mu\ [a-zA-Z]{{1,3}}\b
   | \ ?(?:percent|thousand|million|billion|trillion|squared|cubed|factorial)\b
   | \ (?:hundred|halves|(?:hundred|four|fif|ten)ths|thirds)\b | (?<=\d\ )[xyz]{{2,3}}\b
-  | \\[a-zA-Z]++ | \\[%$!,{{}}] | \{{[^{{}}\n]{{0,80}}+\}} | [{{}}^_%°π√∞²³]
+  | \\[a-zA-Z]++ | \\[%$!,{{}}] | (?:(?<=frac)\ |(?<=\ \}})\ )?{_GROUP} | [{{}}^_%°π√∞]
   | {_FUNCTION} | (?<=\d)[a-zA-Z]++
   | (?<=[\d)])!(?!!*+\ ++[A-Z])                                 # Unless it ends a sentence.
   | (?<![a-zA-Z'’])[a-zA-Z](?![a-zA-Z'’])                       # A variable, but not a word.
@@ -51,7 +44,7 @@ _PIECE = rf"""(?:
 _BEFORE = r"\b(?:negative|minus|not|(?:less|greater)\ than)\ (?=[$\d])"
 _TERM = rf"(?:{_BEFORE}|square\ root\ of\ |(?<![\w)])[-−])?[$€£]?[-−]?{_PIECE}++"
 _JOIN = rf"""(?:
-    \ *+(?:[-−+*/=<>×÷·≈±≤≥^]|<=|>=|\\(?:times|cdot|div|pm))\ *+
+    \ *+(?:[-−+*/⁄=<>×÷·⋅≈±≤≥^]|<=|>=|\\(?:times|cdot|div|pm))\ *+
   | \ (?:x|times|over|plus|minus|root|choose|divided\ by|to\ the\ power\ of)\ (?=\d|{_FUNCTION})
   | \ (?=[\\√π]|{_FUNCTION}|[xyz]{{1,3}}\b(?!-)|[b-fjknp-r]\b)
 )"""
@@ -67,48 +60,96 @@ _EXPRESSION = re.compile(
 )
 # A sentence with no word in it is one expression, and goes to the grader whole.
 _NO_WORDS = re.compile(
-    rf"""(?:\\(?:begin|end|text\w*+|mathrm)\{{[^{{}}]*+\}} | \\[a-zA-Z]++ | \\[^()\[\]]
+    rf"""(?:\\(?:begin|end|text\w*+|mathrm)\{{(?:[^{{}}]|\{{[^{{}}]*+\}})*+\}}
+      | \\[a-zA-Z]++ | \\[^()\[\]]
       | {_FUNCTION} | (?<=\d)[a-zA-Z]++ | (?:[xyz]{{2,3}}|abc?|pq)\b
       | (?![a-zA-Z]{{2}})[^$\\])++""",
     re.VERBOSE,
 )
-_VALUES = (*"0123456789π∞", "\\pi", "\\infty")
-_HAS_VALUE = re.compile("|".join(map(re.escape, _VALUES)))
-_OR = re.compile(r",? or (?:maybe |perhaps |possibly )?")
-_LIST_SEPARATOR = re.compile(rf"{_OR.pattern}|,? and |, ?")
+_VALUES = (*"0123456789π∞", *VULGAR_FRACTIONS, "\\pi", "\\infty")
+_HAS_VALUE = re.compile(rf"[0-9π∞{VULGAR_FRACTIONS}]|\\pi|\\infty")
+_OR = re.compile(r",? \(?or (?:maybe |perhaps |possibly )?")
+_UNIT_THEN_OR = re.compile(rf"(?P<unit>(?: ?(?:\^\{{?-?\d|[^\s\d,.^])++){{0,3}}?){_OR.pattern}")
+_LIST_SEPARATOR = re.compile(r",? or (?:maybe |perhaps |possibly )?|,? and |, ?")
 # Such as "23 + 45", which may only repeat the question. "3/4" is a number.
 _UNFINISHED_SUM = re.compile(
     r"(?=.*?[\d)] *+(?:[-−+*×÷·x]|/ |\\(?:times|cdot|div)) *+[$(]*+\d)"
     r"(?:[-−+*×÷·/\d\s.,$()]|(?<=[\d ])x(?= ?\d)|\\(?:times|cdot|div))++"
 )
+_NUMBER = r"\d{1,3}(?:,\d{3}){1,9}+|\d{1,30}+(?:\.\d{1,30}+)?+"
+_SPACED_FRACTION = re.compile(rf"(?<![\d.])({_NUMBER})(?: ++/ *+|/ ++)({_NUMBER})(?![\d.]?\d)")
+_SETS_A_TASK = re.compile(
+    r"\b(?:what is|compute|calculate|evaluate|find|simplify|divide|convert|express|solve)\b"
+    r"(?:(?!\b(?:get|gives?|so|that|is|are)\b)[^.?!\n=,])*+\Z",
+    re.IGNORECASE,
+)
+
+# The patterns below read what follows "the answer is".
+_FILLERS = re.compile(
+    r"(?:,? ?(?:indeed|therefore|thus|hence|then|still|again|now|just|simply|exactly|really"
+    r"|actually|clearly|definitely|approximately|about|equal to|in fact|of course|going to be)"
+    r",? ){0,3}+"
+)
+_HEDGES = re.compile(
+    r"(?:(?:[a-z]+ly|maybe|perhaps|either|also|instead|rather|more|most|closer to|around) ){0,3}+"
+)
+_DESCRIBES_A_VALUE = re.compile(
+    r"(?:not|less than|greater than) |\d++[- ]digit|\d++ (?:more|less|fewer|times) (?:than|as)"
+    r"|100 ?% (?:right|correct|sure|certain)|\$?(?:[<>≤≥]|\\[gl]eq?\b)"
+)
+_WORKS_OUT_A_VALUE = re.compile(
+    r"""that\ [^.\n]{0,200}?\d
+      | (?!the\ (?:same|right|correct|only)\b)
+        (?:the|twice|half|double|their|its|(?:given|obtained|found|calculated)\ by)\b
+        [^.\n]{0,200}?(?:[=,:]|\b(?:is|are|or|get|gives?|giving|makes?|namely|number|value))
+        \s*+[-−$\\(*]*+\d""",
+    re.VERBOSE,
+)
+_MOST_WORDS_IN_AN_ANSWER = 6
 _MAX_EXPRESSION_LENGTH = 1000
 _NEAR = 1200  # Characters: more than the longest expression.
+_LAST_EXPRESSIONS = 8  # So many are checked for being the powers of a unit.
+_UNIT_LENGTH = 60
 
 
-def final_answer(text: str, *, in_words: bool = False) -> str:
-    """The last boxes, else what follows the last marker, else the last expression, else "".
+class FinalAnswer(NamedTuple):
+    """An answer, and the rest of its sentence, which may start with the answer's unit."""
 
-    With `in_words` the answer sought is a word or an option's letter, not a value.
-    """
-    if (box := last_box(text)) is not None:
+    text: str
+    following: str = ""
+
+
+def final_answer(text: str) -> str:
+    """Returns the value that a response ends with, or "" if it has none."""
+    return find_answer(text, "value").text
+
+
+def find_answer(text: str, kind: AnswerKind) -> FinalAnswer:
+    """Returns the last boxes, else what follows the last marker, else the last expression."""
+    if (box := _last_boxes(text)) is not None:
         return box
-    for rest in _after_markers(text):
-        near = _plain(rest[: 2 * _NEAR])
-        sentence = re.split(r"\n|\.\s|(?<!\\)!\s++(?=[A-Z])", near, maxsplit=1)[0].strip()
-        if in_words:
-            return sentence
+    for marker in markers_without_remarks(text, functools.partial(_states_answer, kind=kind)):
+        near = _after_fillers(marker.rest)
+        sentence = _first_sentence(near)
+        if kind != "value":
+            return FinalAnswer(sentence)
         if _NO_WORDS.fullmatch(sentence):
-            return _result_of(sentence)
-        if (found := _leading_expressions(near) or _last_expression(rest)) is not None:
-            return _result_of(found)
-    return _plain(text[: 2 * _NEAR]) if in_words else _result_of(_last_expression(text) or "")
+            return FinalAnswer(_result_of(sentence))
+        if found := _leading_expressions(near) or _last_expression(marker.rest):
+            return found
+    if kind != "value":
+        return FinalAnswer(_plain(text[: 2 * _NEAR]))
+    return _last_expression(text) or FinalAnswer("")
 
 
 def marked_answer(text: str) -> str | None:
     """The final answer of a text that has a box or a marker."""
-    if last_box(text) is None and next(_after_markers(text), None) is None:
+    if last_box(text) is None and next(all_markers(text), None) is None:
         return None
-    return final_answer(text) or final_answer(text, in_words=True) or None
+    answer = find_answer(text, "value")
+    if answer.text and is_unit(answer.following):
+        return rf"{answer.text} \text{{{tidy(answer.following)}}}"
+    return answer.text or find_answer(text, "words").text or None
 
 
 def last_box(text: str) -> str | None:
@@ -116,45 +157,41 @@ def last_box(text: str) -> str | None:
 
     Boxes with only "and", "or" or commas between them are one list: a hedge isn't its last guess.
     """
+    box = _last_boxes(text)
+    return None if box is None else box.text
+
+
+def _last_boxes(text: str) -> FinalAnswer | None:
     found: list[str] = []
+    following = ""
     end = len(text)
-    for box in filter(None, (_BOX.match(text, at) for at in _backwards(text, "\\boxed", "\\fbox"))):
+    for box in filter(None, (_BOX.match(text, at) for at in backwards(text, "\\boxed", "\\fbox"))):
         content = _until_closing_brace(text, box.end(), end)
         if content is None and not found:
-            return ""
-        is_joined = content and _BETWEEN_BOXES.fullmatch(text, box.end() + len(content) + 1, end)
-        if found and not is_joined:
+            return FinalAnswer("")
+        box_end = box.end() + len(content or "") + 1
+        if found and not (content and _are_boxes_joined(text, box_end, end)):
             break
         if content and content.strip():
+            if not found:
+                following = _rest_of_sentence(text, box_end)
             is_negated = _SIGN.search(text, max(box.start() - 5, 0), box.start())
             found.append(f"-({content})" if is_negated else content)
         end = box.start()
     if found:
-        return ", ".join(dict.fromkeys(reversed(found)))
-    bare = (_BARE_BOX.match(text, at) for at in _backwards(text, "\\boxed"))
-    return next((box[1] for box in bare if box), None)
+        return FinalAnswer(", ".join(dict.fromkeys(reversed(found))), following)
+    bare = (_BARE_BOX.match(text, at) for at in backwards(text, "\\boxed"))
+    return next((FinalAnswer(box[1]) for box in bare if box), None)
 
 
-def _backwards(text: str, *needles: str) -> Iterator[int]:
-    """Where any of them starts, from the last."""
-
-    def places(needle: str) -> Iterator[int]:
-        place = len(text)
-        while (place := text.rfind(needle, 0, place + len(needle) - 1)) >= 0:
-            yield place
-
-    return heapq.merge(*map(places, needles), reverse=True)
-
-
-def _after_markers(text: str) -> Iterator[str]:
-    """What follows each marker up to the next one, from the last."""
-    end = len(text)
-    for at in _backwards(
-        text, "answer", "Answer", "ANSWER", "option is", "choice is", "####", "A:"
-    ):
-        if (marker := _MARKER.match(text, at)) and not _REMARK.match(text, max(at - 5, 0)):
-            yield text[marker.end() : end].partition("</answer>")[0]
-            end = at
+def _are_boxes_joined(text: str, start: int, end: int) -> bool:
+    """Returns whether the text between two boxes makes them one list."""
+    if _BETWEEN_BOXES.fullmatch(text, start, end):
+        return True
+    if end - start > _UNIT_LENGTH:
+        return False
+    unit, separator, rest = text[start:end].partition(" or ")
+    return _BETWEEN_BOXES.fullmatch(separator + rest) is not None and is_unit(unit.rstrip(","))
 
 
 def _until_closing_brace(text: str, start: int, end: int) -> str | None:
@@ -167,49 +204,150 @@ def _until_closing_brace(text: str, start: int, end: int) -> str | None:
 
 
 def _plain(text: str) -> str:
-    """Without Markdown, or GSM8K's calculator."""
-    return re.sub(
-        r"\*\*|`|<<[^<>]{0,100}+>>", "", re.sub(r"(?<=[\dxyzn)])\*\*(?=[\d(])", "^", text)
-    )
+    """Returns the text without Markdown, unusual spaces or GSM8K's calculator."""
+    text = re.sub(r"(?<=[\dxyzn)])\*\*(?=[\d(])|(?<=10)\*\*(?=-\d)", "^", text)
+    for space in "\u00a0\u2009\u202f":
+        text = text.replace(space, " ")
+    return re.sub(r"\*\*|`|<<[^<>]{0,100}+>>", "", text)
 
 
-def _content(expression: re.Match) -> str:
+def _after_fillers(rest: str) -> str:
+    """Returns the start of the text after a marker, without words such as "therefore"."""
+    near = _plain(rest[: 2 * _NEAR])
+    return _FILLERS.sub("", near, count=1)
+
+
+def _first_sentence(text: str) -> str:
+    return re.split(r"\n|\.\s|(?<!\\)!\s++(?=[A-Z])", text, maxsplit=1)[0].strip()
+
+
+def _rest_of_sentence(text: str, start: int) -> str:
+    rest = text[start : start + _UNIT_LENGTH]
+    return re.split(r"\n|(?<!\\)[,;]|(?<!sq)(?<!cu)\.(?:\s|$)", rest, maxsplit=1)[0]
+
+
+def _states_answer(rest: str, kind: AnswerKind) -> bool:
+    """Returns whether the text after a marker gives an answer, and doesn't only describe one."""
+    predicate = _HEDGES.sub("", _after_fillers(rest), count=1)
+    sentence = _first_sentence(predicate)
+    if kind == "option":
+        letter = re.match(r"(?:the )?(?:(?i:option|choice|letter) )?\W{0,3}[A-J]\b", sentence)
+        return bool(letter or split_option(tidy(sentence), any_case=True)[0])
+    if kind == "words":
+        is_short = len(sentence.split(",")[0].split()) <= _MOST_WORDS_IN_AN_ANSWER
+        return is_short and not is_judgement(sentence)
+    if _DESCRIBES_A_VALUE.match(predicate):
+        return False
+    if _NO_WORDS.fullmatch(sentence) or _WORKS_OUT_A_VALUE.match(predicate):
+        return True
+    return _leading_expressions(predicate) is not None
+
+
+def _content(expression: re.Match[str]) -> str:
     return next(group for group in expression.groups() if group)
 
 
-def _leading_expressions(text: str) -> str | None:
+def _leading_expressions(text: str) -> FinalAnswer | None:
     """The expression that the text starts with. "3 or 4" is kept whole: a hedge is not 3."""
-    found, position = [], 0
+    items: list[str] = []
+    position = 0
+    end = 0
     while expression := _EXPRESSION.match(text, position):
         if expression["bare"] and len(expression[0]) == 1 and not _HAS_VALUE.match(expression[0]):
             break  # "I" or "a" begins a sentence.
-        found.append(_content(expression))
-        if not (separator := _LIST_SEPARATOR.match(text, expression.end())):
+        end = expression.end()
+        if separator := _LIST_SEPARATOR.match(text, end):
+            items.append(_content(expression))
+            position = separator.end()
+            continue
+        separator = _UNIT_THEN_OR.match(text, end)
+        other = _EXPRESSION.match(text, separator.end()) if separator else None
+        if other is None or (guess := _earlier_guess(expression, other)) is None:
+            items.append(_content(expression))
             break
-        position = separator.end()
-    return ", ".join(found) or None
+        items.append(guess)
+        position = other.start()
+    if not items:
+        return None
+    return FinalAnswer(_result_of(", ".join(items)), _rest_of_sentence(text, end))
 
 
-def _last_expression(text: str) -> str | None:
+def _last_expression(text: str) -> FinalAnswer | None:
     """The last one with a number in it, or else that is set as math. "5 or 6" is kept whole."""
-    last = next(_backwards(text, *_VALUES), None)
-    if last is None and (last := next(_backwards(text, "$", "\\)", "\\]"), None)) is None:
+    last = max(map(text.rfind, _VALUES))
+    if last < 0:
+        last = max(map(text.rfind, ("$", "\\)", "\\]")))
+    if last < 0:
         return None
     earliest = max(last - _NEAR, 0)
     start = max(text.rfind("\n\n", earliest, last), earliest)
-    matches = list(_EXPRESSION.finditer(_plain(text[start : last + _NEAR])))
+    near = _plain(text[start : last + _NEAR])
+    matches = list(_EXPRESSION.finditer(near))
     found = [m for m in matches if _HAS_VALUE.search(m[0])] or [m for m in matches if not m["bare"]]
-    hedged = found[-1:]
-    for earlier in found[-2::-1]:
-        if not _OR.fullmatch(earlier.string, earlier.end(), hedged[0].start()):
-            break
-        hedged.insert(0, earlier)
-    return ", ".join(map(_content, hedged)) or None
+    if not found:
+        return None
+    found = _without_powers_of_units(found)
+
+    final = found.pop()
+    items = [_content(final)]
+    later = final
+    while found and (guess := _earlier_guess(found[-1], later)) is not None:
+        items.insert(0, guess)
+        later = found.pop()
+    following = _rest_of_sentence(near, final.end())
+    is_asked = following.lstrip().startswith(("?", "=")) or _SETS_A_TASK.search(
+        near, max(later.start() - _UNIT_LENGTH, 0), later.start()
+    )
+    return FinalAnswer(_result_of(", ".join(items), may_be_fraction=not is_asked), following)
 
 
-def _result_of(expression: str) -> str:
-    """Drops the working from "23 + 45 = 68", and all of a sum that has no result."""
+def _without_powers_of_units(expressions: list[re.Match[str]]) -> list[re.Match[str]]:
+    """Drops the s^2 of "9.8 m/s^2", which has a digit and so looks like another value."""
+    kept = expressions[:-_LAST_EXPRESSIONS]
+    for expression in expressions[-_LAST_EXPRESSIONS:]:
+        is_power = bool(kept) and "^" in expression[0] and not expression[0][0].isdigit()
+        if not is_power or not is_unit(expression.string[kept[-1].end() : expression.end()]):
+            kept.append(expression)
+    return kept
+
+
+def _earlier_guess(first: re.Match[str], second: re.Match[str]) -> str | None:
+    """Returns the first of two expressions if "or" makes them two guesses, and otherwise None.
+
+    "5 J or 6 J" is a hedge, and so is "5 J or 5 N". "120 minutes or 2 hours" says one thing twice.
+    """
+    between = _UNIT_THEN_OR.fullmatch(first.string, first.end(), second.start())
+    if between is None or (between["unit"] and not _HAS_VALUE.search(second[0])):
+        return None
+    unit = between["unit"].strip()
+    if not unit:
+        return _content(first)
+    following = _rest_of_sentence(second.string, second.end()).strip(" )")
+    if not following or following.startswith(unit):
+        return _content(first)
+    if _content(first) == _content(second):
+        return f"{_content(first)} {unit}"
+    return None
+
+
+def _result_of(expression: str, *, may_be_fraction: bool = True) -> str:
+    """Drops the working from "23 + 45 = 68", and all of a sum that has no result.
+
+    "7 / 8" is a fraction, unless it repeats the question. "24 / 6" is a division still to be done.
+    """
     if len(expression) > _MAX_EXPRESSION_LENGTH:
         return ""
-    sides = [side.strip() for side in expression.split("=")]
-    return "=".join(side for side in sides if not _UNFINISHED_SUM.fullmatch(side))
+    *earlier, last = (side.strip() for side in expression.split("="))
+    sides = [side for side in earlier if not _UNFINISHED_SUM.fullmatch(side)]
+    has_result = any(re.fullmatch(r"[-−$\d.,]+", side) for side in sides)
+    if may_be_fraction and not has_result:
+        last = _SPACED_FRACTION.sub(_without_spaces, last)
+    if not _UNFINISHED_SUM.fullmatch(last):
+        sides.append(last)
+    return "=".join(sides)
+
+
+def _without_spaces(fraction: re.Match[str]) -> str:
+    top, bottom = (number.replace(",", "") for number in fraction.groups())
+    is_whole = Fraction(bottom) not in (0, 1) and Fraction(top) % Fraction(bottom) == 0
+    return fraction[0] if is_whole else f"{top}/{bottom}"

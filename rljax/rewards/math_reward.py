@@ -4,14 +4,16 @@ import functools
 import math
 import numbers
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rljax.errors import RljaxError
-from rljax.rewards import math_text
+from rljax.rewards import math_text, math_units
 from rljax.rewards.execution.worker import CallFailed, Worker
-from rljax.rewards.math_extraction import final_answer, marked_answer
+from rljax.rewards.math_extraction import AnswerKind, find_answer, marked_answer
+from rljax.rewards.math_units import Quantity
 from rljax.rewards.thinking import PromptTexts, after_thinking, answers
 
 COMPARISON_SECONDS = 3.0
@@ -66,17 +68,57 @@ def _reference_text(reference: Any) -> str:
 
 
 def _is_correct(completion: str, reference: str) -> bool:
-    letter, value = math_text.split_option(reference)
-    in_words = math_text.is_words(reference)
-    given = math_text.tidy(final_answer(completion, in_words=in_words or bool(letter and value)))
-    given_letter, given_value = math_text.split_option(given)
+    letter, option_text = math_text.split_option(reference)
+    found = find_answer(completion, "option" if letter else _kind_of(reference))
+    given = math_text.tidy(found.text)
+    given_letter, given_text = math_text.split_option(given, any_case=bool(letter))
     if letter and given_letter:
         return letter == given_letter
-    if letter and value:  # Such as "(D) 27", for which either part will do.
-        return _is_correct(completion, math_text.tidy(value))
-    if not letter and given_letter and given_value:
-        given = math_text.tidy(given_value)
-    if in_words and math_text.is_product(given, reference):
+    if letter and option_text:  # Such as "(D) 27", for which either part will do.
+        return _is_correct(completion, math_text.tidy(option_text))
+    if given_letter and given_text:
+        given = math_text.tidy(given_text)
+    return _equal_quantities(given, found.following, letter or reference)
+
+
+def _kind_of(reference: str) -> AnswerKind:
+    value = math_units.split_unit(reference, is_reference=True).value
+    return "words" if math_text.is_words(value) else "value"
+
+
+def _equal_quantities(given: str, following: str, reference: str) -> bool:
+    """Compares two tidy answers, either of which may have a unit. `following` may go on with it."""
+    actual = math_units.split_unit(given)
+    expected = math_units.split_unit(reference, is_reference=True)
+    if expected.unit_text and not _units_agree(actual, following, expected):
+        return False
+    if actual.unit_text and expected.unit_text:
+        return _equal_values(actual.value, expected.value)
+    if actual.may_be_variable or expected.may_be_variable:
+        return _equal_values(given, reference)
+    if _equal_values(actual.value, expected.value):
+        return True
+    # The letters may be variables after all, as in "2 N" beside "N + N".
+    other = expected.value if actual.unit_text else actual.value
+    letters = set(re.findall("[a-zA-Z]", actual.unit_text or expected.unit_text))
+    has_those_letters = bool(letters) and letters <= set(re.sub(r"\\[a-zA-Z]+", "", other))
+    return has_those_letters and _equal_values(given, reference)
+
+
+def _units_agree(actual: Quantity, following: str, expected: Quantity) -> bool:
+    """Returns False only if both answers have a known unit, and the two differ."""
+    text = actual.unit_text
+    if not text or following.startswith(("/", " per ")):
+        text += following
+    actual_unit = math_units.unit_at_start(text)
+    expected_unit = math_units.unit_at_start(expected.unit_text)
+    if actual_unit is None or expected_unit is None:
+        return True
+    return math_units.units_agree(actual_unit, expected_unit)
+
+
+def _equal_values(given: str, reference: str) -> bool:
+    if math_text.is_words(reference) and math_text.is_product(given, reference):
         return True
     verdict = math_text.compare(given, reference)
     return _equal_symbolically(given, reference) if verdict is None else verdict

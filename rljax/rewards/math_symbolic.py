@@ -18,8 +18,11 @@ MEMORY_BYTES = 2**30
 
 # Its list of units includes "c", "t" and "ab", which would make 2t equal to 2.
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
-# 7e5, 1.5e-7 and 1e-07, but not 2e-1, where e may be Euler's number.
-_SCIENTIFIC = re.compile(r"(\.\d+|\d(?=e\d|e[-+]\d\d))e([-+]?\d+)")
+_E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?|\.\d+)\.?[eE]([-+]?\d+)(?![\d.])")
+# In 2e-1, unlike in 7e5, 1.5e-7 and 1e-07, the e may also be Euler's number.
+_MAY_BE_EULERS = re.compile(r"\d+[eE][-+]\d")
+_MARKS_A_SET = re.compile(r"\\(?:\{|lbrace|pm|mp)|^\{|\bor\b|^[^=]*\band\b")
+_compare_sets = grader.sympy_compare_sets
 
 
 def prepare_process() -> None:
@@ -28,6 +31,8 @@ def prepare_process() -> None:
     sympy_parser.parse_expr = _parse_number
     # math-verify's own has an absolute tolerance, under which all tiny numbers are equal.
     grader.sympy_numeric_eq = _equal_numerically
+    # math-verify's own takes a set of two numbers for a pair, or for an open interval.
+    grader.sympy_compare_sets = _equal_as_sets
     equal(r"\frac{\sqrt{2}}{2} + x", r"\sin(1)")  # Lazy imports should not use up a time limit.
     with contextlib.suppress(ValueError, OSError):  # macOS may refuse.
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
@@ -37,18 +42,62 @@ def equal(given: str, reference: str) -> bool:
     """Raises if either cannot be parsed."""
     if re.sub(r"\s", "", given) == re.sub(r"\s", "", reference) and not re.search(r"\d \d", given):
         return True
-    is_real = not grader.should_treat_as_complex(re.sub(r"(?<=\d)i", " i", f"{given} {reference}"))
-    return grader.verify(
-        _parse(reference, is_real),
-        _parse(given, is_real),
-        allow_set_relation_comp=True,
-        timeout_seconds=None,
+    readings = dict.fromkeys(
+        (_with_powers_of_ten(given, keeps_euler), _with_powers_of_ten(reference, keeps_euler))
+        for keeps_euler in (True, False)
     )
+    return any(_equal_latex(*reading) for reading in readings)
+
+
+def _with_powers_of_ten(latex: str, keeps_euler: bool) -> str:
+    def rewrite(number: re.Match[str]) -> str:
+        if keeps_euler and _MAY_BE_EULERS.fullmatch(number[0]):
+            return number[0]
+        return rf"({number[1]} \times 10^{{{int(number[2])}}})"
+
+    return _E_NOTATION.sub(rewrite, latex)
+
+
+def _equal_latex(given: str, reference: str) -> bool:
+    is_real = not grader.should_treat_as_complex(re.sub(r"(?<=\d)i", " i", f"{given} {reference}"))
+    actual = _parse(given, is_real)
+    expected = _parse(reference, is_real)
+    if _is_plain_list(given, actual) and (pair := _as_tuple(reference, expected)):
+        actual = sympy.Tuple(*actual._unsorted_args)
+        expected = pair
+    elif _is_plain_list(reference, expected) and (pair := _as_tuple(given, actual)):
+        actual = pair
+        expected = sympy.Tuple(*expected._unsorted_args)
+    return grader.verify(expected, actual, allow_set_relation_comp=True, timeout_seconds=None)
+
+
+def _is_plain_list(latex: str, parsed: Any) -> bool:
+    """Returns whether an answer is a list such as "3, 8", which may be a tuple with no brackets."""
+    if not isinstance(parsed, sympy.FiniteSet) or _MARKS_A_SET.search(latex):
+        return False
+    unknowns = [item.lhs for item in parsed.args if isinstance(item, sympy.Eq)]
+    return len(set(unknowns)) == len(unknowns)  # "x = 3, x = 8" is a set of solutions.
+
+
+def _as_tuple(latex: str, parsed: Any) -> sympy.Tuple | None:
+    """Returns the tuple that an answer in round brackets may be. The parser prefers an interval."""
+    if r"\in" in latex.replace(r"\infty", ""):
+        return None
+    value = parsed.rhs if isinstance(parsed, sympy.Eq) else parsed
+    if isinstance(value, sympy.Interval) and value.is_open:
+        return sympy.Tuple(value.start, value.end)
+    return value if isinstance(value, sympy.Tuple) else None
+
+
+def _equal_as_sets(expected: Any, actual: Any, *precisions: int) -> bool:
+    for first, second in ((expected, actual), (actual, expected)):
+        if isinstance(first, sympy.FiniteSet) and isinstance(second, sympy.Tuple | sympy.Interval):
+            return False
+    return _compare_sets(expected, actual, *precisions)
 
 
 def _parse(latex: str, is_real: bool) -> Any:
     # Not `math_verify.parse`, which settles for a part of an answer that it cannot read whole.
-    latex = _SCIENTIFIC.sub(r"\1 \\times 10^{\2}", latex)
     latex = re.sub(r"\\(?:mathrm|text)\{([ei])\}", r" \1", latex)
     latex = normalize_latex(latex, _NORMALIZATION)
     return latex2sympy(latex, is_real=is_real, normalization_config=None)

@@ -1,58 +1,101 @@
-"""Compares answers that need no algebra: plain numbers, words and identical text."""
+"""Compares answers that need no algebra: plain numbers, words, options and identical text."""
 
 import re
+import unicodedata
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 MAX_ANSWER_LENGTH = 1000
+VULGAR_FRACTIONS = "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
+SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺"
 
 _TEXT = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf|it)|mbox)\s*+"
-# Words that change the value, and so are not units.
-_NOT_UNIT = (
-    r"(?:and|or|not|to|pi|e|i|sqrt|sin|cos|tan|cot|csc|log|ln|squared|cubed|factorial"
-    r"|half|halves|thirds?|fourths?|fifths?|tenths?|hundred(?:ths?)?|dozen|trillion|am|pm"
-    r"|[ap]\.m|root|choose|arc(?:sin|cos|tan)|percent|thousand|million|billion|x|y|z)\b"
-)
-_LETTER = r"(?:(?![十百千万萬亿億或和])[^\W\d_²³])"  # Not one that multiplies, or joins a list.
-_POWER = r"(?:\^ ?(?:-?[1-4]|\{-?[1-4]\})|[²³])?"
-_UNIT_WORDS = rf"(?:(?!{_NOT_UNIT}){_LETTER}++{_POWER}[ /.]*+)++"
-_SET_UNIT = rf"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox) ?\{{ ?/?{_UNIT_WORDS}\}}{_POWER}"
-_KNOWN_UNIT = r"(?:[ckm]m|[km]g|m[lL]|ft|lb|oz|mph|min|hrs?|st|nd|rd|th)\b|[ckm]?m[²³]"
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"(?:,\\!|\{,\})\s*+", ","),
-        (r"(?<=\d)\\,(?=\d{3})", ""),
-        (r"(?<!\\)\\(?:[,;:! ]|q?quad\b|displaystyle)|~|\s", " "),
-        (r"\\?[$€£]|\\(?:left|right)\b|(?<!\\)\\[()\[\]]|^ *\*\*|\*\*[. ]*$", ""),
-        (r"\\[dtc]frac", r"\\frac"),
-        (r" ++", " "),
-        (r"^ |(?<!\.)\.? ?$", ""),
-        (rf"^{_TEXT}\{{ ?([^{{}}]*+)\}}$", r"\1"),
-        (rf"{_TEXT}\{{ ?(percent|thousand|million|billion|and|or) ?\}}", r" \1 "),
-        (r"\\?%|(?<![a-z])percent\b", r"\\%"),
-        (rf"(?:\^ ?(?:\\circ|\{{\\circ\}})|°|\\degree\b)(?: ?(?:{_TEXT})?\{{? ?[CF]\}}?$)?", ""),
-        (rf"(?<=[^ ,=(+-]) ?(?<!, ){_SET_UNIT}(?: ?(?:/|\\cdot)? ?{_SET_UNIT})*+$", ""),
-        # Without \text, "2 ab" may be a product, so a unit is a longer word or a well-known one.
-        (
-            rf"(?<=\d)(?: (?=[a-z]{{3}}|[A-Z][a-z]{{2}}|[mgshL]\b)| ?(?={_KNOWN_UNIT}|[一-鿿]))"
-            rf"(?![xyz]{{3}}|abc){_UNIT_WORDS}$",
-            "",
-        ),
-        (r"^(?:negative|minus) ", "-"),
-        (r"√ ?(\d++)", r"\\sqrt{\1}"),
-        (r"√|(?<![\\a-z])sqrt", r"\\sqrt"),
-        (r"\\sqrt ?\(([^()]*+)\)", r"\\sqrt{\1}"),
-        (r"(?<![\\a-z])(?=(?:sin|cos|tan|log|ln|exp)[ (])", r"\\"),
-        (r"π|(?<![\\a-z])pi\b", r"\\pi "),
-        *[("−", "-"), ("[×·]", r"\\times "), ("÷", "/"), ("±", r"\\pm "), ("∞", r"\\infty ")],
-        *[("≤", r"\\le "), ("≥", r"\\ge "), ("≈", r"\\approx "), ("²", "^2"), ("³", "^3")],
-    ]
+_FROM_SUPERSCRIPTS = str.maketrans(SUPERSCRIPTS, "0123456789-+")
+
+
+def _as_ascii(match: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", match[0])
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    top, bottom = _as_ascii(match).split("⁄")
+    return rf"\frac{{{top}}}{{{bottom}}}"
+
+
+def _as_power(match: re.Match[str]) -> str:
+    exponent = match[0].translate(_FROM_SUPERSCRIPTS)
+    return f"^{exponent}" if len(exponent) == 1 else f"^{{{exponent}}}"
+
+
+def _as_e_notation(match: re.Match[str]) -> str:
+    """Leaves 2\\mathrm{e}-1 and "2 e-1" as they are, since that e may be Euler's number."""
+    is_braced = re.search(r"[-+\d]\}", match["exponent"])
+    is_certain = "." in match["mantissa"] or "E" in match[0] or is_braced
+    if not is_certain or match[0].count("{") != match[0].count("}"):
+        return match[0]
+    return match["mantissa"] + "E" + re.sub(r"[{} ]", "", match["exponent"])
+
+
+_RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    # Spacing, delimiters and currency.
+    ("，", ", "),
+    ("[！-～℃℉Ⓐ-Ⓙ]", _as_ascii),
+    (r"−|(?<![\d ])–(?=\d)", "-"),
+    (r"(?:,\\!|\{,\})\s*+", ","),
+    (r"(?<=\d)\\,(?=\d{3})", ""),
+    (r"(?<!\\)\\(?:[,;:! ]|q?quad\b|displaystyle)|~|\s", " "),
+    (r"\\?[$€£¥₹]|\\(?:left|right|[bB]igg?[lr]?)\b|(?<!\\)\\[()\[\]]", ""),
+    (r"^ *\*\*|\*\*[. ]*$|(?<=\d) ?\(\)", ""),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r" ++", " "),
+    (r"^ |(?<!\.)\.? ?$", ""),
+    (r"^(?:USD?|EUR|GBP|Rs\.?|≈|\\approx) ?(?=[-\d])", ""),
+    # Text inside math.
+    (r"\\(?:SI|qty)\{([^{}]*+)\}", r"\1 \\text"),
+    (rf"^{_TEXT}\{{ ?([Oo]ption|[Cc]hoice) ?\}} ?", r"\1 "),
+    (rf"^{_TEXT}\{{ ?([^{{}}]*+)\}}$", r"\1"),
+    (rf"^(?:{_TEXT}|\\num)\{{ ?([-+]?\d[\d.,]*+(?:[eE][-+]?\d+)?) ?\}}", r"\1"),
+    (rf"{_TEXT}\{{ ?(percent|thousand|million|billion|and|or) ?\}}", r" \1 "),
+    (r"\\?%|(?<![a-z])percent\b", r"\\%"),
+    (r"\( ?\\% ?\)", r"\\%"),
+    (r"(?:\{\})?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b|º", "°"),
+    (r"^(?:negative|minus) ", "-"),
+    # Fractions.
+    (f"[{VULGAR_FRACTIONS}]", _as_fraction),
+    (r"[÷⁄∕]|(?<=\d) over (?=\d)", "/"),
+    (r"\\frac ?\{ ?(\d++) ?\} ?\{ ?(\d++) ?\}", r"\\frac{\1}{\2}"),
+    (r"^(-?)\{? ?(\d++) ?\\over ?(\d++) ?\}?$", r"\1\\frac{\2}{\3}"),
+    # Powers and scientific notation.
+    (r"(?<=\d)(?=m[²³])", " "),
+    (f"[{SUPERSCRIPTS}]++", _as_power),
+    (r"(?<![\d.])10 ?(?:\^|\*\*) ?(?:\( ?([-+]?\d++) ?\)|([-+]?\d++)(?!\.))", r"10^{\1\2}"),
+    (r"(?<=[\d.]) ?[xX*] ?(?=10\^)", r"\\times "),
+    (
+        rf"(?P<mantissa>(?<![\d.])[\d.]++) ?(?:{_TEXT}\{{)?[eE]"
+        r"(?P<exponent>(?:[-+]\}|(?:\} ?)?\{?[-+]?)\d++\}?)",
+        _as_e_notation,
+    ),
+    # Symbols, as LaTeX spells them.
+    (r"√ ?(\d++)", r"\\sqrt{\1}"),
+    (r"√|(?<![\\a-z])sqrt", r"\\sqrt"),
+    (r"\\sqrt ?\(([^()]*+)\)", r"\\sqrt{\1}"),
+    (r"(?<![\\a-z])(?=(?:sin|cos|tan|log|ln|exp)[ (])", r"\\"),
+    (r"π|(?<![\\a-z])pi\b", r"\\pi "),
+    ("[×·⋅]", r"\\times "),
+    ("±", r"\\pm "),
+    ("∞", r"\\infty "),
+    ("≤", r"\\le "),
+    ("≥", r"\\ge "),
+    ("≈", r"\\approx "),
+    (r"  ++", " "),
 ]
+_REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in _RULES]
 
 _NUMBER = re.compile(
     r"""(?P<sign>[-+]?)\ ?
     (?: (?P<decimal>(?:(?:[1-9]\d{0,2}(?:[,\ ]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?)
+        (?:\ ?\\(?:times|cdot)\ ?10\^\{\ ?(?P<exponent>[-+]?\ ?\d{1,3})\ ?\})?
       | (?:(?P<whole>\d+)(?:\ |(?=\\)))?
         (?: (?P<top>\d+)\ ?/\ ?(?P<bottom>\d+)
           | \\frac\ ?(?P<latex_top>\d|\{\d+\})\ ?(?P<latex_bottom>\d|\{\d+\}) )
@@ -63,12 +106,26 @@ _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
 # The left of "x = 5", but not of "x = 3, y = 5" or "x >= 5".
 _LEFT_SIDE = re.compile(r"^(?:(?!\b(?:or|and)\b|,(?!\d{3}))[^<>;])*(?<!!)= ?")
 _WORDS = re.compile(r"\(?([a-zA-Z]{2,}(?:[ '-][a-zA-Z]+)*|[A-Z])\)?")
+
+_FONT = r"\\(?:text(?:[a-z]{2}|normal|circled)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|underline)"
+# A letter, with or without its brackets, in a font or in bold.
+_STYLED_LETTER = re.compile(
+    rf"(?:{_FONT} ?\{{|\{{\\(?:rm|bf) |\*\*) ?(\([A-J]\)|[A-J]\)?) ?(?:\}}|\*\*)"
+)
+_BRACKETED_LETTER = re.compile(
+    r"""(?<![\w}^])(?:[(\[<【「“‘"']|\\?\{|\\l(?:angle|brack)\b)\ ?(?:\(([A-J])\)|([A-J]))\ ?
+    (?:[)\]>】」”’"']|\\?\}|\\r(?:angle|brack)\b)""",
+    re.VERBOSE,
+)
+_LOWERCASE_LETTER = re.compile(r"(?<![\w}])(?:[(\[] ?[a-j] ?[)\]]|(?<!\S)[a-j]\))")
+_MOST_WRAPPERS = 3
 # "D", "(D) 27" or "option D: granite", but not "A) this or B) that".
 _OPTION = re.compile(
     rf"""(?:(?i:option|choice)\ )?(?:{_TEXT}\{{\ ?)?\(?(?P<letter>[A-J])
-    (?: \)?\}}?$ | (?:\)[:.]?|[:.])(?:\ ?\}}\ ?|\ )(?![\ ,&+*/=]|or\b|and\b|\([A-J]\))
-      | (?:\ [-–]|,)\ (?=[a-zA-Z][a-z]{{2}}) | \ (?=\(\w\w|because\b|since\b) )
-    (?!.*(?:(?:\ |\()[A-J][):]|(?:\bor|\band|,)\ \(?[A-J]\b|\ is\ (?:wrong|incorrect)))
+    (?: \)?\}}?$ | (?:\)[:.]?|[:.])(?:\ ?\}}\ ?|\ |(?=\\text))(?![\ ,&+*/=]|or\b|and\b|\([A-J]\))
+      | \)?(?:\ [-–]|,)\ (?=[a-zA-Z][a-z]{{2}}) | \ (?=\(\w\w|because\b|since\b) )
+    (?!.*(?: (?:\ |\()[A-J][):] | (?:\b(?:or|and|maybe|perhaps|possibly)|,)\ \(?[A-J]\b
+           | \ is\ (?:wrong|incorrect) ))
     (?P<value>.*)""",
     re.VERBOSE,
 )
@@ -83,8 +140,9 @@ class _Number(NamedTuple):
 
 
 def tidy(answer: str) -> str:
-    """Drops decoration (spacing, currency, degrees, units) and spells symbols in LaTeX."""
-    if len(answer) <= MAX_ANSWER_LENGTH:
+    """Drops an answer's spacing and currency sign, and spells its symbols in LaTeX."""
+    is_whole_number = answer.isascii() and answer.isdigit()  # Most are, and need no rewriting.
+    if len(answer) <= MAX_ANSWER_LENGTH and not is_whole_number:
         for pattern, replacement in _REWRITES:
             answer = pattern.sub(replacement, answer)
     return answer.strip()
@@ -95,13 +153,33 @@ def is_words(answer: str) -> bool:
     return _WORDS.fullmatch(answer) is not None
 
 
-def split_option(answer: str) -> tuple[str, str]:
-    """An option's letter and its text, either of which may be empty."""
-    match = _OPTION.fullmatch(answer) if len(answer) <= MAX_ANSWER_LENGTH else None
+def split_option(answer: str, *, any_case: bool = False) -> tuple[str, str]:
+    """Returns an option's letter and its text, either of which may be empty.
+
+    "(c) 27" may be the third part of a question, so it is an option only with `any_case`.
+    """
+    if len(answer) > MAX_ANSWER_LENGTH or not re.search("[A-Ja-j]", answer):
+        return "", answer
+    text = answer
+    lowercase = _LOWERCASE_LETTER.match(re.sub(r"^(?i:option|choice) ", "", answer))
+    if lowercase and (any_case or lowercase[0] == answer):
+        text = _LOWERCASE_LETTER.sub(lambda letter: letter[0].upper(), answer)
+    match = _OPTION.fullmatch(text) or _OPTION.fullmatch(_with_plain_letters(text))
+    if not match:
+        return "", answer
     # The next letter goes on with the list of options. Another may be a person's initial.
-    if not match or f" {chr(ord(match['letter']) + 1)}. " in match["value"]:
+    has_next_option = f" {chr(ord(match['letter']) + 1)}. " in match["value"]
+    if has_next_option or re.search(r"\([A-J]\)", _with_plain_letters(match["value"])):
         return "", answer
     return match["letter"], match["value"]
+
+
+def _with_plain_letters(text: str) -> str:
+    """Writes each option's letter with no font, and with round brackets in place of any others."""
+    for _ in range(_MOST_WRAPPERS):
+        text = _STYLED_LETTER.sub(r"\1", text)
+        text = _BRACKETED_LETTER.sub(r"(\1\2)", text)
+    return text
 
 
 def is_product(given: str, word: str) -> bool:
@@ -143,6 +221,7 @@ def _number(text: str) -> _Number | None:
         return None
     if match["decimal"]:
         value = Fraction(re.sub("[, ]", "", match["decimal"]))
+        value *= Fraction(10) ** int((match["exponent"] or "0").replace(" ", ""))
     else:
         top, bottom = (
             int((match[k] or match[f"latex_{k}"]).strip("{}")) for k in ("top", "bottom")
