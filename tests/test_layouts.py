@@ -70,8 +70,8 @@ def test_the_whole_file_decides_what_an_options_number_means():
         return "".join(row["answer"] for row in data.load(rows, **options))
 
     assert (answers(0, 2), answers(3, 2), answers(7, 2)) == ("AC", "CB", "BA")
-    with pytest.warns(UserWarning, match="counting from 0.*data.option_numbers to 'text' or"):
-        assert answers(2) == "C"
+    with pytest.warns(UserWarning, match="counting from 0.*data.option_numbers to 'index_from_1'"):
+        load("options-index.jsonl")
     assert answers(2, option_numbers="text") == "A"
     with pytest.raises(RljaxError, match=r"data\.option_numbers"):
         answers(0, 3)
@@ -144,10 +144,11 @@ def test_comments_totals_repeats_and_unused_columns(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert data.load(tmp_path / "a") == [{"prompt": "a"}, {"prompt": "b"}]
     (tmp_path / "b").write_text("question,answer\na,1\nb,2\nTotal,3\n")
+    with pytest.raises(RljaxError, match="'Total', looks like a spreadsheet's totals"):
+        data.load(tmp_path / "b")
     for source, message in (
-        (tmp_path / "b", "'Total', looks like a spreadsheet's totals"),
         ([{"prompt": [user("a")]}] * 100, "1 different prompts in 100 rows"),
-        ([{"question": "a", "Context": "b"}], "won't see the column 'Context'.*data.prompt_column"),
+        ([{"question": "a", "Hint": "b"}], "won't see the column 'Hint'.*data.prompt_column"),
     ):
         with pytest.warns(UserWarning, match=message):
             data.load(source)
@@ -212,26 +213,6 @@ def test_rows_with_images_are_refused(model, tmp_path, capsys):
 def test_other_forms_of_options(cells, ending, answer):
     (row,) = data.load([{"question": "Q"} | cells])
     assert row["prompt"].endswith(ending) and row["answer"] == answer
-
-
-@pytest.mark.parametrize(
-    ("cells", "warning", "setting", "answer"),
-    [
-        (
-            {"choices": ["C", "Ca", "Co"], "answer": "C"},
-            "also another's text",
-            {"option_numbers": "text"},
-            "A",
-        ),
-        ({"choices": ["x", "y"], "answer": "z"}, "none of its row's", {"join_columns": False}, "z"),
-        ({"answer": "2,5 cm"}, "read as lists", {"decimal_comma": True}, "2.5 cm"),
-    ],
-)
-def test_a_doubtful_answer_is_named_with_its_setting(cells, warning, setting, answer):
-    with pytest.warns(UserWarning, match=warning):
-        data.load([{"question": "Q"} | cells])
-    with warnings.catch_warnings(action="ignore"):
-        assert data.load([{"question": "Q"} | cells], **setting)[0]["answer"] == answer
 
 
 def test_tests_as_a_list_in_text():

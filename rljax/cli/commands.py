@@ -17,7 +17,7 @@ from rljax.config.annotations import annotations_by_name
 from rljax.config.fields import Config
 from rljax.config.recipes import RECIPES
 from rljax.config.validation import validate
-from rljax.data import notices, sources
+from rljax.data import sources
 from rljax.data.columns import Columns
 from rljax.errors import RljaxError, printable
 
@@ -129,7 +129,7 @@ def _show_data(options: argparse.Namespace, rest: list[str]) -> None:
         validate(flags.parse(rest)).data, options.prompt_column, options.answer_column
     )
     loaded = sources.read(options.source, columns)
-    doubts = filter(None, [*loaded.warnings, notices.media_fault(loaded.rows, options.source)])
+    doubts = [*loaded.warnings, *(f"A run would stop. {fault.message}" for fault in loaded.faults)]
     print(printable("\nWarning: ".join([loaded.summary, *doubts])), file=sys.stderr)
     escapes = "utf" not in (sys.stdout.encoding or "utf").lower()
     for row in loaded.rows:

@@ -74,7 +74,8 @@ class DataConfig:
     prompt_column: str = ""
     answer_column: str = ""
     join_columns: bool = True
-    option_numbers: Literal["auto", "index", "index_from_1", "text"] = "auto"
+    ignore_columns: Strings = ()
+    option_numbers: Literal["auto", "index", "index_from_1", "text", "letter"] = "auto"
     decimal_comma: bool | None = None
     max_prompt_tokens: CountOrZero = 0
     shuffle: bool = True

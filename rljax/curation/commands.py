@@ -85,7 +85,9 @@ def clean(
 
 
 def _load(source: str, config: Config) -> list[Row]:
+    # Cleaning drops a row whose answer is none of its options, and profiling refuses it later.
     loaded = sources.read(source, Columns.of(config.data))
+    loaded = loaded.refusing(["unseen column", "doubtful reading"])
     for warning in loaded.warnings:
         Display(stderr=True).warn(warning)
     return loaded.rows

@@ -2,7 +2,7 @@
 
 import re
 
-from rljax.data.columns import key
+from rljax.data.columns import PROMPTS, key
 from rljax.data.draft import Row
 from rljax.data.options import COLUMNS as OPTION_COLUMNS
 from rljax.rewards.contract import text_of
@@ -62,11 +62,20 @@ def cleaned(row: Row) -> Row:
         if isinstance(row["prompt"], str)
         else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
     )
-    # Its options would otherwise be put back when the row is read again.
+    # When the row is read again, its options would be put back, or be missed in its prompt.
     kept = {
-        f"original_{name}" if key(name) in OPTION_COLUMNS else name: x for name, x in row.items()
+        f"original_{name}" if _has_options(name, value) else name: value
+        for name, value in row.items()
     }
     return kept | {"prompt": prompt, "answer": answer}
+
+
+def _has_options(column: str, value: object) -> bool:
+    """Returns whether a column holds options, alone or at the end of the question as it came."""
+    if key(column) in OPTION_COLUMNS:
+        return True
+    is_question = key(column) in PROMPTS and column != "prompt" and isinstance(value, str)
+    return is_question and _OPTION.search(str(value)) is not None
 
 
 def _shortened(reference: str) -> str:

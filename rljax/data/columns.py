@@ -37,19 +37,22 @@ class Columns:
     option_numbers: str = "auto"
     decimal_comma: bool | None = None
     template: str = ""  # The model sees the columns that it names.
+    ignored: frozenset[str] = frozenset()  # Those of data.ignore_columns, in plain spelling.
 
     @classmethod
     def of(
         cls, data: DataConfig, prompt: str = "", answer: str = "", template: str | None = None
     ) -> "Columns":
         """The names, which may be a task's, come before the config's."""
-        names = prompt or data.prompt_column, answer or data.answer_column
+        ignored = (name for entry in data.ignore_columns for name in entry.split(","))
         return cls(
-            *names,
-            data.join_columns,
-            data.option_numbers,
-            data.decimal_comma,
-            data.template if template is None else template,
+            prompt=prompt or data.prompt_column,
+            answer=answer or data.answer_column,
+            join_columns=data.join_columns,
+            option_numbers=data.option_numbers,
+            decimal_comma=data.decimal_comma,
+            template=data.template if template is None else template,
+            ignored=frozenset(map(key, ignored)),
         )
 
     @property

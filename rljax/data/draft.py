@@ -20,14 +20,23 @@ class Draft:
     answer: Any
     added: Row = field(default_factory=dict)
     joined: list[str] = field(default_factory=list)  # The columns that have reached the prompt.
-    options: list[str] = field(default_factory=list)  # Set if the answer is a number among them.
-    doubt: str = ""
+    options: list[str] = field(default_factory=list)  # Set if the answer is yet to be lettered.
+    comma_reading: str = ""  # "decimal" or "list", for an answer such as 2,5.
 
     def get(self, *spellings: str) -> tuple[str, Any]:
         """The first of these columns that has something, other than the prompt's own."""
         names = (self.names[each] for each in spellings if each in self.names)
         filled = [name for name in names if name != self.prompt_column and self.cells[name] != []]
         return values.first(self.cells, filled)
+
+    @property
+    def template(self) -> str:
+        """The row's own template if it has one, and otherwise the run's."""
+        own = self.cells.get("template")
+        return own if isinstance(own, str) and "{prompt}" in own else self.settings.template
+
+    def is_in_template(self, column: str) -> bool:
+        return f"{{{column}}}" in self.template
 
     @property
     def question(self) -> str:

@@ -4,23 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from rljax.data import code_layouts, options, values
+from rljax.data import code_layouts, decimal_commas, options, question_parts, values
 from rljax.data.columns import CONVERSATIONS, WORKED
 from rljax.data.draft import Draft
 from rljax.data.messages import as_messages, as_turns, is_assistants
-from rljax.data.tables import InDecimalCommaColumn
 from rljax.rewards.math_extraction import last_box
 
 _GSM8K_ENDING = re.compile(r"(?:^|\s)#### *+([^\n]*+)\s*\Z")
-_READ_AS_DECIMALS = (
-    "answers such as 2,5 were read as decimals. If they are lists, set data.decimal_comma to false."
-)
-_READ_AS_LISTS = (
-    "answers such as 2,5 were read as lists. If they are decimals, set data.decimal_comma to true."
-)
-_NUMBER_WITH_UNIT = re.compile(
-    r"\s*(?P<number>[-+]?(\d{1,3}([. \u00a0\u202f]\d{3})+|\d+)(,\d+)?)(?P<unit>[^\d,]*)"
-)
 
 
 class Rule(NamedTuple):
@@ -61,22 +51,6 @@ def _final_answer(draft: Draft) -> None:
         draft.answer = last_box(text) or text
 
 
-def _decimal_comma(draft: Draft) -> None:
-    text, stated = draft.answer, draft.settings.decimal_comma
-    is_read = isinstance(text, InDecimalCommaColumn) if stated is None else stated
-    found = _NUMBER_WITH_UNIT.fullmatch(text) if isinstance(text, str) else None
-    if found and is_read:
-        draft.answer = (
-            re.sub(r"[.\s]", "", found["number"]).replace(",", ".") + found["unit"].rstrip()
-        )
-        if stated is None and draft.answer != text:
-            draft.doubt = _READ_AS_DECIMALS
-    elif found and stated is None and re.search(r",\d\d?$", found["number"]):
-        draft.doubt = _READ_AS_LISTS
-    elif isinstance(text, InDecimalCommaColumn):
-        draft.answer = str(text)
-
-
 def _list_of_answers(draft: Draft) -> None:
     """OlympiadBench's. Unless they are the parts of one answer, they are alternatives."""
     if isinstance(draft.answer, str) and re.match(r"""\[\s*["']""", draft.answer):
@@ -101,13 +75,6 @@ def _alpaca_input(draft: Draft) -> None:
     column, text = draft.get("input")
     if draft.prompt_column == "instruction" and text:
         draft.ask(f"{draft.question}\n\n{text}", column)
-
-
-def _passage(draft: Draft) -> None:
-    column, text = draft.get("body", "passage")
-    if isinstance(text, str):
-        is_asked = text.strip() in draft.question
-        draft.ask(draft.question if is_asked else f"{text.strip()}\n\n{draft.question}", column)
 
 
 def _history(draft: Draft) -> None:
@@ -142,7 +109,7 @@ _CODE = ("starter_code", "test_list", "input_output", "test_cases", "public_test
 RULES = (
     Rule(CONVERSATIONS, _last_reply),
     Rule(("label",), _label_for_a_blank_answer),
-    Rule((), _decimal_comma),
+    Rule((), decimal_commas.read_answer),
     Rule((), _final_answer),
     Rule(("is_multiple_answer",), _list_of_answers),
     Rule(("ground_truth", "reward_model"), _instructions_as_the_answer),
@@ -151,7 +118,7 @@ RULES = (
     Rule(("input_output", "test_cases", "verification_info"), code_layouts.pairs),
     Rule(("public_test_cases", "private_test_cases"), code_layouts.live_code_bench),
     Rule(("input",), _alpaca_input),
-    Rule(("body", "passage"), _passage, joins=True),
+    Rule(question_parts.PASSAGES, question_parts.place_passages, joins=True),
     Rule(options.COLUMNS, options.join, joins=True),
     Rule(_CODE, code_layouts.name_the_function, joins=True),
     Rule(("history",), _history, joins=True),

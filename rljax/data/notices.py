@@ -1,33 +1,22 @@
-"""What is odd about a set of rows, though they can all be read."""
+"""What is wrong or odd about a whole set of rows, though each can be read."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rljax.data.columns import key
+from rljax.data.columns import Columns, key
 from rljax.data.draft import Row
+from rljax.data.faults import Fault
 from rljax.errors import listing
 
-# Columns that would be part of the question, under their plain spellings.
-PARTS_OF_A_QUESTION = {
-    *("context", "passage", "body", "article", "document", "story", "paragraph", "table"),
-    *("premise", "image_url", "image_path"),
-    *("hypothesis", "hint", "input", "instruction", "question", "problem", "starter_code"),
-    *("choices", "options", "answer_choices", "endings", "history", "system", "system_prompt"),
-}
 _TOTALS = re.compile(
     r"\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt|average|mean)\W*", re.IGNORECASE
 )
+_MEDIA_COLUMN = re.compile(r"(image|video|audio)(s|_?\d+)?")
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
 
 
-def of_rows(rows: Sequence[Row], source: str) -> Iterator[str]:
-    last = rows[-1]["prompt"]
-    if len(rows) > 1 and isinstance(last, str) and _TOTALS.fullmatch(last):
-        yield (
-            f"{source}: the last row, {last!r}, looks like a spreadsheet's totals. If so, remove "
-            "it."
-        )
+def warnings_of(rows: Sequence[Row], source: str) -> Iterator[str]:
     distinct = len({hash(x if isinstance(x := row["prompt"], str) else repr(x)) for row in rows})
     if len(rows) >= 2 * distinct and len(rows) >= 10:
         yield (
@@ -36,16 +25,29 @@ def of_rows(rows: Sequence[Row], source: str) -> Iterator[str]:
         )
 
 
-def media_fault(rows: Sequence[Row], source: str) -> str:
-    """Why these rows can't be sampled, or "" if they are all text."""
-    names = {name for columns in set(map(tuple, rows)) for name in columns}
-    for name in sorted(n for n in names if re.fullmatch(r"(image|video|audio)(s|_?\d+)?", key(n))):
-        if numbers := [n for n, row in enumerate(rows, 1) if _is_media(name, row.get(name))]:
-            return (
+def faults_of(rows: Sequence[Row], source: str, columns: Columns) -> Iterator[Fault]:
+    if len(rows) > 1 and _is_totals(rows[-1]):
+        message = (
+            f"{source}: the last row, {rows[-1]['prompt']!r}, looks like a spreadsheet's totals. "
+            "Remove it, or if it is a question, move it up."
+        )
+        yield Fault("doubtful reading", message)
+    names = {name for row_names in set(map(tuple, rows)) for name in row_names}
+    for name in sorted(name for name in names if _MEDIA_COLUMN.fullmatch(key(name))):
+        numbers = [number for number, row in enumerate(rows, 1) if _is_media(name, row.get(name))]
+        if numbers and key(name) not in columns.ignored:
+            message = (
                 f"The column {name!r} is filled in {listing(numbers)} of {source}, but the models "
-                "read only text. Remove those rows, or that column if the questions don't need it."
+                "read only text. Remove those rows, or if the questions don't need that column, "
+                "name it in data.ignore_columns."
             )
-    return ""
+            yield Fault("media", message)
+
+
+def _is_totals(row: Row) -> bool:
+    """A word such as "average" is a question if its answer is a word too."""
+    is_labelled = isinstance(row["prompt"], str) and _TOTALS.fullmatch(row["prompt"]) is not None
+    return is_labelled and not re.search(r"[^\W\d]{2}", str(row.get("answer") or ""))
 
 
 def _is_media(name: str, value: Any) -> bool:

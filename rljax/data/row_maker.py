@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data import limits, notices, options, values
+from rljax.data import decimal_commas, limits, option_answers, question_parts, values
 from rljax.data.columns import ANSWERS, PROMPTS, Columns, key
 from rljax.data.draft import Draft, Row
+from rljax.data.faults import Fault
 from rljax.data.layout_rules import RULES, Rule
-from rljax.data.messages import as_messages, as_turns
+from rljax.data.messages import as_messages
 from rljax.errors import RljaxError
 
 # A table can hold these only as text.
@@ -39,9 +40,9 @@ class RowMaker:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
         self._plans: dict[tuple, _Plan] = {}
-        self._numbered: list[options.Numbered] = []
-        self._doubts: dict[str, None] = {}
-        self._unused: dict[str, None] = {}
+        self._multiple_choice: list[option_answers.Question] = []
+        self._comma_places: dict[str, str] = {}  # The first place of each reading of a comma.
+        self._unseen_places: dict[str, str] = {}  # The first place of each unseen column.
         self.used: Counter[tuple[tuple[str, ...], str]] = Counter()
 
     def row(self, record: Any, place: str) -> Row | None:
@@ -67,34 +68,44 @@ class RowMaker:
             rule.apply(draft)
         _check_text(draft.prompt, place)
         row = _finished(draft)
-        self._note(draft, row, plan)
+        self._note(draft, row, plan, place)
         return row
 
-    def finish(self, source: str) -> list[str]:
-        """Settles what only the whole of the data can. Returns the warnings."""
-        found = [f"{source}: {doubt}" for doubt in self._doubts]
-        if self._numbered:
-            found += options.letter_numbers(self._numbered, self._columns.option_numbers, source)
-        if self._unused:
-            found.append(
-                f"{source}: the model won't see the column {', '.join(map(repr, self._unused))}. "
-                "If that is part of the question, name it in data.template, or make it the "
-                "prompt with data.prompt_column."
+    def finish(self, rows: Sequence[Row]) -> tuple[list[Fault], list[str]]:
+        """Settles what only the whole of the data can. Returns the faults and the warnings."""
+        faults, warnings = option_answers.letter_answers(
+            self._multiple_choice, self._columns.option_numbers
+        )
+        for reading, place in self._comma_places.items():
+            if decimal_commas.is_settled(reading, rows):
+                warnings.append(decimal_commas.warning(place, reading))
+            else:
+                faults.append(decimal_commas.doubt(place))
+        for column, place in self._unseen_places.items():
+            unseen = f"{place}: the model won't see the column {column!r}"
+            is_joinable = any(rule.joins and key(column) in rule.columns for rule in RULES)
+            if is_joinable and not self._columns.join_columns:
+                warnings.append(f"{unseen}, since data.join_columns is false.")
+                continue
+            message = (
+                f"{unseen}. If it is part of the question, put both {{prompt}} and {{{column}}} "
+                "into data.template, or make it the prompt with data.prompt_column. If it isn't, "
+                "name it in data.ignore_columns."
             )
-        return found
+            faults.append(Fault("unseen column", message))
+        return faults, warnings
 
-    def _note(self, draft: Draft, row: Row, plan: _Plan) -> None:
+    def _note(self, draft: Draft, row: Row, plan: _Plan, place: str) -> None:
         self.used[(draft.prompt_column, *draft.joined), draft.answer_column] += 1
         if draft.options:
-            self._numbered.append((row, draft.options))
-        if draft.doubt:
-            self._doubts[draft.doubt] = None
-        for name in plan.parts_of_a_question:
-            value = draft.cells.get(name)
-            if value and name not in (draft.prompt_column, draft.answer_column, *draft.joined):
-                turns = (turn["content"] for turn in as_turns(draft.prompt))
-                if not any(str(value).strip() in text for text in turns):
-                    self._unused[name] = None
+            question = option_answers.Question(
+                place=place, row=row, options=draft.options, answer_column=draft.answer_column
+            )
+            self._multiple_choice.append(question)
+        if draft.comma_reading:
+            self._comma_places.setdefault(draft.comma_reading, place)
+        for column in question_parts.unseen_columns(draft, plan.parts_of_a_question):
+            self._unseen_places.setdefault(column, place)
 
     def _as_mapping(self, record: Any, place: str) -> Mapping[str, Any]:
         """A prompt alone, or Open-Reasoner-Zero's question and the turn that has its answer."""
@@ -137,9 +148,16 @@ class RowMaker:
             if (not rule.columns or present(rule.columns))
             and (settings.join_columns or not rule.joins)
         ]
-        parts = [by_key[name] for name in by_key if name in notices.PARTS_OF_A_QUESTION]
-        parts = [name for name in parts if f"{{{name}}}" not in settings.template]
-        return _Plan(by_key, names, prompts, answers[: own + 1], present(_STRUCTURED), rules, parts)
+        usable = {plain: name for plain, name in by_key.items() if plain not in settings.ignored}
+        return _Plan(
+            names=usable,
+            in_order=names,
+            prompts=prompts,
+            answers=answers[: own + 1],
+            structured=present(_STRUCTURED),
+            rules=rules,
+            parts_of_a_question=list(filter(question_parts.looks_like_a_part, usable.values())),
+        )
 
 
 def for_saving(row: Row) -> Row:

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rljax.config.annotations import build
@@ -13,6 +13,7 @@ from rljax.config.fields import DataConfig
 from rljax.data import arithmetic, files, knights, libraries, notices
 from rljax.data.columns import Columns
 from rljax.data.draft import Row
+from rljax.data.faults import Fault, FaultKind
 from rljax.data.readers import Records, read_records
 from rljax.data.row_maker import RowMaker
 from rljax.errors import RljaxError
@@ -31,6 +32,13 @@ class Loaded(NamedTuple):
     summary: str  # Says which columns were used.
     warnings: tuple[str, ...] = ()
     fingerprint: str = ""  # Of the records as they were given, if it was asked for.
+    faults: tuple[Fault, ...] = ()
+
+    def refusing(self, kinds: Collection[FaultKind]) -> "Loaded":
+        """Raises for the faults of those kinds, and otherwise adds the others to the warnings."""
+        if refused := [fault.message for fault in self.faults if fault.kind in kinds]:
+            raise RljaxError("\n".join(refused))
+        return self._replace(warnings=(*self.warnings, *(fault.message for fault in self.faults)))
 
 
 def load(
@@ -41,6 +49,7 @@ def load(
     join_columns: bool = True,
     option_numbers: str = "auto",
     decimal_comma: bool | None = None,
+    ignore_columns: str | Sequence[str] = (),
 ) -> list[Row]:
     """Rows with "prompt", "answer" if there is one, and every other column.
 
@@ -49,15 +58,17 @@ def load(
             of mappings, such as a `datasets.Dataset`; "OWNER/NAME[/SUBSET][:SPLIT]" on the Hub; or
             "arithmetic", "knights" or "reasoning-gym:TASK", with ":eval" for the held-out rows.
         prompt_column, answer_column: in place of the usual names, which docs/data.md lists.
-        join_columns, option_numbers, decimal_comma: as the config's fields of `data`.
+        join_columns, option_numbers, decimal_comma, ignore_columns: as those fields of `data`.
     """
     given = {
         "join_columns": join_columns,
         "option_numbers": option_numbers,
         "decimal_comma": decimal_comma,
+        "ignore_columns": ignore_columns,
     }
     loaded = read(source, Columns.of(build(DataConfig, given), prompt_column, answer_column))
-    for warning in loaded.warnings:
+    # The other faults depend on the run, such as on its template. A run reads the rows again.
+    for warning in loaded.refusing(["doubtful reading"]).warnings:
         warnings.warn(warning, stacklevel=2)
     return loaded.rows
 
@@ -88,8 +99,14 @@ def read(
         "and " + (f"the answer from {answer!r}" if answer else "no answer")
         for (prompt, answer), count in maker.used.most_common()
     )
-    found = (*maker.finish(name), *notices.of_rows(rows, name))
-    return Loaded(rows, f"{name}: {'; '.join(parts)}.", found, digest.hexdigest()[:16])
+    faults, row_warnings = maker.finish(rows)
+    return Loaded(
+        rows=rows,
+        summary=f"{name}: {'; '.join(parts)}.",
+        warnings=(*row_warnings, *notices.warnings_of(rows, name)),
+        fingerprint=digest.hexdigest()[:16],
+        faults=(*faults, *notices.faults_of(rows, name, columns)),
+    )
 
 
 def _as_bytes(record: Any) -> bytes:

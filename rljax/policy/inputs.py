@@ -8,7 +8,7 @@ import numpy as np
 
 from rljax.config.annotations import build, checked
 from rljax.config.fields import CountOrZero, RolloutConfig
-from rljax.data import notices, sources
+from rljax.data import sources
 from rljax.data.columns import Columns
 from rljax.data.draft import Row
 from rljax.episodes.toolbox import Toolbox
@@ -36,8 +36,9 @@ def as_rows(prompts: Any, columns: Columns, toolbox: Toolbox | None = None) -> l
             raise RljaxError(f"Prompt {number} is empty. Remove it.")
     are_bare = all(row.keys() == {"prompt"} for row in rows)
     loaded = sources.read(rows, Columns() if are_bare else columns)
-    if fault := notices.media_fault(loaded.rows, "the prompts"):
-        raise RljaxError(fault)
+    # A batch is too small to settle how its answers are written, so those faults only warn.
+    has_environment = toolbox and toolbox.has_environment
+    loaded = loaded.refusing(["media"] if has_environment else ["media", "unseen column"])
     if len(loaded.rows) < len(rows):
         raise RljaxError("One of the rows is empty. Remove it.")
     for warning in loaded.warnings if not are_bare else ():

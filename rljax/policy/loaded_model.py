@@ -107,7 +107,9 @@ class Model:
         sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         sampling |= {"stop": own.stop if stop is None else stop}
         sampling |= {"max_turns": own.max_turns if max_turns is None else max_turns}
-        rows = inputs.as_rows(prompts, Columns(), toolbox)
+        ignored = Columns.of(source.settings.data).ignored
+        columns = Columns(template=source.tokenizer.wording.template, ignored=ignored)
+        rows = inputs.as_rows(prompts, columns, toolbox)
         slots = min(ladders.doubled_to(1, len(rows)), _MOST_SLOTS)
         rollout = RolloutConfig(group_size=1, slots=slots)
         rollout = inputs.sampled_as(rollout, sampling | {"max_new_tokens": max_new_tokens}, seed)

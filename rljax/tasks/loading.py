@@ -110,11 +110,15 @@ def _load_task(
         raise RljaxError(f"The task {fields.name!r} has no data. Set its `train`.")
     columns = Columns.of(config.data, fields.prompt_column, fields.answer_column, fields.template)
     toolbox, metric = toolbox_of(fields), config.selection.metric
-    read = functools.partial(splits.read, config, columns, toolbox, resumes)
+    read = functools.partial(splits.read, config, columns, toolbox)
     is_trained = training and fields.train is not None
-    train = read(fields.train, train_name, "train") if is_trained else sources.Loaded([], "")
+    train = sources.Loaded([], "")
+    if is_trained:
+        train = read(resumes, fields.train, train_name, "train")
+    # Only an earlier release can have started a run on faulty rows, and such a run may finish.
+    allows_faults = resumes and bool(train.faults)
     sets = {
-        name: read(source, f"{eval_name}.{name}".rstrip("."), "test")
+        name: read(allows_faults, source, f"{eval_name}.{name}".rstrip("."), "test")
         for name, source in held_out.items()
     }
     parts, ends = [train, *sets.values()], itertools.accumulate(len(x.rows) for x in sets.values())
@@ -204,7 +208,9 @@ def with_rewards_checked(
         task.sets.items(), enumerate(task.rewards)
     ):
         rows = task.eval[places.start : places.stop]
-        held_out = [*given, *{column for row in rows for column in row}]
+        # A reward that may take the main one's place must score the sets that have its columns.
+        column_rows = task.eval if index in task.main_candidates else rows
+        held_out = [*given, *{column for row in column_rows for column in row}]
         try:
             contract.check_arguments(
                 reward.name, reward.function, available if index == task.main else held_out

@@ -6,8 +6,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rljax.config.fields import Config
-from rljax.data import notices, replies, sources
+from rljax.data import replies, sources
 from rljax.data.columns import Columns
+from rljax.data.faults import FaultKind
 from rljax.episodes.toolbox import Toolbox
 from rljax.errors import RljaxError, check_not_from_python
 
@@ -19,11 +20,12 @@ def read(
     config: Config,
     columns: Columns,
     toolbox: Toolbox | None,
-    resumes: bool,
+    allows_faults: bool,
     source: Any,
     name: str,
     split: str,
 ) -> sources.Loaded:
+    """Reads one split. With `allows_faults`, what a new run would refuse is only a warning."""
     check_not_from_python(source, name)
     if not _is_from_environment(source):
         loaded = sources.read(source, columns, split, hashes=split == "train")
@@ -34,15 +36,22 @@ def read(
         raise RljaxError(f"{name} is {source!r}, but there is no environment. Set one.")
     if toolbox:
         toolbox.check_rows(loaded.rows, name)
-    if fault := notices.media_fault(loaded.rows, name):
-        if not resumes:
-            raise RljaxError(fault)
-        loaded = loaded._replace(warnings=(*loaded.warnings, fault))
+    if config.data.supervised:  # A reply to imitate may be any text.
+        faults = (fault for fault in loaded.faults if fault.kind != "answer among no options")
+        loaded = loaded._replace(faults=tuple(faults))
+    loaded = loaded.refusing([] if allows_faults else _refused_faults(toolbox))
     rows = loaded.rows[: config.eval.prompts or None] if split == "test" else loaded.rows
     if not config.data.supervised:
         return loaded._replace(rows=rows)
     rows, summary = replies.completed(rows, columns.answer, name)
     return loaded._replace(rows=rows, summary=f"{loaded.summary}\n{summary}")
+
+
+def _refused_faults(toolbox: Toolbox | None) -> list[FaultKind]:
+    kinds: list[FaultKind] = ["media", "doubtful reading", "answer among no options"]
+    if not (toolbox and toolbox.has_environment):  # Its reset gets every column, and may show it.
+        kinds.append("unseen column")
+    return kinds
 
 
 def _is_from_environment(source: Any) -> bool:
