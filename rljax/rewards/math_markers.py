@@ -122,7 +122,9 @@ def is_judgement(predicate: str) -> bool:
 def _is_remark(text: str, marker: Marker, states_answer: Callable[[str], bool]) -> bool:
     before = text[max(marker.start - _WORDS_BEFORE, 0) : marker.start]
     if not marker.is_prose:
-        return _INTRODUCES_A_CHECK.search(before) is not None
+        sentence = re.split(r"\n|\.\s", marker.rest[:_NEAR], maxsplit=1)[0]
+        is_only_an_answer = len(sentence.split()) <= 2  # As in "To confirm the answer: 20 jars."
+        return _INTRODUCES_A_CHECK.search(before) is not None and not is_only_an_answer
     return _SUPPOSES.search(before) is not None or not states_answer(marker.rest)
 
 

@@ -17,6 +17,7 @@ from rljax.rewards.math_units import Quantity
 from rljax.rewards.thinking import PromptTexts, after_thinking, answers
 
 COMPARISON_SECONDS = 3.0
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 
 
 def math_answer(
@@ -62,6 +63,8 @@ def _reference_text(reference: Any) -> str:
             "Set `rewards` to one that suits this data."
         )
     text = after_thinking(str(reference))
+    if text.strip() in _SPREADSHEET_ERRORS:  # The formula gave no answer, so the cell is empty.
+        return ""
     if "####" in text and "\\boxed" not in text:
         return math_text.tidy(text.rpartition("####")[2])
     return math_text.tidy(marked_answer(text) or text)

@@ -50,7 +50,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\[dtc]frac", r"\\frac"),
     (r" ++", " "),
     (r"^ |(?<!\.)\.? ?$", ""),
-    (r"^(?:USD?|EUR|GBP|Rs\.?|≈|\\approx) ?(?=[-\d])", ""),
+    (r"^(?:USD?|EUR|GBP|Rs\.?|≈|\\approx|about|approximately) ?(?=[-\d])", ""),
     # Text inside math.
     (r"\\(?:SI|qty)\{([^{}]*+)\}", r"\1 \\text"),
     (rf"^{_TEXT}\{{ ?([Oo]ption|[Cc]hoice) ?\}} ?", r"\1 "),

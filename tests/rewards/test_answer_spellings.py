@@ -180,7 +180,7 @@ def test_a_reference_that_names_what_it_counts():
     forms = ("%s marbles", "%s (marbles)", "%s(marbles)", "%s [red marbles]", r"%s \text{ (eggs)}")
     forms += ("%s (in dollars)", "%s dollars per hour", "$%s/hour", "%s sq. ft.", "%s in total")
     forms += ("%s USD", "USD %s", "%s years old", "%s (%%)", "%s рублей", "%s个")
-    forms += ("%s ($)", "%s T-shirts", "%s DVDs", "%s (boys and girls)")
+    forms += ("%s ($)", "%s T-shirts", "%s DVDs", "%s (boys and girls)", "about %s")
     cases = []
     for form, frame in itertools.product(forms, FRAMES):
         cases += [(frame % "11", form % 11, 1), (frame % "12", form % 11, 0)]
@@ -288,6 +288,7 @@ def test_a_remark_on_the_answer_does_not_replace_it():
         "But the answer is supposed to be 20.",
         "Or the answer is near 20.",
         "The answer is different: 20.",
+        "To confirm the final answer: 20.",
         "Checking the answer: that is wrong, and it comes to 20.",
     ):
         cases += [(f"The answer is 18. {later}", "18", 0), (f"The answer is 18. {later}", "20", 1)]

@@ -125,6 +125,7 @@ def test_a_worked_reference_gives_its_marked_answer():
 def test_messages_and_missing_references():
     completion = [{"role": "assistant", "content": "0"}]
     assert math_answer([completion] * 5, [0, None, "", " ", float("nan")]) == [1] + [None] * 4
+    assert math_answer([completion] * 2, ["#DIV/0!", "#N/A"]) == [None, None]
     with pytest.raises(RljaxError, match="list"):
         math_answer("3", "3")
 

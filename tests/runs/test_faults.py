@@ -176,6 +176,7 @@ def test_a_file_that_now_reads_differently_resumes_with_a_warning(trainer, capsy
     rows = [row | {"body": "So."} for row in tiny.ROWS]
     with monkeypatch.context() as patch:
         patch.setattr("rljax.data.row_maker.RULES", ())
+        patch.setattr("rljax.data.question_parts.looks_like_a_part", lambda name: False)
         list(trainer("run", data=rows))
     assert [line["step"] for line in trainer("run", {"steps": 3}, data=rows)] == [3]
     assert "doesn't give the same rows" in capsys.readouterr().out
