@@ -26,10 +26,12 @@ def serve(source: str, values: ConfigDict, step: int | None, host: str, port: in
     process.set_up_jax()
     config, port = build(Config, values), server.free_port(host, port)
     model, rollout = ModelSource(source, step, config), config.rollout
-    if rollout.stop:
-        print("Warning: JetStream's server doesn't stop at rollout.stop.", file=sys.stderr)
     if config.has_turns:
-        print("Warning: JetStream's server runs no tools or environments.", file=sys.stderr)
+        print(
+            "Warning: JetStream's server writes one turn, and runs no tools or environments. For "
+            "an episode, render the conversation with its tools, and send that text or its tokens.",
+            file=sys.stderr,
+        )
     arch, tokenizer = model.arch, model.tokenizer
     mesh = sharding.make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     room = arch.context - rollout.max_new_tokens
@@ -56,7 +58,9 @@ def serve(source: str, values: ConfigDict, step: int | None, host: str, port: in
             f"The cache can't hold {slots} sequences of {max_length} tokens. "
             "Lower rollout.slots, or raise rollout.cache_tokens."
         )
-    served = JetStreamEngine(capacity, model.params(arch, mesh), tokenizer, config.seed)
+    served = JetStreamEngine(
+        capacity, model.params(arch, mesh), tokenizer, config.seed, rollout.stop
+    )
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())

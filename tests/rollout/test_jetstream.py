@@ -1,5 +1,7 @@
 """Against the real package. It brings TensorFlow, so it is imported only inside slow tests."""
 
+import functools
+import json
 import signal
 import socket
 import subprocess
@@ -102,7 +104,7 @@ def test_training_through_another_engine(
 
 
 @pytest.mark.slow
-def test_serving_a_run_to_jetstreams_client(model, tmp_path):
+def test_serving_a_run_to_jetstreams_client_stops_where_training_did(model, tmp_path):
     import grpc
     from jetstream.core.proto import jetstream_pb2, jetstream_pb2_grpc
 
@@ -133,9 +135,25 @@ def test_serving_a_run_to_jetstreams_client(model, tmp_path):
             s.text for s in samples
         )
 
-    def expected(prompt, count):
+    @functools.cache
+    def without_stop_strings(prompt, count):
         ids = [*greedy(exported, prompt, count), tiny.EOS]
         return ids[: min(i for i, token in enumerate(ids) if token in tiny.END_TOKENS)]
+
+    def expected(prompt, count):
+        ids = without_stop_strings(tuple(prompt), count)
+        ends = (end for end in range(len(ids)) if stop in tokenizer.decode(ids[:end]))
+        return ids[: next(ends, len(ids))]
+
+    # The run gets a stop string of two tokens, from the middle of a response.
+    prompts, counts = [(7 + n,) * (n + 1) for n in range(7)], range(3, 24, 3)
+    whole = list(map(without_stop_strings, prompts, counts))
+    pairs = [tokenizer.decode(ids[i : i + 2]) for ids in whole for i in range(1, len(ids) - 2)]
+    stop = next(pair for pair in pairs if pair.isascii())
+    assert list(map(expected, prompts, counts)) != whole
+    settings = json.loads((run / "config.json").read_text())
+    settings["rollout"]["stop"] = [stop]
+    (run / "config.json").write_text(json.dumps(settings))
 
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -155,10 +173,9 @@ def test_serving_a_run_to_jetstreams_client(model, tmp_path):
             ]:
                 with pytest.raises(grpc.RpcError, match=message):
                     ask(content, max_tokens)
-            prompts = [[7 + n] * (n + 1) for n in range(7)]
-            with ThreadPoolExecutor(7) as pool:
-                answers = list(pool.map(ask, prompts, range(3, 24, 3)))
-            assert [ids for ids, _ in answers] == list(map(expected, prompts, range(3, 24, 3)))
+            with ThreadPoolExecutor(7) as pool:  # Each slot is used again after a stop.
+                answers = list(pool.map(ask, prompts * 2, [*counts] * 2))
+            assert [ids for ids, _ in answers] == list(map(expected, prompts, counts)) * 2
             ids, text = ask("1 + 2", 0)
             assert ids and ids == expected(tokenizer.encode(["1 + 2"])[0], 24)
             assert text == tokenizer.decode(ids)

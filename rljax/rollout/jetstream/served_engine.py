@@ -1,6 +1,7 @@
 """Our engine as a subclass of JetStream 0.2.2's Engine. Importing this needs the extra."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.models.weights import Params
 from rljax.rollout.capacity import Capacity
+from rljax.rollout.dispatches import Decoded
 from rljax.rollout.engine import Engine
+from rljax.rollout.stop_strings import StopStrings
 
 try:
     from jetstream.engine import engine_api, token_utils, tokenizer_api, tokenizer_pb2
@@ -25,14 +28,24 @@ class JetStreamEngine(engine_api.Engine):
 
     A prefix is only its tokens. They go straight into the cache's pages before the next step, in
     one batch with the other new requests.
+
+    As in training, a response ends with the token that completes one of the strings in `stop`.
+    Later tokens are marked as not valid, which is how an engine tells JetStream to end a request.
     """
 
     def __init__(
-        self, capacity: Capacity, params: Params, tokenizer: Tokenizer, seed: int = 0
+        self,
+        capacity: Capacity,
+        params: Params,
+        tokenizer: Tokenizer,
+        seed: int = 0,
+        stop: Sequence[str] = (),
     ) -> None:
         self._capacity, self._tokenizer = capacity, tokenizer
         self._engine, self._requests = Engine(capacity, (seed,)), itertools.count()
-        self._generated: dict[int, int] = {}  # For each slot in use.
+        self._generated: dict[int, list[int]] = {}  # The tokens of each slot in use.
+        self._stop_strings = StopStrings(stop, tokenizer.decode) if stop else None
+        self._stopped_slots: set[int] = set()
         self.load_params(params)
 
     def load_params(self, params: Params | None = None) -> Any:
@@ -56,7 +69,9 @@ class JetStreamEngine(engine_api.Engine):
     def insert(self, prefix: list[int], decode_state: Engine, slot: int) -> Engine:
         if slot in self._generated:
             decode_state.stop(slot)
-        room, self._generated[slot] = self._capacity.max_length - len(prefix), 0
+        self._generated[slot] = []
+        self._stopped_slots.discard(slot)
+        room = self._capacity.max_length - len(prefix)
         decode_state.start(slot, (next(self._requests),), prefix, [], room)
         return decode_state
 
@@ -64,12 +79,26 @@ class JetStreamEngine(engine_api.Engine):
         decode_state.crowded()  # It frees the last prompt's pages, if they are needed.
         decode_state.dispatch(max_steps=1)
         decoded, data = decode_state.collect(), np.zeros((self._capacity.slots, 3), np.int32)
+        stopping = self._slots_that_complete_a_stop_string(decoded)
         for slot, tokens in zip(decoded.slots.tolist(), decoded.token_ids, strict=True):
-            self._generated[slot] += 1
-            data[slot] = tokens[0], True, self._generated[slot]
+            if slot not in self._stopped_slots:
+                self._generated[slot].append(int(tokens[0]))
+                data[slot] = tokens[0], True, len(self._generated[slot])
+        self._stopped_slots.update(stopping)
         return decode_state, engine_api.ResultTokens(
             data, tokens_idx=(0, 1), valid_idx=(1, 2), length_idx=(2, 3), samples_per_slot=1
         )
+
+    def _slots_that_complete_a_stop_string(self, decoded: Decoded) -> list[int]:
+        if not self._stop_strings:
+            return []
+        slots = decoded.slots.tolist()
+        rows = self._stop_strings.cut(
+            decoded.token_ids,
+            decoded.counts,
+            lambda row, count: self._generated[slots[row]][-count:],
+        )
+        return [slots[row] for row in rows]
 
     def get_prefix_destination_sharding(self) -> None:
         """Prefill and decode share their devices, so a prefix stays where it is."""
