@@ -10,8 +10,9 @@ from typing import Any
 
 from rljax.data.draft import Row
 from rljax.data.messages import as_turns
-from rljax.episodes import parsing
+from rljax.episodes import call_formats, parsing
 from rljax.episodes.parsing import Call, Turn
+from rljax.episodes.response_template import by_template
 from rljax.errors import RljaxError
 from rljax.models.template_file import BUILT_IN
 from rljax.models.tokenizer import Tokenizer
@@ -19,8 +20,9 @@ from rljax.rewards.thinking import opens_thinking
 
 Message = Mapping[str, Any]
 
-_MARK = "Xyzzy"  # It stands in for what the model wrote.
-_CALL = Call("probe", {"word": _MARK})
+# The first that the tokenizer can spell stands in for what the model or a tool wrote.
+_PROBE_WORDS = ("Xyzzy", "plugh", "PLUGH", "etaoin", "90817")
+_SHOWN_CHARACTERS = 600
 _REMEDY = (
     f"Set model.template_file to {BUILT_IN!r} for a template that does, or to a file of your own."
 )
@@ -30,7 +32,10 @@ def check_shows_tools(tokenizer: Tokenizer, row: Row) -> None:
     without = tokenizer.worded(replace(tokenizer.wording, tools=None))
     has_tools = tokenizer.wording.tools and tokenizer.wording.tools(row)
     if has_tools and tokenizer.render(row) == without.render({**row, "tools": None}):
-        raise RljaxError(f"The model's chat template doesn't show it any tools. {_REMEDY}")
+        raise RljaxError(
+            f"The model's chat template doesn't show it any tools. {_REMEDY}\n"
+            f"With the tools and without them, it renders {_quoted(tokenizer.render(row))}"
+        )
 
 
 class Dialect:
@@ -42,51 +47,86 @@ class Dialect:
                 f"use. {_REMEDY}"
             )
         check_shows_tools(tokenizer, row)
-        self._tokenizer, self._form = tokenizer, parser and parsing.by_function(parser)
+        self._tokenizer = tokenizer
+        self._form = call_formats.by_function(parser) if parser else None
+        spelt = (word for word in _PROBE_WORDS if word in _after_tokenizing(tokenizer, word))
+        self._word = next(spelt, _PROBE_WORDS[0])
+        self._call = Call("probe", {"word": self._word})
         has_tools = bool(tokenizer.wording.tools and tokenizer.wording.tools(row))
-        answer = {"role": "tool", "name": _CALL.name} if has_tools else {"role": "user"}
-        try:
-            shown = self.between(row, [answer | {"content": _MARK}], is_closed=True)
-        except RljaxError as error:
-            raise RljaxError(
-                f"The model's chat template can't write an episode. {_REMEDY}\n{error}"
-            ) from error
-        if _MARK not in tokenizer.as_seen(shown):
-            raise RljaxError(f"The model's chat template doesn't show tools' results. {_REMEDY}")
+        self._check_shows_answers(row, has_tools)
         if has_tools and not self._form:
             self._form = self._find_form(row)
 
     def read(self, row: Row, before: Sequence[int], ids: Sequence[int]) -> Turn:
         """A turn, of which `before` are the tokens just ahead. A call in its thinking isn't one."""
-        tokenizer, text = self._tokenizer, self._tokenizer.decode(ids)
+        tokenizer = self._tokenizer
+        text = tokenizer.decode(ids)
         schemas = tokenizer.wording.tools(row) if tokenizer.wording.tools else []
         if not (schemas and self._form):
             return Turn(text, [])
-        # A tag after the first brace is in an argument.
-        thinks = "<think>" in text.partition("{")[0] or opens_thinking(tokenizer.as_seen(before))
-        said = text.partition("</think>")[2].lstrip() if thinks else text
-        content, calls = parsing.read_turn(said, schemas, self._form)
-        return Turn(text[: len(text) - len(said)] + content, calls)
+        starts_in_thinking = opens_thinking(tokenizer.as_seen(before))
+        return parsing.read_turn(text, schemas, self._form, starts_in_thinking=starts_in_thinking)
 
     def between(self, row: Row, answers: Sequence[Message], *, is_closed: bool) -> list[int]:
         """The tokens from the end of a turn to the start of the next, with these messages.
 
         `is_closed` says that the model sampled an end token, so none is added.
         """
-        tokenizer, arguments = self._tokenizer, self._tokenizer.wording.arguments(row)
-        calls = [_CALL] * (answers[0]["role"] == "tool")
-        turns = [*self._asked(row), Turn(_MARK, calls).message]
+        tokenizer = self._tokenizer
+        arguments = tokenizer.wording.arguments(row)
+        turns = self._turns_before(row, answers[0])
         # A template may write a turn differently once others follow, but it closes as many.
         alone = tokenizer.sanitized(turns, arguments)
-        rest = tokenizer.as_seen(alone).rpartition(_MARK)[2]
+        rest = tokenizer.as_seen(alone).rpartition(self._word)[2]
         after = tokenizer.plain_ids(rest)
         ends = [token for token in after if token in tokenizer.end_tokens]
         closing = next(iter(ends or filter(self._is_special, after)), None)
         if closing is None:
-            raise RljaxError("It ends a turn with no token.")
+            raise RljaxError(
+                f"It ends the model's turn with {_quoted(rest)}, in which the tokenizer finds no "
+                "end token and no other special token."
+            )
         ids = tokenizer.sanitized([*turns, *answers], arguments)
         places = [place for place, token in enumerate(ids) if token == closing]
-        return ids[places[alone.count(closing) - after.count(closing)] + is_closed :]
+        earlier_closings = alone.count(closing) - after.count(closing)
+        if earlier_closings >= len(places):
+            raise RljaxError("It doesn't end the model's turn once another message follows.")
+        return ids[places[earlier_closings] + is_closed :]
+
+    def _check_shows_answers(self, row: Row, has_tools: bool) -> None:
+        """Raises unless a tool's result, or an environment's reply, would reach the model."""
+        tokenizer = self._tokenizer
+        answer = {"role": "tool", "name": self._call.name} if has_tools else {"role": "user"}
+        answer["content"] = self._word
+        conversation = [*self._turns_before(row, answer), answer]
+        cannot_write = f"The model's chat template can't write an episode. {_REMEDY}"
+        try:
+            rendered = tokenizer.templated(conversation, tokenizer.wording.arguments(row), True)
+        except RljaxError as error:
+            raise RljaxError(f"{cannot_write}\n{error}") from error
+        evidence = (
+            f"A conversation in which the model and its answer both say {self._word!r} is "
+            f"rendered as {_quoted(rendered)}"
+        )
+        if self._word not in (decoded := _after_tokenizing(tokenizer, self._word)):
+            raise RljaxError(
+                f"The tokenizer can't spell plain text: {self._word!r} comes back from it as "
+                f"{decoded!r}. Use a tokenizer that has every letter.\n{evidence}"
+            )
+        try:
+            shown = self.between(row, [answer], is_closed=True)
+        except RljaxError as error:
+            raise RljaxError(f"{cannot_write}\n{error}\n{evidence}") from error
+        if self._word not in tokenizer.as_seen(shown):
+            lost = "tools' results" if has_tools else "the environment's replies"
+            raise RljaxError(
+                f"The model's chat template doesn't show {lost}. {_REMEDY}\n{evidence}"
+            )
+
+    def _turns_before(self, row: Row, answer: Message) -> list[Message]:
+        """Makes a stand-in conversation that ends with a turn which this message can answer."""
+        calls = [self._call] if answer["role"] == "tool" else []
+        return [*self._asked(row), Turn(self._word, calls).message]
 
     def _asked(self, row: Row) -> list[Message]:
         """A system turn can change how the next turn opens, as SmolLM3's /no_think does."""
@@ -100,18 +140,38 @@ class Dialect:
         """The first that reads a call as the template writes it."""
         tokenizer, arguments = self._tokenizer, self._tokenizer.wording.arguments(row)
         asked, texts = self._asked(row), []
-        for turn in (Turn(_MARK, []), Turn("", [_CALL])):
+        for turn in (Turn(self._word, []), Turn("", [self._call])):
             texts.append(tokenizer.templated([*asked, turn.message], arguments, True))
-        start, _, end = texts[0].rpartition(_MARK)
+        start, _, end = texts[0].rpartition(self._word)
         shared = len(os.path.commonprefix([start, texts[1]]))
         written = texts[1][shared:].removesuffix(end)
-        own = [parsing.by_template(x) for x in [tokenizer.response_template] if x]
-        for form in (parsing.tagged, parsing.marked_up, parsing.bare, *own):
-            if parsing.read_turn(written, arguments["tools"], form).calls == [_CALL]:
+        forms: list[parsing.Format] = [
+            call_formats.tagged,
+            call_formats.marked_up,
+            call_formats.bare,
+        ]
+        if tokenizer.response_template:
+            forms.append(by_template(tokenizer.response_template))
+        for form in forms:
+            if parsing.read_turn(written, arguments["tools"], form).calls == [self._call]:
                 return form
-        if _MARK not in written and "<tool_call>" in start:  # SmolLM3's only describes them.
-            return parsing.tagged
+        if self._word not in written and "<tool_call>" in start:  # SmolLM3's only describes them.
+            return call_formats.tagged
         raise RljaxError(
             f"The chat template writes a call as {written!r:.200}, which rljax can't read. "
             "Set episodes.parser to a function of your own that can."
         )
+
+
+def _after_tokenizing(tokenizer: Tokenizer, text: str) -> str:
+    try:
+        return tokenizer.as_seen(tokenizer.plain_ids(text))
+    except Exception:  # A vocabulary with no token for unknown text may raise.
+        return ""
+
+
+def _quoted(rendered: str) -> str:
+    """Quotes the end of a rendered text, which is where the turns are."""
+    if len(rendered) > _SHOWN_CHARACTERS:
+        rendered = "…" + rendered[-_SHOWN_CHARACTERS:]
+    return repr(rendered)

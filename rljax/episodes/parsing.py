@@ -1,23 +1,16 @@
-"""Reads the calls in a turn's text. Nothing in it is evaluated."""
+"""Reads a turn's text as thinking, words and tool calls. Nothing in it is evaluated."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rljax.models import hub
+from rljax.episodes.arguments import JSON, Schema, check_plain, resolve_spelling
 
-_MOST_NESTED = 32
-_BARE_CALL = re.compile(r'\s*(?:<\|python_tag\|>|;)?\s*(?=\{\s*"(?:name|type|parameters)")')
-_FUNCTION = re.compile(r"\s*<function=([^>\n]*)>(.*)</function>\s*", re.S)
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>\s*", re.S)
-_TAGGED = {
-    "start_anchor": "\ue000",  # It is given one turn, so there is nothing to find.
-    "fields": {
-        "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True},
-        "content": {"content_args": {"strip": False}},
-    },
-}
+# From a turn's text and the tools' schemas to its words and its calls. A call is JSON text, a
+# mapping, or a ValueError that says why it can't be read.
+Format = Callable[[str, list], tuple[str, list]]
+
+_THINK_TAG = re.compile(r"</?think>")
 
 
 class Call(NamedTuple):
@@ -42,88 +35,83 @@ class Turn(NamedTuple):
         )
 
 
-# From a turn's text and the tools' schemas to its words, and its calls as JSON or as mappings.
-Format = Callable[[str, list], tuple[str, list]]
+def read_turn(text: str, schemas: list, form: Format, *, starts_in_thinking: bool = False) -> Turn:
+    """Returns a turn's calls, and the rest of its text. A call inside thinking is only text.
+
+    `starts_in_thinking` says that the chat template has written the opening `<think>`.
+    """
+    content = ""
+    calls: list[Call] = []
+    if starts_in_thinking:
+        content, text = _split_after_thinking(text)
+    while (start := _start_of_thinking(text, schemas, form)) is not None:
+        # A user's parser may raise on the words that lead up to the thinking.
+        before = _read(text[:start], schemas, form, ignore_errors=True)
+        thinking, text = _split_after_thinking(text[start:])
+        content += before.content + thinking
+        calls += before.calls
+    last = _read(text, schemas, form)
+    return Turn(content + last.content, calls + last.calls)
 
 
-def by_template(template: Mapping[str, Any]) -> Format:
-    """`template` is one of transformers' response templates."""
-
-    def read(text: str, schemas: list) -> tuple[str, list]:
-        parse = hub.transformers().utils.chat_parsing.parse_response
-        message = parse(text, template, prefix="", tools=schemas)
-        return message.get("content") or "", message.get("tool_calls") or []
-
-    return read
+def starts_a_line(text: str, position: int) -> bool:
+    """Whether only white space comes before that position on its line."""
+    return not text[text.rfind("\n", 0, position) + 1 : position].strip()
 
 
-def by_function(parser: Callable[[str], Any]) -> Format:
-    def read(text: str, schemas: list) -> tuple[str, list]:
-        calls = parser(text) or []
-        return text, [calls] if isinstance(calls, Mapping | str) else list(calls)
-
-    return read
+def _split_after_thinking(text: str) -> tuple[str, str]:
+    rest = text.partition("</think>")[2].lstrip()
+    return text[: len(text) - len(rest)], rest
 
 
-tagged = by_template(_TAGGED)  # Qwen2.5, Qwen3 and SmolLM3.
+def _start_of_thinking(text: str, schemas: list, form: Format) -> int | None:
+    """Finds the first `<think>` that is neither in an argument nor just mentioned in a sentence."""
+    if "<think>" not in text:
+        return None
+    if text.lstrip().startswith("<think>"):
+        return text.index("<think>")
+    tags = _think_tags_outside_arguments(text, schemas, form)
+    for index, tag in enumerate(tags):
+        is_closed = any(later[0] == "</think>" for later in tags[index + 1 :])
+        if tag[0] == "<think>" and (is_closed or starts_a_line(text, tag.start())):
+            return tag.start()
+    return None
 
 
-def bare(text: str, schemas: list) -> tuple[str, list]:
-    """Llama 3's turn is either words or JSON."""
-    calls, end = [], 0
-    while found := _BARE_CALL.match(text, end):
-        try:
-            call, end = json.JSONDecoder().raw_decode(text, found.end())
-        except (ValueError, RecursionError):
-            call, end = text[found.end() :], len(text)
-        calls.append(call)
-    return text[end:], calls
+def _think_tags_outside_arguments(text: str, schemas: list, form: Format) -> list[re.Match[str]]:
+    """Numbers the tags and sees which numbers reach a call. That works in any format."""
+
+    def numbered(tag: re.Match[str]) -> str:
+        return f"<think-tag-{tag.start()}>"
+
+    calls = str(_read(_THINK_TAG.sub(numbered, text), schemas, form).calls)
+    return [tag for tag in _THINK_TAG.finditer(text) if numbered(tag) not in calls]
 
 
-def marked_up(text: str, schemas: list) -> tuple[str, list]:
-    """Qwen3.5 has tags for a call's name and for each argument, and leaves strings unquoted."""
-    content, calls = tagged(text, [])
-    return content, [_from_markup(call, schemas) for call in calls]
-
-
-def _from_markup(call: str, schemas: list) -> dict[str, Any]:
-    if not (function := _FUNCTION.fullmatch(call)):
-        raise ValueError("it isn't between <function=…> and </function>")
-    (name, body), arguments, end = function.groups(), {}, 0
-    own: dict = next((x["function"] for x in schemas if x["function"]["name"] == name), {})
-    properties = own.get("parameters", {}).get("properties", {})
-    while found := _PARAMETER.match(body, end):
-        (key, value), end = found.groups(), found.end()
-        arguments[key] = _typed(value, properties.get(key, {}).get("type", "string"))
-    if body[end:].strip():
-        raise ValueError("an argument isn't between <parameter=…> and </parameter>")
-    return {"name": name, "arguments": arguments}
-
-
-def _typed(text: str, kind: Any) -> Any:
-    """The template writes True, False and None as Python does."""
-    spelt = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
-    try:
-        return text if kind == "string" else json.loads(spelt)
-    except ValueError:
-        return text
-
-
-def read_turn(text: str, schemas: list, form: Format) -> Turn:
+def _read(text: str, schemas: list, form: Format, *, ignore_errors: bool = False) -> Turn:
+    if ignore_errors and not text.strip():
+        return Turn(text, [])
     try:
         content, calls = form(text, schemas)
     except Exception as error:
-        return Turn(text, [Call("", {}, f"The call can't be read: {error}")])
-    return Turn(content.strip() if calls else text, list(map(_call, calls)))
+        return Turn(text, [] if ignore_errors else [_unreadable(error)])
+    return Turn(content.strip() if calls else text, [_call(call, schemas) for call in calls])
 
 
-def _call(given: Any) -> Call:
+def _unreadable(error: Exception) -> Call:
+    return Call("", {}, f"The call can't be read: {error}")
+
+
+def _call(given: Any, schemas: list) -> Call:
+    if isinstance(given, ValueError):
+        return _unreadable(given)
     try:
-        call = json.loads(given) if isinstance(given, str) else given
+        call = JSON.decode(given) if isinstance(given, str) else given
         call = call if isinstance(call, Mapping) else {}
         call = call["function"] if isinstance(call.get("function"), Mapping) else call
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        arguments = JSON.decode(arguments) if isinstance(arguments, str) else arguments
         check_plain([name, arguments])
     except (ValueError, TypeError, RecursionError) as error:
         return Call("", {}, f"The call isn't valid JSON: {error}")
@@ -131,16 +119,14 @@ def _call(given: Any) -> Call:
         return Call("", {}, "The call has no name.")
     if not isinstance(arguments, dict):
         return Call(name, {}, "The arguments must be a JSON object.")
-    return Call(name, arguments)
+    known = _argument_schemas(name, schemas)
+    return Call(
+        name, {key: resolve_spelling(value, known.get(key, {})) for key, value in arguments.items()}
+    )
 
 
-def check_plain(value: Any) -> None:
-    """Raises unless the value can be copied, saved as JSON and sent to the rewards."""
-    if _is_deeper(value, _MOST_NESTED):
-        raise ValueError("it is nested too deeply")
-    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-
-
-def _is_deeper(value: Any, levels: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels < 0 or any(_is_deeper(item, levels - 1) for item in items)
+def _argument_schemas(name: str, schemas: list) -> Mapping[str, Schema]:
+    for schema in schemas:
+        if schema["function"]["name"] == name:
+            return schema["function"].get("parameters", {}).get("properties", {})
+    return {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +13,8 @@ from ml_collections import ConfigDict
 
 from rljax import tools as built_in
 from rljax.config.fields import Config
+from rljax.episodes.arguments import typed
 from rljax.episodes.calling import Caller, begin
-from rljax.episodes.parsing import check_plain
 from rljax.errors import RljaxError, check_not_from_python, described, listing, unknown_name
 from rljax.importing import function_name, import_object
 from rljax.models import hub
@@ -29,14 +28,6 @@ _NO_TOOLS = ("reset", *_HOOKS)
 _BUILT_IN = {
     "tool": [name for name, _ in inspect.getmembers(built_in, inspect.isfunction)],
     "environment": [name for name, _ in inspect.getmembers(built_in, inspect.isclass)],
-}
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "string": (str,),
-    "array": (list,),
-    "object": (dict,),
 }
 
 
@@ -61,7 +52,7 @@ class Kit:
         known, required = stated["properties"], stated.get("required", [])
         if given.keys() - known.keys() or set(required) - given.keys():
             raise ValueError(f"{name} takes the arguments {list(known)}, not {list(given)}.")
-        return {key: _typed(key, value, known[key]) for key, value in given.items()}
+        return {key: typed(key, value, known[key]) for key, value in given.items()}
 
 
 @dataclass(frozen=True)
@@ -203,25 +194,3 @@ def _schema(name: str, function: Callable, owner: str) -> Schema:
         del stated["properties"][bound]
         stated["required"] = [x for x in stated.get("required", []) if x != bound]
     return schema
-
-
-def _typed(name: str, value: Any, schema: Schema) -> Any:
-    """Models often put a number in quotation marks, or leave them off a string that is one."""
-    stated = schema.get("type", [])
-    wanted = [stated] if isinstance(stated, str) else stated
-    if not wanted or set(wanted) - _JSON_TYPES.keys() or (value is None and schema.get("nullable")):
-        return value
-    readings = [value]
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            check_plain(decoded := json.loads(value))
-            readings.append(decoded)
-    elif type(value) in (int, float):
-        readings += [int(value)] * (value % 1 == 0) + [str(value)]
-    for reading in readings:
-        is_allowed = reading in schema.get("enum", [reading])
-        if is_allowed and any(type(reading) in _JSON_TYPES[kind] for kind in wanted):
-            items = schema.get("items") if isinstance(reading, list) else None
-            return [_typed(f"{name}'s item", x, items) for x in reading] if items else reading
-    expected = f"one of {schema['enum']}" if "enum" in schema else f"of type {' or '.join(wanted)}"
-    raise ValueError(f"The argument {name} must be {expected}.")
