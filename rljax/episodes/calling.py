@@ -1,22 +1,33 @@
-"""Runs users' tools and environments on other threads, up to a limit and with a time-out."""
+"""Runs users' tools and environments in workers or on threads, with a limit and a time-out."""
 
 import asyncio
 import contextlib
 import functools
 import inspect
-import queue
 import threading
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
 from rljax.config.fields import EpisodesConfig
+from rljax.episodes import stateless
+from rljax.episodes.event_loop import CallClock, DaemonThread, ThreadPerJob, tool_loop
+from rljax.episodes.tool_workers import (
+    IDLE_SECONDS,
+    NeedsTrainersProcess,
+    ToolResult,
+    result_of,
+    time_out,
+    workers,
+)
 from rljax.errors import described
+from rljax.importing import function_name
 
 Result = TypeVar("Result")
 
 _SECONDS_TO_FINISH = 2.0  # For a call under way as a run ends. Then `close` runs beside it.
+_SHORTEST_WAIT = 0.01  # In seconds. A clock may stand still just short of its time-out.
 
 
 class Outcome(NamedTuple):
@@ -25,16 +36,16 @@ class Outcome(NamedTuple):
 
 
 @functools.cache
-def _loop(name: str) -> asyncio.AbstractEventLoop:
-    """It lasts, because a client stays bound to the first loop that it meets."""
+def _episodes_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"rljax-{name}", daemon=True).start()
+    loop.set_default_executor(ThreadPerJob())
+    threading.Thread(target=loop.run_forever, name="rljax-episodes", daemon=True).start()
     return loop
 
 
 def begin(work: Coroutine[Any, Any, Result]) -> Future[Result]:
     """Users' coroutines have another loop, so one that blocks can't hold up the time-outs."""
-    return asyncio.run_coroutine_threadsafe(work, _loop("episodes"))
+    return asyncio.run_coroutine_threadsafe(work, _episodes_loop())
 
 
 async def _caught(awaitable: Awaitable) -> Outcome:
@@ -45,50 +56,60 @@ async def _caught(awaitable: Awaitable) -> Outcome:
 
 
 class _Lane:
-    """A thread that makes calls in order. A daemon, so that Python can exit while one hangs."""
+    """A thread that makes calls in order, and waits for those that are coroutines."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable, Future] | None] = queue.SimpleQueue()
+        self._thread = DaemonThread()
         self._awaited: Future | None = None
         self.is_busy = False
-        threading.Thread(target=self._work, name="rljax-call", daemon=True).start()
 
-    def submit(self, function: Callable[[], Any]) -> Future[Outcome]:
-        self._jobs.put((function, future := Future[Outcome]()))
-        return future
+    def submit(self, function: Callable[[], Any], clock: CallClock) -> Future[Outcome]:
+        return self._thread.submit(functools.partial(self._outcome, function, clock))
 
     def end(self) -> None:
         """After the calls that it has been given."""
-        self._jobs.put(None)
+        self._thread.end()
 
     def interrupt(self) -> None:
         """Only a coroutine can be. A plain function runs on."""
         if self._awaited:
             self._awaited.cancel()
 
-    def _work(self) -> None:
-        for function, future in iter(self._jobs.get, None):
-            if future.set_running_or_notify_cancel():
-                self.is_busy = True
-                outcome = self._outcome(function)
-                self.is_busy = False
-                future.set_result(outcome)
-
-    def _outcome(self, function: Callable[[], Any]) -> Outcome:
+    def _outcome(self, function: Callable[[], Any], clock: CallClock) -> Outcome:
+        self.is_busy = True
         try:
             if not inspect.isawaitable(value := function()):
                 return Outcome(value)
-            self._awaited = asyncio.run_coroutine_threadsafe(_caught(value), _loop("tools"))
+            self._awaited = tool_loop().submit(_caught(value), clock)
             return self._awaited.result()
         except BaseException as error:
             return Outcome(error=error)
+        finally:
+            self.is_busy = False
+
+
+class Tool:
+    """A tool that is a function, and not an environment's method."""
+
+    def __init__(self, function: Callable, *, is_built_in: bool) -> None:
+        """A built-in tool bounds its own time, so it needs no worker."""
+        self.function = function
+        self._is_built_in = is_built_in
+
+    @functools.cached_property
+    def uses_workers(self) -> bool:
+        """It is decided once, at the first call, so that a tool with state never changes sides."""
+        return not self._is_built_in and stateless.dumps(self.function, {}) is not None
 
 
 class Actor:
     """One environment. It has a thread to itself, as a database connection may need."""
 
-    def __init__(self, factory: Callable[[], Any], on_closed: Callable[["Actor"], None]) -> None:
+    def __init__(
+        self, factory: Callable[[], Any], timeout: float, on_closed: Callable[["Actor"], None]
+    ) -> None:
         self.environment: Any = None
+        self._timeout = timeout
         self._on_closed = on_closed
         self.lane, self.closing, self._factory = _Lane(), Future[Outcome](), factory
         self.is_open, self._once = True, threading.Lock()
@@ -105,7 +126,7 @@ class Actor:
             self.close_on(self.lane)
 
     def close_on(self, lane: _Lane) -> None:
-        self.closing = lane.submit(self._close)
+        self.closing = lane.submit(self._close, CallClock(self._timeout))
         self.closing.add_done_callback(lambda _: self._on_closed(self))
         if self.has_begun:
             self.closing.add_done_callback(_warn_if_failed)
@@ -130,25 +151,35 @@ class Caller:
         self._actors: set[Actor] = set()
 
     def new_actor(self, factory: Callable[[], Any]) -> Actor:
-        self._actors.add(actor := Actor(factory, self._actors.discard))
+        actor = Actor(factory, self.config.timeout, self._actors.discard)
+        self._actors.add(actor)
         return actor
 
+    async def call_tool(self, tool: Tool, arguments: Mapping[str, Any]) -> ToolResult:
+        """Calls a tool in a worker if it has no state, and otherwise on a thread."""
+        if tool.uses_workers and (result := await self._call_in_worker(tool, arguments)):
+            return result
+        return result_of(*await self.call(functools.partial(tool.function, **arguments)))
+
     async def call(self, function: Callable[[], Any], actor: Actor | None = None) -> Outcome:
-        """The time-out leaves out the wait for a place."""
+        """Calls a function in this process. The time-out leaves out the wait for a place."""
         async with self._places:
             if actor and not actor.is_open:
                 raise asyncio.CancelledError
             lane = actor.lane if actor else _Lane()
-            future = asyncio.wrap_future(lane.submit(function))
+            clock = CallClock(self.config.timeout)
+            future = asyncio.wrap_future(lane.submit(function, clock))
             try:
-                return await asyncio.wait_for(future, self.config.timeout)
-            except TimeoutError:
+                while not future.done() and (seconds := clock.seconds_left()) > 0:
+                    await asyncio.wait([future], timeout=max(seconds, _SHORTEST_WAIT))
+                if future.done():
+                    return future.result()
                 if actor and actor.is_open:  # Its thread may never come back.
                     actor.lane = _Lane()
                     lane.end()
-                return Outcome(error=TimeoutError(f"No answer in {self.config.timeout:g} s."))
+                return Outcome(error=time_out(self.config.timeout))
             finally:
-                if future.cancelled():
+                if future.cancel():
                     lane.interrupt()
                 if not actor:
                     lane.end()
@@ -161,6 +192,7 @@ class Caller:
         wait([actor.closing for actor, is_busy in own if not is_busy], self.config.timeout)
 
     def close_all(self) -> None:
+        workers.close(owner=self)
         self.close(actors := self._actors.copy())
         wait([actor.closing for actor in actors], _SECONDS_TO_FINISH)
         with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
@@ -168,3 +200,25 @@ class Caller:
                 if actor.closing.cancel():
                     actor.close_on(_Lane())
             wait([x.closing for x in actors if not x.closing.cancelled()], self.config.timeout)
+
+    async def _call_in_worker(self, tool: Tool, arguments: Mapping[str, Any]) -> ToolResult | None:
+        """Returns None if the call has to be made in this process after all."""
+        async with self._places:
+            try:
+                return await asyncio.to_thread(
+                    workers.call, tool.function, arguments, self.config.timeout, self
+                )
+            except NeedsTrainersProcess as finding:
+                tool.uses_workers = False
+                if finding.has_run:
+                    warnings.warn(
+                        f"The tool {function_name(tool.function)!r} changed its data in a worker, "
+                        "so that call is made again in the trainer's process, as later ones are. "
+                        "Mark it with rljax.rewards.in_process if no call may be made twice.",
+                        stacklevel=1,
+                    )
+                return None
+            finally:
+                asyncio.get_running_loop().call_later(
+                    IDLE_SECONDS + 1, workers.close_idle, IDLE_SECONDS
+                )

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import warnings
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -41,7 +40,8 @@ class Episodes:
             texts = list({each.text for each in opened})
             encoded = script.tokenizer.encode([with_opening(row, text) for text in texts])
             prompts, shared = dict(zip(texts, encoded, strict=True)), os.path.commonprefix(encoded)
-            self._check_fits(max(map(len, encoded)), group)
+            if (longest := max(map(len, encoded))) >= self._longest + self._rollout.max_new_tokens:
+                raise self._prompt_too_long(group, longest)
 
             def change() -> None:
                 group.prompt = group.prompt._replace(token_ids=array("i", shared))
@@ -60,6 +60,8 @@ class Episodes:
         async def work() -> Change:
             prompt, turns = group.prompt.token_ids, self._rollout.max_turns
             answer = await script.answer(row, prompt, so_far, turns)
+            if answer.is_truncated:
+                self._check_had_its_budget(group, so_far)
 
             def change() -> None:
                 response.add_unwritten(answer.tokens)
@@ -92,6 +94,10 @@ class Episodes:
         begin(work()).result()
         return True
 
+    def end_batch(self) -> None:
+        for script in filter(None, self._scripts):
+            script.toolbox.failures.end_batch()
+
     def close(self, groups: list[Group]) -> None:
         actors = [x.actor for group in groups for x in group.responses if x.actor]
         next(filter(None, self._scripts)).toolbox.caller.close(actors)
@@ -101,16 +107,16 @@ class Episodes:
         assert script
         return script, script.rows[group.prompt.row]
 
-    def _check_fits(self, tokens: int, group: Group) -> None:
-        advice = "Set data.max_prompt_tokens to the longest that a prompt can be."
-        if tokens >= self._longest + self._rollout.max_new_tokens:
-            raise RljaxError(
-                f"With the text from reset, the prompt of row {group.prompt.row + 1} has {tokens} "
-                f"tokens, and there is room for {self._longest}. {advice}"
-            )
-        if tokens > self._longest:
-            warnings.warn(
-                f"With the text from reset, a prompt has over {self._longest} tokens. The rest "
-                f"come out of its rollout.max_new_tokens. {advice}",
-                stacklevel=1,
-            )
+    def _check_had_its_budget(self, group: Group, response: Response) -> None:
+        """Raises if a truncated episode had lost part of its budget to a long prompt."""
+        assert response.episode
+        own_prompt_tokens = int(response.written.argmax())
+        if response.episode.limit - own_prompt_tokens < self._rollout.max_new_tokens:
+            raise self._prompt_too_long(group, len(group.prompt.token_ids) + own_prompt_tokens)
+
+    def _prompt_too_long(self, group: Group, tokens: int) -> RljaxError:
+        return RljaxError(
+            f"With the text from reset, the prompt of row {group.prompt.row + 1} has {tokens} "
+            f"tokens, and there is room for {self._longest}. Set data.max_prompt_tokens to the "
+            "longest that a prompt can be, in a new workdir. init_from keeps this run's weights."
+        )

@@ -18,6 +18,7 @@ from rljax.data.draft import Row
 from rljax.episodes.calling import Actor, begin
 from rljax.episodes.dialect import Dialect, Message
 from rljax.episodes.parsing import Call, Turn
+from rljax.episodes.tool_workers import result_of
 from rljax.episodes.toolbox import Kit, Toolbox
 from rljax.errors import RljaxError, described
 from rljax.models.tokenizer import Tokenizer
@@ -25,6 +26,8 @@ from rljax.rewards import contract
 from rljax.trajectories import Episode, Response
 
 _TOKENS_BEFORE_A_TURN = 16  # Enough to see whether the template has opened the thinking.
+# What is called, as the error names it when all its calls keep failing.
+_TOOLS, _RESPOND, _DONE = "a tool", "the environment's respond", "the environment's done"
 
 
 class Opened(NamedTuple):
@@ -63,6 +66,7 @@ class Script:
             raise RljaxError(ONE_HOST)
         self.toolbox, self.tokenizer, self.rows = toolbox, tokenizer, rows
         self.stays_open, self._caller = stays_open, toolbox.caller
+        self._failures = toolbox.failures
         firsts = {id(toolbox.kit_for(row)): row for row in reversed(rows)}
         self._dialects = {k: Dialect(tokenizer, row, toolbox.parser) for k, row in firsts.items()}
         self.opening_tokens = max(map(self._try_opening, firsts.values()))
@@ -108,14 +112,17 @@ class Script:
         is_last, answers = episode.turns == max_turns, list[Message]()
         # An environment must see the last move, but nobody would read a plain tool's result.
         if turn.calls and (actor or not is_last):
-            answers, episode = await self._results(kit, actor, turn.calls, episode)
+            answers, episode = await self._results(row, actor, turn.calls, episode)
         elif hasattr(kit.kind, "respond") and not response.truncated:
-            answers, episode = await self._reply(actor, turn.content, episode)
+            answers, episode = await self._reply(row, actor, turn.content, episode)
         goes_on = bool(answers or turn.calls)
         if goes_on and actor:
             is_done, error = await self._caller.call(lambda: _is_done(actor.environment), actor)
             goes_on = not (is_done or error)
-            episode = _after_call(episode, f"done raised {described(error)}") if error else episode
+            problem = f"done raised {described(error)}" if error else ""
+            self._note_outcome(_DONE, problem)
+            if problem:
+                episode = _after_call(episode, problem)
 
         tokens, is_truncated = list[int](), response.truncated
         if goes_on and not is_last:
@@ -147,17 +154,17 @@ class Script:
         return dialect.read(row, before, ids[start:].tolist())
 
     async def _results(
-        self, kit: Kit, actor: Actor | None, calls: Sequence[Call], episode: Episode
+        self, row: Row, actor: Actor | None, calls: Sequence[Call], episode: Episode
     ) -> tuple[list[Message], Episode]:
         """Plain tools run at once, and the environment's in the order written."""
         in_order = asyncio.Lock()
 
         async def result(place: str, call: Call) -> list:
-            if call.name not in kit.functions:
+            if call.name not in self.toolbox.kit_for(row).functions:
                 async with in_order:
-                    return await self._make(kit, actor, call)
+                    return await self._make(row, actor, call, episode)
             if place not in episode.results:  # A checkpoint sees this, so no call is made twice.
-                episode.results[place] = await self._make(kit, None, call)
+                episode.results[place] = await self._make(row, None, call, episode)
             return episode.results[place]
 
         made = await asyncio.gather(*(result(str(i), call) for i, call in enumerate(calls)))
@@ -165,34 +172,67 @@ class Script:
             {"role": "tool", "name": call.name, "content": text}
             for call, (text, _) in zip(calls, made, strict=True)
         ]
-        errors = [*episode.errors, *(text for text, has_failed in made if has_failed)]
-        return messages, episode._replace(calls=episode.calls + len(calls), errors=errors)
+        errors = [text for text, has_failed in made if has_failed]
+        if errors and not episode.errors:
+            self._failures.note_failed_episode(_TOOLS)
+        all_errors = [*episode.errors, *errors]
+        return messages, episode._replace(calls=episode.calls + len(calls), errors=all_errors)
 
-    async def _make(self, kit: Kit, actor: Actor | None, call: Call) -> list:
+    async def _make(self, row: Row, actor: Actor | None, call: Call, episode: Episode) -> list:
         """The text that goes back, and whether the call failed."""
+        kit = self.toolbox.kit_for(row)
         try:
             if call.fault:
                 raise ValueError(call.fault)
             arguments = copy.deepcopy(kit.arguments(call.name, call.arguments))
         except ValueError as fault:
+            self._failures.note_failure(_TOOLS, str(fault), was_made=False)
             return [self._fitted(str({"error": str(fault)})), True]
-        function = getattr(actor.environment, call.name) if actor else kit.functions[call.name]
-        value, error = await self._caller.call(functools.partial(function, **arguments), actor)
-        try:
-            text = str({"error": f"{type(error).__name__}: {error}"} if error else value)
-        except Exception as fault:  # As for an integer of more digits than Python will print.
-            text, error = str({"error": f"The result has no text: {type(fault).__name__}"}), fault
-        return [self._fitted(text), error is not None]
+        began = time.monotonic()
+        if actor:
+            method = functools.partial(getattr(actor.environment, call.name), **arguments)
+            result = result_of(*await self._caller.call(method, actor))
+        else:
+            result = await self._caller.call_tool(kit.tools[call.name], arguments)
+        self._note_timing(call.name, began, result.has_timed_out, row, episode)
+        if result.has_failed:
+            self._failures.note_failure(_TOOLS, f"{call.name} gave {result.text}", was_made=True)
+        else:
+            self._failures.note_success(_TOOLS)
+        return [self._fitted(result.text), result.has_failed]
 
-    async def _reply(self, actor: Actor, text: str, episode: Episode) -> tuple[list, Episode]:
+    async def _reply(
+        self, row: Row, actor: Actor, text: str, episode: Episode
+    ) -> tuple[list, Episode]:
         """A fault ends the episode. The model's text may have caused it, so the run goes on."""
+        began = time.monotonic()
         reply, error = await self._caller.call(lambda: actor.environment.respond(text), actor)
+        self._note_timing("respond", began, isinstance(error, TimeoutError), row, episode)
+        problem = ""
         if error:
-            return [], _after_call(episode, f"respond raised {described(error)}")
-        if not isinstance(reply, str | None):
-            return [], _after_call(episode, f"respond returned a {type(reply).__name__}, not text.")
-        answers = [] if reply is None else [{"role": "user", "content": self._fitted(reply)}]
-        return answers, _after_call(episode)
+            problem = f"respond raised {described(error)}"
+        elif not isinstance(reply, str | None):
+            problem = f"respond returned a {type(reply).__name__}, not text."
+        self._note_outcome(_RESPOND, problem)
+        if problem or reply is None:
+            return [], _after_call(episode, problem)
+        return [{"role": "user", "content": self._fitted(reply)}], _after_call(episode)
+
+    def _note_outcome(self, callee: str, problem: str) -> None:
+        """Counts a call whose failure ends its episode. `problem` is empty if the call worked."""
+        if problem:
+            self._failures.note_failure(callee, problem, was_made=True)
+            self._failures.note_failed_episode(callee)
+        else:
+            self._failures.note_success(callee)
+
+    def _note_timing(
+        self, name: str, began: float, has_timed_out: bool, row: Row, episode: Episode
+    ) -> None:
+        if not has_timed_out:
+            self._failures.note_answer(name)
+        elif not episode.errors:  # Otherwise the model may be repeating a call that hangs.
+            self._failures.note_time_out(name, began, id(row), self._caller.config.timeout)
 
     def _fitted(self, text: str) -> str:
         most = self._caller.config.max_chars

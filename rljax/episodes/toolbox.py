@@ -1,11 +1,12 @@
 """A task's tools and environments: from their entries in the config to what a row's model gets."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
 
@@ -14,7 +15,8 @@ from ml_collections import ConfigDict
 from rljax import tools as built_in
 from rljax.config.fields import Config
 from rljax.episodes.arguments import typed
-from rljax.episodes.calling import Caller, begin
+from rljax.episodes.calling import Caller, Tool, begin
+from rljax.episodes.failures import FailureWatch
 from rljax.errors import RljaxError, check_not_from_python, described, listing, unknown_name
 from rljax.importing import function_name, import_object
 from rljax.models import hub
@@ -40,6 +42,13 @@ class Kit:
     factory: Callable[[], Any] | None = None
     kind: type = NoneType  # The class of the factory's objects.
 
+    @functools.cached_property
+    def tools(self) -> dict[str, Tool]:
+        return {
+            name: Tool(function, is_built_in=function is getattr(built_in, name, None))
+            for name, function in self.functions.items()
+        }
+
     @property
     def can_save(self) -> bool:
         return hasattr(self.kind, "__setstate__")
@@ -60,6 +69,7 @@ class Toolbox:
     kits: Mapping[str | None, Kit]  # By a row's column `environment`, or one under None.
     caller: Caller
     parser: Callable[[str], Any] | None = None
+    failures: FailureWatch = field(default_factory=FailureWatch)
 
     @classmethod
     def of(cls, config: Config, caller: Caller | None = None, **given: Any) -> "Toolbox | None":
@@ -78,17 +88,16 @@ class Toolbox:
         functions = [_resolve("tool", entry) for entry in entries]
         if built_in.python in functions and not config.data.supervised:
             check_sandbox()
+        caller = caller or Caller(config.episodes)
         if isinstance(factories, Mapping | ConfigDict) and factories:
-            kits: dict = {key: _kit(functions, entry) for key, entry in factories.items()}
+            kits: dict = {key: _kit(functions, entry, caller) for key, entry in factories.items()}
         elif factories or functions:
-            kits = {None: _kit(functions, factories or None)}
+            kits = {None: _kit(functions, factories or None, caller)}
         else:
             return None
         if parser and not config.tasks and not any(kit.schemas for kit in kits.values()):
             warnings.warn("The parser has no effect, since there is no tool to call.", stacklevel=2)
-        return cls(
-            kits, caller or Caller(config.episodes), _resolve("parser", parser) if parser else None
-        )
+        return cls(kits, caller, _resolve("parser", parser) if parser else None)
 
     @property
     def has_environment(self) -> bool:
@@ -133,9 +142,9 @@ def _resolve(kind: str, entry: Any) -> Callable:
     return found
 
 
-def _kit(functions: Sequence[Callable], entry: Any) -> Kit:
+def _kit(functions: Sequence[Callable], entry: Any, caller: Caller) -> Kit:
     factory = None if entry is None else _resolve("environment", entry)
-    kind = _class_of(factory) if factory else NoneType
+    kind = _class_of(factory, caller) if factory else NoneType
     members = inspect.getmembers(kind, inspect.isfunction)
     methods = {name: x for name, x in members if name[0] != "_" and name not in _NO_TOOLS}
     if factory and not callable(getattr(kind, "reset", None)):
@@ -166,7 +175,7 @@ def _check_hook(kind: type, name: str, arguments: list[str]) -> None:
             ) from None
 
 
-def _class_of(factory: Callable[[], Any]) -> type:
+def _class_of(factory: Callable[[], Any], caller: Caller) -> type:
     if isinstance(kind := getattr(factory, "func", factory), type):
         return kind
     try:
@@ -175,7 +184,7 @@ def _class_of(factory: Callable[[], Any]) -> type:
         raise RljaxError(f"The environment's factory raised {described(error)}") from error
     with contextlib.suppress(Exception):  # It may count on a reset.
         if inspect.iscoroutine(closing := environment.close()):
-            begin(closing).result()
+            begin(caller.call(lambda: closing)).result()
     return type(environment)
 
 

@@ -81,6 +81,8 @@ class Scheduler:
                 self._wait()
             self._welcome_back()
         self._collect()
+        if self._partner:
+            self._partner.end_batch()
         chosen = self._choose(count) or ()
         for number in chosen:
             del self._ready[number], self._deadlines[number]

@@ -25,6 +25,9 @@ class Partner(Protocol):
     def resume(self, group: Group) -> bool:
         """Whether a saved group can go on. Otherwise it starts over."""
 
+    def end_batch(self) -> None:
+        """Is called before a batch is handed over, and raises if all calls keep failing."""
+
     def close(self, groups: list[Group]) -> None:
         """Frees what their episodes hold."""
 

@@ -131,7 +131,16 @@ class Stage:
     """`turns` is a list of texts or ids, or a function from an identity to such a list."""
 
     def __init__(
-        self, folder, turns, *, prompt="Q?", wording=None, episodes=None, rollout=None, **given
+        self,
+        folder,
+        turns,
+        *,
+        prompt="Q?",
+        row_count=1,
+        wording=None,
+        episodes=None,
+        rollout=None,
+        **given,
     ):
         config = Config(episodes=EpisodesConfig(**episodes or {}))
         self.toolbox, self._turns = Toolbox.of(config, **given), turns
@@ -139,7 +148,7 @@ class Stage:
         self.tokenizer = Tokenizer(folder, template="tools" * is_bare).worded(
             Wording(**wording or {}, tools=self.toolbox.schemas_for)
         )
-        self.rows = [{"prompt": prompt}]
+        self.rows = [{"prompt": prompt} for _ in range(row_count)]
         sizes = {"prompts": 1, "group_size": 1, "max_new_tokens": 2000}
         self.rollout = RolloutConfig(**sizes | (rollout or {}))
         self._script = Script(self.toolbox, self.tokenizer, self.rows)
@@ -152,7 +161,7 @@ class Stage:
         return Scheduler(
             self.rollout,
             self.sampler,
-            lambda *_: prompt,
+            lambda number, _: prompt._replace(row=number % len(self.rows)),
             detokenize=self.tokenizer.decode,
             partner=Episodes([self._script], self.rollout, len(prompt.token_ids) + 64),
         )
