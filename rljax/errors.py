@@ -1,10 +1,11 @@
 """RljaxError, and the wording of its messages."""
 
+import contextlib
 import difflib
 import os
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _OURS = os.path.dirname(__file__) + os.sep
 _FROM_PYTHON = " from Python>"
@@ -46,6 +47,19 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> RljaxError:
 def listing(numbers: list[int]) -> str:
     more = f" and {len(numbers) - 10} more" if len(numbers) > 10 else ""
     return f"row{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:10]))}{more}"
+
+
+class ConversationError(RljaxError):
+    """A conversation can't be read, or wouldn't reach the model as it is written."""
+
+
+@contextlib.contextmanager
+def naming_row(place: str) -> Iterator[None]:
+    """Puts the row's place before the message of a ConversationError."""
+    try:
+        yield
+    except ConversationError as error:
+        raise RljaxError(f"{place}: {error}") from error
 
 
 def printable(text: str) -> str:

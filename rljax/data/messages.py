@@ -1,33 +1,93 @@
-"""Conversations, in the forms that data sets store them."""
+"""Conversations, from the forms that data sets store to the one that chat templates read.
 
+In that form a message has a "role" and text "content". An assistant's may also have text
+"reasoning_content" and a list of "tool_calls".
+"""
+
+import json
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+from rljax.data import values
+from rljax.data.columns import key
+from rljax.data.tool_calls import is_call, read_calls
+from rljax.errors import ConversationError
+
+Message = dict[str, Any]
+
+_CALL = "tool_call"  # The role of an assistant's turn whose content is its calls.
+_SPELLINGS = {
+    "system": ("developer",),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "model", "ai", "bot", "chatbot", "bard", "bing"),
+    _CALL: ("tool_calls", "tool_use", "function_call", "function_calls"),
+    "tool": (
+        *("observation", "ipython", "function", "function_response", "function_result"),
+        *("tool_response", "tool_responses", "tool_result", "tool_results", "tool_output"),
+    ),
+}
+_ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
+
+_ROLE_KEY = re.compile(r"""(role|from)\\?["']\s*:""")
+_CALL_KEYS = ("tool_calls", "tool_call", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_BODY_KEYS = ("content", "value", "refusal", "function_calls", *_CALL_KEYS, *_REASONING_KEYS)
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_MEDIA_TYPE = re.compile("(input_)?(image|audio|video)(_url)?")
+
+# The flags by which a data set says whether a turn is trained.
+_TRAIN_FLAGS = (
+    *("loss", "weight", "train", "training", "trainable", "learn"),
+    *("loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
+)
+_SKIP_FLAGS = ("masked", "ignore")
+_UNCLEAR_FLAGS = ("mask", "train_detail", "training_detail")
+_FLAGS = (*_TRAIN_FLAGS, *_SKIP_FLAGS, *_UNCLEAR_FLAGS)
+_FLAG_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-def as_messages(value: Any) -> list[dict[str, Any]] | None:
-    """Messages with "role" and text "content", or None if the value is no conversation."""
+@dataclass
+class _Content:
+    """A message's content, sorted by the kind of each part."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+
+
+def is_conversation(value: Any) -> bool:
+    """Says whether the value is a list, or the text of one, in which some item is a message."""
+    value = _decoded(value)
+    if not isinstance(value, list | tuple):
+        return False
+    return any(
+        isinstance(item, Mapping)
+        and ("role" in item or "from" in item)
+        and any(name in item for name in _BODY_KEYS)
+        for item in map(_decoded, value)
+    )
+
+
+def as_messages(value: Any) -> list[Message] | None:
+    """Returns the messages in the usual form, or None if the value is no list of whole messages.
+
+    Raises:
+        ConversationError: if a message has a part that can't be read.
+    """
     if not isinstance(value, list | tuple) or not value:
         return None
-    messages = []
-    for given in value:
-        if not isinstance(given, Mapping):
+    messages: list[Message] = []
+    for item in value:
+        message = _with_usual_keys(_decoded(item))
+        if message is None:
             return None
-        # A table gives every message the keys of all the others, as None.
-        message = {name: x for name, x in given.items() if x is not None}
-        if isinstance(message.get("from"), str) and "role" not in message:
-            speaker = message.pop("from")
-            message |= {
-                "role": _SHAREGPT_ROLES.get(speaker, speaker),
-                "content": message.pop("value", None),
-            }
-        content = message.get("content", "" if "tool_calls" in message else None)
-        if isinstance(content, list) and all(map(_is_text_part, content)):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(message.get("role"), str) or not isinstance(content, str):
-            return None
-        messages.append(message | {"content": content})
+        if message["role"] == _CALL:
+            _add_call_turn(messages, message)
+        else:
+            messages += _read_message(message)
     return messages
 
 
@@ -36,8 +96,187 @@ def as_turns(prompt: str | Sequence[Mapping[str, Any]]) -> list[Any]:
 
 
 def is_assistants(turn: Mapping[str, Any]) -> bool:
-    return turn["role"].lower() in ("assistant", "model")
+    return turn["role"] == "assistant"
+
+
+def is_trained(turn: Mapping[str, Any]) -> bool:
+    """Says whether the turn is the assistant's, with no flag such as `loss: false` to mask it."""
+    if not is_assistants(turn):
+        return False
+    verdicts = []
+    for name, value in _flags(turn).items():
+        is_set = _FLAG_VALUES.get(str(value).strip().lower())
+        if is_set is None or name in _UNCLEAR_FLAGS:
+            raise ConversationError(
+                f"a turn has {name!r} set to {value!r:.40}, which doesn't say plainly whether the "
+                "whole turn is trained. In its place, set 'loss' to true or false."
+            )
+        verdicts.append(is_set if name in _TRAIN_FLAGS else not is_set)
+    return all(verdicts)
+
+
+def _decoded(value: Any) -> Any:
+    """Returns the messages or the message that a text spells. Other text isn't worth parsing."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") and _ROLE_KEY.search(value):
+        return values.structure(value)
+    return value
+
+
+def _flags(turn: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in turn.items() if name in _FLAGS}
+
+
+def _with_usual_keys(given: Any) -> Message | None:
+    """Renames ShareGPT's keys and the role. Returns None if there is no role or no body."""
+    if not isinstance(given, Mapping):
+        return None
+    # A table gives every message the keys of all the others, as None.
+    message = {name: value for name, value in given.items() if value is not None}
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+    role = message.get("role")
+    if not isinstance(role, str) or not any(name in message for name in _BODY_KEYS):
+        return None
+    message["role"] = _ROLES.get(role) or _ROLES.get(key(role), role)
+    for name in ("value", "refusal"):
+        if name in message and message.get("content", "") == "":
+            message["content"] = message.pop(name)
+    return message
+
+
+def _add_call_turn(messages: list[Message], message: Message) -> None:
+    """Reads a turn whose content is calls. It joins an assistant's turn that is just before it."""
+    calls = message.pop("content", None)
+    thinking = ""
+    if isinstance(calls, str) and calls.lstrip().startswith("<think>"):
+        thought, tag, calls = calls.partition("</think>")
+        thinking = thought + tag
+    stated = values.structure(calls)
+    if "name" in message and isinstance(stated, Mapping) and not is_call(stated):
+        calls = {"name": message.pop("name"), "arguments": stated}
+    turn = _read_message(message | {"role": "assistant", "content": thinking})[-1]
+    turn["tool_calls"] = turn.get("tool_calls") or read_calls(calls)
+    if not turn["tool_calls"]:
+        raise ConversationError("a turn that should hold a tool call has none. Remove the turn.")
+
+    previous = messages[-1] if messages else None
+    has_only_calls = not turn["content"] and "reasoning_content" not in turn
+    if previous and is_assistants(previous) and has_only_calls and _flags(previous) == _flags(turn):
+        previous["tool_calls"] = [*previous.get("tool_calls", []), *turn["tool_calls"]]
+    else:
+        messages.append(turn)
+
+
+def _read_message(message: Message) -> list[Message]:
+    """Returns the message, after any results of tools that were parts of its content."""
+    given = message.get("content", "")
+    if isinstance(given, str) and message.keys() == {"role", "content"}:
+        return [message]
+    if message["role"] == "tool":
+        return [message | {"content": _result_text(given)}]
+    if message.get("tool_responses"):
+        raise ConversationError(
+            "a turn holds its 'tool_responses'. Give each result a message with the role 'tool'."
+        )
+    content = _read_content(given)
+    for name in _CALL_KEYS:
+        calls = read_calls(message.pop(name, None))
+        if calls != content.calls:
+            content.calls += calls
+    for name in _REASONING_KEYS:
+        stated = message.pop(name, "")
+        reasoning = "" if isinstance(stated, bool) else _text_of(stated)
+        if reasoning not in content.reasoning:
+            content.reasoning += reasoning
+
+    message["content"] = content.text
+    if content.reasoning:
+        message["reasoning_content"] = content.reasoning
+    if content.calls:
+        message["tool_calls"] = content.calls
+    if (content.calls or content.reasoning) and not is_assistants(message):
+        raise ConversationError(
+            f"a turn with the role {message['role']!r} has tool calls or thinking. "
+            "Give it the role 'assistant'."
+        )
+    if content.results and is_assistants(message):
+        raise ConversationError(
+            "an assistant's turn holds a tool's result. Give it a message with the role 'tool'."
+        )
+    if content.results and not content.text.strip():
+        return content.results
+    return [*content.results, message]
+
+
+def _read_content(given: Any) -> _Content:
+    """Reads text, a number, one typed part or a list of parts."""
+    if isinstance(given, str | int | float):
+        return _Content(text=str(given))
+    content = _Content()
+    for part in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(part, str):
+            content.text += part
+        elif isinstance(part, Mapping):
+            _add_part(content, {name: value for name, value in part.items() if value is not None})
+        else:
+            raise _unreadable(given)
+    return content
+
+
+def _add_part(content: _Content, part: dict[str, Any]) -> None:
+    kind = str(part.get("type", ""))
+    body = next((part[name] for name in (kind, "text", "value", "content") if name in part), None)
+    if not is_trained({**part, "role": "assistant"}):
+        raise ConversationError(
+            "a flag masks one part of a turn. Set 'loss' to true or false for the whole turn."
+        )
+    if kind in ("thinking", "reasoning") and body is not None:
+        content.reasoning += _text_of(body)
+    elif kind in ("tool_use", "tool_call", "function_call", "function"):
+        content.calls += read_calls(part if "name" in part or "function" in part else body)
+    elif kind == "tool_result":
+        result = {"role": "tool", "content": _result_text("" if body is None else body)}
+        if "tool_use_id" in part:
+            result["tool_call_id"] = part["tool_use_id"]
+        content.results.append(result)
+    elif _is_text_part(part) and isinstance(body, str):
+        content.text += body
+    else:
+        raise _unreadable(part)
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+    if not isinstance(part, Mapping):
+        return False
+    filled = {name for name, value in part.items() if value is not None}
+    return part.get("type") in _TEXT_TYPES or filled == {"text"}
+
+
+def _text_of(given: Any) -> str:
+    content = _read_content(given)
+    if content.calls or content.results:
+        raise _unreadable(given)
+    return content.reasoning + content.text
+
+
+def _result_text(result: Any) -> str:
+    """Returns a tool's result as text. An object, a list or a number becomes JSON."""
+    if isinstance(result, str):
+        return result
+    if isinstance(result, list | tuple) and result:
+        if all(map(_is_text_part, result)):
+            return _text_of(result)
+        for part in result:
+            if isinstance(part, Mapping) and _MEDIA_TYPE.fullmatch(str(part.get("type"))):
+                raise _unreadable(part)
+    try:
+        return json.dumps(result, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise _unreadable(result) from None
+
+
+def _unreadable(content: Any) -> ConversationError:
+    return ConversationError(
+        f"a message holds {content!r:.80}, which is not text, thinking, a tool call or a result. "
+        "Write it as text, or remove the row."
+    )

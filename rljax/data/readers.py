@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rljax.data import limits, tables, text
+from rljax.data import limits, padding, tables, text
 from rljax.data.columns import Columns, key
 from rljax.errors import RljaxError
 
@@ -37,8 +37,9 @@ def _parquet(content: bytes, name: str) -> Records:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(4096)
-        for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+        records = (record for batch in file.iter_batches(4096) for record in batch.to_pylist())
+        for number, record in enumerate(padding.from_arrow(records, file.schema_arrow), 1):
             yield f"{name}, row {number}", record
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise RljaxError(f"{name} is a damaged Parquet file ({error}). Copy it again.") from error

@@ -10,7 +10,7 @@ from rljax.data.columns import ANSWERS, PROMPTS, Columns, key
 from rljax.data.draft import Draft, Row
 from rljax.data.faults import Fault
 from rljax.data.layout_rules import RULES, Rule
-from rljax.data.messages import as_messages
+from rljax.data.messages import as_messages, as_turns, is_conversation
 from rljax.errors import RljaxError
 
 # A table can hold these only as text.
@@ -183,7 +183,8 @@ def _finished(draft: Draft) -> Row:
 
 
 def _prompt(value: Any, place: str) -> Any:
-    if isinstance(value, str) and not _OPENS_AS_MESSAGES.match(value):
+    is_text = isinstance(value, str) and not _OPENS_AS_MESSAGES.match(value)
+    if is_text and not is_conversation(value):
         return value
     if (messages := as_messages(values.structure(value))) is None:
         raise RljaxError(

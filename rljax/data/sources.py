@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from rljax.config.annotations import build
 from rljax.config.fields import DataConfig
-from rljax.data import arithmetic, files, knights, libraries, notices
+from rljax.data import arithmetic, files, knights, libraries, notices, padding
 from rljax.data.columns import Columns
 from rljax.data.draft import Row
 from rljax.data.faults import Fault, FaultKind
 from rljax.data.readers import Records, read_records
 from rljax.data.row_maker import RowMaker
-from rljax.errors import RljaxError
+from rljax.errors import RljaxError, naming_row
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -85,7 +85,9 @@ def read(
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
     maker, digest, rows = RowMaker(columns), hashlib.sha256(), []
     for place, record in _records(source, name, columns, default_split):
-        if row := maker.row(record, place):
+        with naming_row(place):
+            row = maker.row(padding.removed(record), place)
+        if row:
             rows.append(row)
             digest.update(_as_bytes(record) if hashes else b"")
     if not rows:
@@ -150,4 +152,5 @@ def _records(source: Any, name: str, columns: Columns, default_split: str) -> Re
             f"Data must be a path or a list of rows, not a {type(source).__name__}. "
             'From a set of splits, pick one: data["train"].'
         )
+    source = padding.from_dataset(source)
     return ((f"{name}, row {number}", record) for number, record in enumerate(source, 1))

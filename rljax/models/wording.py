@@ -7,6 +7,7 @@ from typing import Any
 
 from rljax.data.columns import PROMPTS, key
 from rljax.data.messages import as_turns
+from rljax.data.tool_calls import read_schemas
 from rljax.errors import RljaxError
 
 Turns = Sequence[Mapping[str, Any]]
@@ -53,10 +54,12 @@ class Wording:
     def arguments(self, row: Row) -> dict[str, Any]:
         """What the chat template is given, besides the messages."""
         arguments = dict(self.template_kwargs)
-        tools = (self.tools and self.tools(row)) or row.get("tools")
-        for own in filter(lambda x: isinstance(x, Mapping), map(row.get, ROW_ARGUMENTS)):
-            arguments |= {name: x for name, x in own.items() if x is not None}  # type: ignore[union-attr]
-        if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+        for column in ROW_ARGUMENTS:
+            given = row.get(column)
+            if isinstance(given, Mapping):
+                arguments |= {name: value for name, value in given.items() if value is not None}
+        tools = self.tools(row) if self.tools else []
+        if tools := tools or read_schemas(row.get("tools")):
             arguments["tools"] = tools
         return arguments
 
