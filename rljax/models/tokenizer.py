@@ -4,6 +4,7 @@ import copy
 import datetime
 import functools
 import itertools
+import json
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from rljax.data.messages import as_turns
-from rljax.errors import RljaxError
+from rljax.data.tool_calls import function_of
+from rljax.errors import ConversationError, RljaxError
 from rljax.models import hub, template_file
 from rljax.models.wording import Prompt, Row, Turns, Wording
 
 # An export's chat template has the run's wording between these, for other libraries.
 ADDITION = ("{# Added by rljax #}", "{# End of rljax's addition #}")
 _OURS = ("messages", "conversation", "add_generation_prompt", "continue_final_message", "tokenize")
+_REASONING_KEY = re.compile(r"""reasoning_content|(\w\.|(\[|get\()['"])(thinking|reasoning)\b""")
 
 
 class Tokenizer:
@@ -47,6 +50,10 @@ class Tokenizer:
         self.chat_template: str | dict | None = self._inner.chat_template
         self.wording, self.now = Wording(), datetime.datetime.now().isoformat(timespec="seconds")
         self._has_template = chat_template and bool(self._inner.chat_template)
+        # Whether the chat template has a place for a turn's thinking, apart from its content.
+        self.reads_reasoning = self._has_template and bool(
+            _REASONING_KEY.search(" ".join(_template_code(str(self.chat_template))))
+        )
         added = self._inner.added_tokens_decoder.values()
         self.special_tokens = tuple(token.content for token in added if token.special)
         self.bos: int | None = self._inner.bos_token_id
@@ -54,6 +61,7 @@ class Tokenizer:
         self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
         self.end_tokens = _end_tokens(folder, self._inner.eos_token_id)
         self.eos: int | None = self._inner.eos_token_id
+        self.unknown: int | None = self._inner.unk_token_id
         self.response_template: dict | None = getattr(self._inner, "response_template", None)
 
     def worded(self, wording: Wording) -> "Tokenizer":
@@ -73,7 +81,7 @@ class Tokenizer:
     def unread(self, arguments: Collection[str]) -> list[str]:
         """Those that no expression in the chat template names."""
         source = str(self.chat_template) if self._has_template else ""
-        code = " ".join(re.findall(r"\{[{%].*?[%}]\}", source, re.S)) if arguments else ""
+        code = " ".join(_template_code(source)) if arguments else ""
         return [x for x in arguments if not re.search(rf"(?<![\w.]){re.escape(x)}\b", code)]
 
     def vocabulary(self) -> dict[int, str]:
@@ -96,47 +104,67 @@ class Tokenizer:
             return prompt
         if not self._has_template:
             return "\n\n".join(message["content"] for message in prompt)
-        return self._apply(self._inner, prompt, arguments, finished, tokenize=False)
+        return self._apply(
+            self._inner, prompt, arguments, **_ending(prompt, finished), tokenize=False
+        )
+
+    def chat_text(
+        self, turns: Turns, arguments: Mapping[str, Any], *, add_generation_prompt: bool
+    ) -> str:
+        """Returns the text of whole turns, in which the last is closed even if the assistant's."""
+        if not self._has_template:
+            return self.templated(turns, arguments, True)
+        options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        return self._apply(self._inner, turns, arguments, **options)
 
     def sanitized(self, turns: Turns, arguments: Mapping[str, Any]) -> list[int]:
         """The ids of a conversation, in which only the template can write a control token."""
         options = {"tokenize": True, "sanitize_control_tokens": True, "return_dict": False}
         with self._spare_lock:
-            return self._apply(self._spare(), turns, arguments, True, **options)
+            return self._apply(self._spare(), turns, arguments, **_ending(turns, True), **options)
 
-    def _apply(
-        self, inner: Any, turns: Turns, arguments: Mapping[str, Any], finished: bool, **options: Any
-    ) -> Any:
-        begun, tools = turns[-1]["role"] == "assistant", arguments.get("tools")
+    def _apply(self, inner: Any, turns: Turns, arguments: Mapping[str, Any], **options: Any) -> Any:
+        tools = arguments.get("tools")
         try:
             template = _dated(inner.get_chat_template(tools=tools), self.now)
             if tools and "xml_tools" in template:  # SmolLM3's name for them.
                 arguments = {"xml_tools": tools, **arguments}
-            return inner.apply_chat_template(
-                list(turns),
-                chat_template=template,
-                **arguments,
-                **options,
-                add_generation_prompt=not begun,
-                continue_final_message=begun and not finished,
+            apply = functools.partial(
+                inner.apply_chat_template, chat_template=template, **arguments, **options
             )
+            messages = [_with_reasoning_keys(turn, template) for turn in turns]
+            try:
+                return apply(messages)
+            except TypeError as error:
+                if "dict" not in str(error):
+                    raise
+                # DeepSeek's templates join a call's arguments to a string.
+                return apply([_with_arguments_as_text(message) for message in messages])
         except Exception as error:
-            raise RljaxError(
-                f"The model's chat template refuses the prompt {str(turns)[:200]}: {error}"
+            raise ConversationError(
+                f"The model's chat template refuses the prompt {str(turns)[:200]}: {error}\n"
+                "Change the messages to suit it, or set model.template_file to another template."
             ) from error
 
     def encode(self, prompts: Sequence[Prompt | Row], *, finished: bool = False) -> list[list[int]]:
         """Ids for each prompt, with exactly one BOS if the model uses one."""
-        texts = [self.render(prompt, finished=finished) for prompt in prompts]
+        return self.encode_rendered([self.render(prompt, finished=finished) for prompt in prompts])
+
+    def encode_rendered(self, texts: list[str]) -> list[list[int]]:
+        """Returns the ids of texts that have been through the chat template already."""
         encoded = self._inner(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [self._with_one_start(ids) for ids in encoded]
 
-    def located(self, text: str) -> tuple[list[int], list[int]]:
-        """The same for a rendered text, and the character at which each token ends."""
+    def located(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
+        """Returns each rendered text's ids, and the character at which each token ends."""
         options = {"add_special_tokens": False, "verbose": False, "return_offsets_mapping": True}
-        encoded = self._inner(text, **options)
-        ids = self._with_one_start(encoded["input_ids"])
-        return ids, [0, *(end for _, end in encoded["offset_mapping"])][-len(ids) :]
+        encoded = self._inner(texts, **options)
+        found = []
+        for plain_ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            ids = self._with_one_start(plain_ids)
+            ends = [0, *(end for _, end in offsets)]  # The first is that of a BOS that was added.
+            found.append((ids, ends[len(ends) - len(ids) :]))
+        return found
 
     def plain_ids(self, text: str) -> list[int]:
         return self._inner.encode(text, add_special_tokens=False, verbose=False)
@@ -175,6 +203,36 @@ class TextStream:
         ready = text if is_whole else text.rstrip("\ufffd")  # A character's first bytes.
         new, self._given = ready[self._given :], max(self._given, len(ready))
         return new
+
+
+def _template_code(template: str) -> list[str]:
+    """Returns a Jinja template's expressions and statements, without the text between them."""
+    return re.findall(r"\{[{%].*?[%}]\}", template, re.S)
+
+
+def _ending(turns: Turns, finished: bool) -> dict[str, bool]:
+    """Returns transformers' options that open an assistant's turn, or continue a begun one."""
+    is_begun = turns[-1]["role"] == "assistant"
+    return {
+        "add_generation_prompt": not is_begun,
+        "continue_final_message": is_begun and not finished,
+    }
+
+
+def _with_reasoning_keys(turn: Mapping[str, Any], template: str) -> Mapping[str, Any]:
+    """Gives a turn's thinking its other names too, if the template doesn't know the usual one."""
+    if "reasoning_content" not in turn or "reasoning_content" in template:
+        return turn
+    return dict.fromkeys(("thinking", "reasoning"), turn["reasoning_content"]) | dict(turn)
+
+
+def _with_arguments_as_text(turn: Mapping[str, Any]) -> Mapping[str, Any]:
+    calls = []
+    for call in turn.get("tool_calls") or ():
+        function = dict(function_of(call))
+        function["arguments"] = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+        calls.append({**call, "function": function})
+    return {**turn, "tool_calls": calls} if calls else turn
 
 
 @functools.lru_cache(maxsize=16)

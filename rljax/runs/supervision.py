@@ -16,7 +16,7 @@ from rljax.runs.stopwatch import Stopwatch
 from rljax.storage.model_source import ModelSource
 from rljax.tasks import demonstrations
 from rljax.tasks.order import PromptStream
-from rljax.tasks.prompts import Encoded
+from rljax.tasks.prompts import Encoded, check_has_embedding
 from rljax.tasks.task import Task
 
 _OF_ROLLOUTS = ("logprob_gap", "useful_tokens", "staleness", "max_staleness")
@@ -31,7 +31,12 @@ def encode(
     limits = demonstrations.Limits(
         config.data.max_prompt_tokens or context, config.rollout.max_new_tokens, context
     )
-    return demonstrations.encode_split(model.tokenizer, tasks, split, limits, warn)
+    encoded = demonstrations.encode_split(model.tokenizer, tasks, split, limits, warn)
+    for prompt in encoded.prompts:
+        reply = encoded.replies[prompt.task, prompt.row]
+        largest_id = max(max(prompt.token_ids), int(reply.token_ids.max()))
+        check_has_embedding(largest_id, model.arch, f"data.{split}")
+    return encoded
 
 
 def fitted(config: Config, encoded: Encoded) -> Config:

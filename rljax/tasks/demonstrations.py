@@ -1,34 +1,29 @@
 """Conversations as tokens to imitate: those of the assistant's turns, with their end tokens."""
 
-import os
+import bisect
+import re
 from array import array
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from rljax.data.draft import Row
-from rljax.data.messages import as_turns, is_assistants
-from rljax.episodes.dialect import check_shows_tools
-from rljax.errors import RljaxError, listing
+from rljax.errors import ConversationError, RljaxError, listing, naming_row
 from rljax.models.tokenizer import Tokenizer
+from rljax.tasks.assistant_spans import SpanFinder, TrainedText
 from rljax.tasks.prompts import Encoded, Reply
 from rljax.tasks.task import Task
 from rljax.trajectories import Group, Prompt, given
 
-_MARK = "\ue000"  # A character for private use, which stands in for a turn's text.
+_ROWS_AT_ONCE = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Limits(NamedTuple):
     prompt: int
     reply: int  # From the first token of the assistant's to the last.
     context: int
-
-
-class _Span(NamedTuple):
-    start: int
-    end: int
-    calls_tools: bool = False
 
 
 def encode_split(
@@ -39,21 +34,20 @@ def encode_split(
     warn: Callable[[str], None],
 ) -> Encoded:
     """`split` is "train" or "eval". A row over a limit is dropped and reported, never cut."""
-    prompts, replies = [], {}
+    prompts = []
+    replies = {}
     for index, task in enumerate(tasks):
-        rows, own, dropped = getattr(task, split), tokenizer.worded(task.wording), []
-        for row in rows[:1]:
-            check_shows_tools(own, row)
-        for number, row in enumerate(rows):
-            text, spans = _rendered(own, row)
-            prompt, reply = _tokens(own, text, spans)
+        rows = getattr(task, split)
+        source = f"data.{split}" + task.label(tasks)
+        dropped = []
+        encoded = _encode_rows(tokenizer.worded(task.wording), rows, source)
+        for number, (prompt, reply) in enumerate(encoded):
             lengths = len(prompt), len(reply.token_ids), len(prompt) + len(reply.token_ids)
             if any(length > limit for length, limit in zip(lengths, limits, strict=True)):
                 dropped.append(number + 1)
             else:
                 prompts.append(Prompt(index, number, array("i", prompt)))
                 replies[index, number] = reply
-        source = f"data.{split}" + task.label(tasks)
         advice = (
             f"over data.max_prompt_tokens, the {limits.reply} of rollout.max_new_tokens, or the "
             f"context of {limits.context}"
@@ -71,83 +65,65 @@ def encode_split(
 def group_of(encoded: Encoded, prompt: Prompt, number: int = 0) -> Group:
     reply = encoded.replies[prompt.task, prompt.row]
     response = given(reply.token_ids)
-    response.written[:], response.versions[:] = reply.written, -1  # No weights sampled it.
+    response.written[:] = reply.written
+    response.versions[:] = -1  # No weights sampled it.
     return Group(number, prompt, [response], encoded.row_of(prompt), temperature=1.0)
 
 
-def _rendered(tokenizer: Tokenizer, row: Row) -> tuple[str, list[_Span]]:
-    """The whole text, and where the assistant's turns are in it."""
-    prompt, arguments = tokenizer.wording.prompt(row), tokenizer.wording.arguments(row)
-    if not tokenizer.wraps(prompt) and isinstance(row["prompt"], str):
-        start = tokenizer.templated(prompt, arguments, False)
-        text = start + "".join(turn["content"] for turn in row["completion"])
-        return text, [_Span(len(start), len(text))]
-    turns = [*as_turns(prompt), *row["completion"]]
-    text = tokenizer.templated(turns, arguments, True)
-    own = [index for index, turn in enumerate(turns) if index and is_assistants(turn)]
-    if not own:
-        raise RljaxError(
-            f"The completion {row['completion']!r:.200} has no turn of the assistant's."
-        )
-    spans = [_span(tokenizer, turns, index, arguments, text) for index in own]
-    reply = turns[own[-1]]["content"]
-    if "</think>" in reply and "</think>" not in text[spans[-1].start :]:
-        # R1's template strips the thinking even of the last turn, which is there to be learnt.
-        asked = tokenizer.templated(turns[: own[-1]], arguments, False)
-        is_open = asked.rstrip().endswith("<think>")
-        text = asked + (reply.lstrip().removeprefix("<think>").lstrip("\n") if is_open else reply)
-        spans[-1] = _Span(len(asked), len(text))
-    return text, spans
+def _encode_rows(
+    tokenizer: Tokenizer, rows: Sequence[Row], source: str
+) -> Iterator[tuple[list[int], Reply]]:
+    """Yields each row's tokens up to the first trained one, and the rest as its reply."""
+    finder = SpanFinder(tokenizer)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        batch = {}
+        for number, row in enumerate(rows[start : start + _ROWS_AT_ONCE], start + 1):
+            place = f"Row {number} of {source}"
+            with naming_row(place):
+                batch[place] = finder.trained_text(row)
+                if _SURROGATE.search(batch[place].text):
+                    raise ConversationError("it has half of a Unicode surrogate pair. Remove that.")
+        tokenized = tokenizer.located([trained.text for trained in batch.values()])
+        for (place, trained), (ids, ends) in zip(batch.items(), tokenized, strict=True):
+            with naming_row(place):
+                _check_has_no_unknown_token(tokenizer, trained.text, ids, ends)
+            yield _split_tokens(tokenizer, trained, ids, ends)
 
 
-def _span(
-    tokenizer: Tokenizer,
-    turns: list[Mapping[str, Any]],
-    index: int,
-    arguments: Mapping[str, Any],
-    text: str,
-) -> _Span:
-    """A template may write a turn differently once others follow, so the whole text is compared."""
-    marked = [*turns[:index], {**turns[index], "content": _MARK}, *turns[index + 1 :]]
-    other = tokenizer.templated(marked, arguments, True)
-    start = len(os.path.commonprefix([text, other]))
-    end = len(text) - len(os.path.commonprefix([text[start:][::-1], other[::-1]]))
-    # What the template adds after the point where sampling would begin is the model's to write.
-    asked = tokenizer.templated(turns[:index], arguments, False)
-    if text.startswith(asked) and not is_assistants(turns[index - 1]):
-        start = min(start, len(asked))
-    return _Span(start, end, bool(turns[index].get("tool_calls")))
+def _check_has_no_unknown_token(
+    tokenizer: Tokenizer, text: str, ids: list[int], ends: list[int]
+) -> None:
+    if tokenizer.unknown is None or tokenizer.unknown not in ids:
+        return
+    spelling = tokenizer.as_seen([tokenizer.unknown])
+    for token, start, end in zip(ids, [0, *ends], ends, strict=False):
+        if token == tokenizer.unknown and start < end and spelling not in text[start:end]:
+            raise ConversationError(
+                f"the tokenizer has no token for {text[start:end]!r:.60}, and would give the model "
+                f"{spelling} in its place. Rewrite that text, or remove the row."
+            )
 
 
-def _tokens(tokenizer: Tokenizer, text: str, spans: Sequence[_Span]) -> tuple[list[int], Reply]:
-    ids, ends = tokenizer.located(text)
-    ids, written = [*ids, 0], np.zeros(len(ids) + 1, bool)  # With room for an end token.
-    for span in spans:
-        first, last = np.searchsorted(ends, [span.start, span.end], "right").tolist()
+def _split_tokens(
+    tokenizer: Tokenizer, trained: TrainedText, ids: list[int], ends: list[int]
+) -> tuple[list[int], Reply]:
+    """Trains each token that has some of a span's text. `ends` are the tokens' ends in the text."""
+    written = np.zeros(len(ids), bool)
+    for span in trained.spans:
+        first = bisect.bisect_right(ends, span.start)
+        last = bisect.bisect_right(ends, span.end)
         if 0 < last < len(ends) and ends[last - 1] < span.end:  # A token straddles the end.
             last += 1
-        closing = _closing(tokenizer, ids[:-1], last, span.calls_tools)
-        last = last if closing is None else closing
-        written[first : last + (closing is not None or span is spans[-1])] = True
-    if closing is None and ids[last - 1] in tokenizer.end_tokens and last > first:
-        last -= 1  # The text has its own.
-    if ids[last] not in tokenizer.end_tokens or last == len(ends):
+        # A header's special token may swallow the white space with which the turn begins.
+        is_blank = first < last and trained.text[span.start : ends[first]].isspace()
+        if is_blank and tokenizer.as_seen([ids[first]]) in tokenizer.special_tokens:
+            first += 1
+        written[first:last] = True
+    if not (written[-1] and ids[-1] in tokenizer.end_tokens):
         if not tokenizer.end_tokens:
             raise RljaxError("The model has no end token to learn. Set its tokenizer's eos_token.")
         # Sampling would stop at no other, whatever the template closes a turn with.
-        ids[last] = tokenizer.end_tokens[0] if tokenizer.eos is None else tokenizer.eos
+        ids = [*ids, tokenizer.end_tokens[0] if tokenizer.eos is None else tokenizer.eos]
+        written = np.append(written, True)
     start = max(int(written.argmax()), 1)
-    return ids[:start], Reply(np.array(ids[start : last + 1], np.int32), written[start : last + 1])
-
-
-def _closing(tokenizer: Tokenizer, ids: list[int], start: int, calls_tools: bool) -> int | None:
-    """The place of the token that ends a turn: a special one, straight after its text or calls."""
-    for place in range(start, len(ids)):
-        text = tokenizer.as_seen(ids[place : place + 1])
-        if text in tokenizer.special_tokens and (
-            ids[place] in tokenizer.end_tokens or not calls_tools
-        ):
-            return place
-        if text.strip() and not calls_tools:
-            break
-    return None
+    return ids[:start], Reply(np.array(ids[start:], np.int32), written[start:])

@@ -13,9 +13,10 @@ from rljax.data.draft import Row
 from rljax.episodes.partner import Scripts
 from rljax.episodes.script import Script
 from rljax.episodes.toolbox import Toolbox
-from rljax.errors import RljaxError, listing
+from rljax.errors import RljaxError, listing, naming_row
 from rljax.models.architecture import Architecture
 from rljax.models.tokenizer import Tokenizer
+from rljax.tasks.rendering import PromptChecker
 from rljax.tasks.task import Task
 from rljax.trajectories import Prompt
 
@@ -59,6 +60,14 @@ def prompt_limit(arch: Architecture, stated: int, new_tokens: int) -> int:
             "or set model.yarn_factor."
         )
     return stated or arch.context - new_tokens
+
+
+def check_has_embedding(largest_id: int, arch: Architecture, source: str) -> None:
+    if largest_id >= arch.vocab_size:
+        raise RljaxError(
+            f"The tokenizer gives ids beyond the model's {arch.vocab_size} embeddings for "
+            f"{source}. Use the tokenizer that the model was saved with."
+        )
 
 
 def encode_all(
@@ -127,15 +136,15 @@ def _encode(
     tokenizer: Tokenizer, arch: Architecture, task: int, rows: Sequence[Row], source: str
 ) -> list[Prompt]:
     prompts = []
+    checker = PromptChecker(tokenizer)
     for start in range(0, len(rows), _ENCODE_ROWS):
-        encoded = tokenizer.encode(rows[start : start + _ENCODE_ROWS])
-        for index, tokens in enumerate(encoded, start):
+        texts = []
+        for number, row in enumerate(rows[start : start + _ENCODE_ROWS], start + 1):
+            with naming_row(f"Row {number} of {source}"):
+                texts.append(checker.render(row))
+        for index, tokens in enumerate(tokenizer.encode_rendered(texts), start):
             if not tokens:
                 raise RljaxError(f"Row {index + 1} of {source} has an empty prompt. Remove it.")
-            if max(tokens) >= arch.vocab_size:
-                raise RljaxError(
-                    f"The tokenizer gives ids beyond the model's {arch.vocab_size} embeddings for "
-                    f"{source}. Use the tokenizer that the model was saved with."
-                )
+            check_has_embedding(max(tokens), arch, source)
             prompts.append(Prompt(task, index, array("i", tokens)))
     return prompts

@@ -115,7 +115,7 @@ def test_a_revision_reaches_every_download(model, tmp_path, monkeypatch):
 
 def test_a_resume_on_another_day_has_the_same_prompts(tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path / "model")
-    tiny.write_tokenizer(model, template="{{ strftime_now('%Y') }}")
+    tiny.write_tokenizer(model, template="{{ strftime_now('%Y') }} {{ messages[0].content }}")
 
     class Later(datetime.datetime):
         @classmethod
@@ -126,11 +126,11 @@ def test_a_resume_on_another_day_has_the_same_prompts(tmp_path, monkeypatch):
         config = tiny.config(model, tmp_path / "run", changes={"steps": steps})
         rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids)
         monkeypatch.setattr(tokenizer.datetime, "datetime", Later)
-    assert Tokenizer(model).render("a") == "2999"
+    assert Tokenizer(model).render("a") == "2999 a"
     rljax.evaluate(tmp_path / "run", data=tiny.ROWS, rewards=tiny.low_ids, output=tmp_path / "out")
     files = [*tmp_path.glob("run/samples/*"), tmp_path / "out"]
-    (text,) = {x["prompt_text"] for file in files for x in tiny.read_lines(file)}
-    assert len(files) == 3 and "2999" not in text
+    (year,) = {x["prompt_text"].split()[0] for file in files for x in tiny.read_lines(file)}
+    assert len(files) == 3 and year != "2999"
 
 
 def test_evaluation_and_the_export_keep_the_settings(run, tmp_path):
