@@ -164,7 +164,7 @@ def reason_to_refuse(theirs, chat):
         places = [text.index(word) for word in chat.words[index]]
         others = [word for own in chat.words[index + 1 :] for word in own]
         if any(min(places) < text.index(word) < max(places) for word in others):
-            return "inside another turn"
+            return "inside another turn|can't tell"
     return None
 
 
