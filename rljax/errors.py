@@ -78,3 +78,25 @@ def described(error: BaseException) -> str:
     ]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}{place}: {str(error)[:600]}"
+
+
+# TensorStore and the buckets' clients give the system's error only as text.
+_ADVICE = {
+    "no space left|quota exceeded": "Check the free disk space.",
+    r"permission.?(denied|error)|not permitted|forbidden": "Check the permissions of that path.",
+    "read-only file system": "The file system is read-only, so use another.",
+    "too many open files": "Raise the limit on open files, with `ulimit -n`.",
+    "no such file|not a directory|is a directory|name too long": "Check the path.",
+}
+
+
+def advice_for(error: BaseException, otherwise: str = "") -> str:
+    """Returns a sentence on how to fix a failed read or write, or `otherwise` if none is known."""
+    cause: BaseException | None = error
+    while cause is not None:
+        text = f"{type(cause).__name__}: {cause}"
+        for signs, advice in _ADVICE.items():
+            if re.search(signs, text, re.IGNORECASE):
+                return advice
+        cause = cause.__cause__
+    return otherwise

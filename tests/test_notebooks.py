@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import sys
@@ -82,7 +83,8 @@ def test_gsm8k_on_smollm2_ends_in_an_adapter_that_peft_opens(public_data, tmp_pa
     )
 
     ids = np.arange(100, 132)[None]
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "gsm8k-adapter")
+    with contextlib.chdir(tmp_path / "gsm8k-adapter"):  # It names its base by a relative path.
+        theirs = peft.AutoPeftModelForCausalLM.from_pretrained(".")
     assert all(x.any() for name, x in theirs.named_parameters() if "lora_B" in name)
     with torch.no_grad():
         expected = theirs(torch.tensor(ids)).logits.log_softmax(-1)[0, np.arange(31), ids[0, 1:]]

@@ -19,7 +19,7 @@ from rljax.config.recipes import RECIPES
 from rljax.config.validation import validate
 from rljax.data import sources
 from rljax.data.columns import Columns
-from rljax.errors import RljaxError, printable
+from rljax.errors import RljaxError, advice_for, printable
 
 _TRIES_PER_PROMPT = 8
 
@@ -40,9 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        print(
-            printable(f"rljax: {error}. Check the path, and the free disk space."), file=sys.stderr
-        )
+        print(printable(f"rljax: {error}. {advice_for(error)}".strip()), file=sys.stderr)
         return 1
     return 0
 

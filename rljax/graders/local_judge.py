@@ -20,7 +20,7 @@ from rljax.rollout.batch import sample_all
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
 from rljax.rollout.sampling import Sampling
-from rljax.storage.model_source import for_grading
+from rljax.storage.model_source import ModelSource, for_grading
 from rljax.trajectories import Prompt
 
 _MEMORY_SHARE = 1 / 8  # Of each device, for its cache and its own layout of the weights.
@@ -31,7 +31,7 @@ class LocalJudge:
     """Answers conversations greedily, for `rewards.rubrics` and `rewards.generative_verifier`.
 
     Args:
-        model: a hub name, or the folder of a model or a run. Its weights load at the first call.
+        model: a hub name, a model's folder, RUN or RUN@STEP. Its weights load at the first call.
         max_tokens: the longest reply. A conversation that leaves no room for it gets None.
         concurrency: the number of conversations that decode at once.
         kernels: as `model.kernels`.
@@ -45,17 +45,23 @@ class LocalJudge:
         concurrency: int = 8,
         kernels: str = "auto",
     ) -> None:
-        self._model = for_grading(model, kernels)
-        self._tokenizer, mesh = self._model.tokenizer, sharding.make_mesh(local=True)
-        self._spec = spec = self._model.spec(mesh, warnings.warn)
-        memory = spec.hardware.memory_bytes
+        self.name = os.fspath(model)
+        self._concurrency = concurrency
         self._rollout = RolloutConfig(group_size=1, max_new_tokens=max_tokens)
+        self.use(for_grading(model, kernels))
+
+    def use(self, source: ModelSource) -> None:
+        """Judges with `source` from now on. A resumed run gives the version that it began with."""
+        self.source = source
+        self._tokenizer, mesh = source.tokenizer, sharding.make_mesh(local=True)
+        self._spec = spec = source.spec(mesh, warnings.warn)
+        memory = spec.hardware.memory_bytes
         self._engines: dict[Architecture, Engine] = {}
         self._capacity_for = functools.partial(
             Capacity,
             sampling=Sampling(0),
             end_tokens=self._tokenizer.end_tokens,
-            slots=concurrency,
+            slots=self._concurrency,
             max_length=spec.arch.context,
             held_bytes=int((hardware.USABLE_SHARE - _MEMORY_SHARE) * memory),
             grows=True,  # Its conversations are seldom as long as its context.
@@ -88,7 +94,7 @@ class LocalJudge:
         if arch not in self._engines:
             spec = replace(self._spec, arch=arch)
             self._engines[arch] = Engine(self._capacity_for(spec), (0,))
-            self._engines[arch].load(self._model.params(arch, spec.mesh, spec.dtype))
+            self._engines[arch].load(self.source.params(arch, spec.mesh, spec.dtype))
         return self._engines[arch]
 
 

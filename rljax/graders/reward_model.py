@@ -23,7 +23,7 @@ from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
 from rljax.rewards.contract import in_process
 from rljax.rewards.thinking import PromptTexts, answers
-from rljax.storage.model_source import for_grading
+from rljax.storage.model_source import ModelSource, for_grading
 
 
 @in_process
@@ -45,12 +45,21 @@ class RewardModel:
     ) -> None:
         if not low < high:
             raise RljaxError(f"A reward model's low ({low}) must be below its high ({high}).")
-        source = for_grading(model, kernels)
+        self.name = os.fspath(model)
+        self._low = low
+        self._high = high
+        self.use(for_grading(model, kernels))
+
+    def use(self, source: ModelSource) -> None:
+        """Scores with `source` from now on. A resumed run gives the version that it began with."""
         stated = hub.read_json(source.description / "config.json")
         if not is_classifier(source.description):
-            raise RljaxError(f"{model} isn't a sequence-classification model. Name a reward model.")
+            raise RljaxError(
+                f"{self.name} isn't a sequence-classification model. Name a reward model."
+            )
         arch = source.arch.with_scalar_head()
-        self._model, self._low, self._high = source, low, high
+        self.source = source
+        self._params: Params | None = None
         self._tokenizer, self._pad = source.tokenizer, stated.get("pad_token_id")
         self._spec = spec = source.spec(sharding.make_mesh(local=True), warnings.warn, arch)
         weights = abstract_params(spec.weights, spec.mesh, spec.dtype)
@@ -76,13 +85,14 @@ class RewardModel:
         last = max((index for index, token in enumerate(ids) if token != self._pad), default=0)
         padded = np.pad(ids, (0, ladders.doubled_to(64, len(ids)) - len(ids)))
         spec = dataclasses.replace(self._spec, arch=self._spec.arch.for_length(len(ids)))
-        scalar = float(_scalar(spec, self._params, padded[None], last))
+        scalar = float(_scalar(spec, self._loaded_params(), padded[None], last))
         return float(np.clip((scalar - self._low) / (self._high - self._low), 0, 1))
 
-    @functools.cached_property
-    def _params(self) -> Params:
-        spec = self._spec
-        return self._model.params(spec.arch, spec.mesh, spec.dtype)
+    def _loaded_params(self) -> Params:
+        if self._params is None:
+            spec = self._spec
+            self._params = self.source.params(spec.arch, spec.mesh, spec.dtype)
+        return self._params
 
 
 def from_config(config: RewardModelConfig, kernels: str = "auto") -> RewardModel:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rljax.errors import RljaxError
+from rljax.errors import RljaxError, advice_for
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EXPORT_NOTES = "rljax.json"
@@ -29,11 +29,18 @@ _DESCRIPTION_FILES = [
 ]
 
 
-def locate(name: str | os.PathLike[str], *, weights: bool, revision: str = "") -> Path:
-    """The folder of a model or an adapter. Without `weights`, only small files are downloaded."""
+def locate(
+    name: str | os.PathLike[str], *, weights: bool, revision: str = "", subfolder: str = ""
+) -> Path:
+    """The folder of a model or an adapter. Without `weights`, only small files are downloaded.
+
+    The same files are also downloaded from `subfolder`, if one is given.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         patterns = [*_DESCRIPTION_FILES, ADAPTER_CONFIG, *(_WEIGHT_FILES if weights else [])]
+        if subfolder:
+            patterns += [f"{subfolder}/{pattern}" for pattern in patterns]
         folder = _download(str(name), patterns, revision)
     elif revision:
         raise RljaxError(f"{name} is a folder, which has no revisions. Empty model.revision.")
@@ -59,6 +66,22 @@ def has_weights_on_disk(name: str | os.PathLike[str], revision: str = "") -> boo
         found = (try_to_load_from_cache(str(name), x, revision=revision or None) for x in files)
         return any(isinstance(path, str) for path in found)
     return False
+
+
+def commit_of(folder: Path) -> str | None:
+    """Returns the commit of a downloaded folder, which the Hub's cache names after it."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+def cached_commits(name: str) -> list[str]:
+    """Returns the commits of a model on the Hub whose weights are on the disk."""
+    from huggingface_hub import constants
+
+    if Path(name).expanduser().is_dir():
+        return []
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    commits = sorted(folder.name for folder in repository.glob("snapshots/*"))
+    return [commit for commit in commits if has_weights_on_disk(name, commit)]
 
 
 def copy_description(source: Path, destination: Path) -> None:
@@ -116,7 +139,7 @@ def _download(name: str, patterns: list[str], revision: str) -> Path:
                 f"{name} is neither a folder nor a model that the Hub offers you (HTTP {status}). "
                 "Check the spelling; for a private model, run `hf auth login`."
             ) from error
+        advice = advice_for(error, "Check the network, or name a local folder.")
         raise RljaxError(
-            f"Can't download {name} ({type(error).__name__}). "
-            "Check the network and the free disk space, or name a local folder."
+            f"Can't download {name} ({type(error).__name__}). {advice}"
         ) from error

@@ -1,5 +1,6 @@
 """Reads and writes adapters in PEFT's format."""
 
+import hashlib
 import json
 import re
 from collections import defaultdict
@@ -113,6 +114,17 @@ def write(
         "alpha_pattern": {name: n * config.alpha for name, n in widths.items() if n > 1},
     }
     (folder / hub.ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def checksum(folder: Path) -> str:
+    """Covers an adapter's weights, and the settings that scale them."""
+    config = hub.read_json(folder / hub.ADAPTER_CONFIG)
+    scaling = [config.get(key) or None for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+    try:
+        stored = (folder / hub.ADAPTER_WEIGHTS).read_bytes()
+    except OSError as error:
+        raise RljaxError(f"Can't read {folder / hub.ADAPTER_WEIGHTS} ({error}).") from error
+    return hashlib.sha256(json.dumps(scaling).encode() + stored).hexdigest()[:16]
 
 
 def another_base(folder: Path, sign: str) -> RljaxError:

@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -15,30 +17,54 @@ from rljax.models import hub, lora, peft, weights
 from rljax.models.architecture import Architecture
 from rljax.models.weight_shapes import weight_table
 
-OWN_BASE = "base"  # The folder in which an exported adapter has a base that is nowhere else.
+OWN_BASE = "base"  # The folder in which an exported adapter has a base that isn't on the Hub.
+OWN_BASE_NAME = f"./{OWN_BASE}"  # As the adapter names it. No model on the Hub has such a name.
 
 
 class Pretrained(NamedTuple):
     name: str  # It may be an adapter's, which then says what its base is.
     revision: str = ""
     adapter: str = ""
+    commits: Mapping[str, str] = MappingProxyType({})  # By hub name. They override any revision.
 
     def folders(self, *, weights: bool) -> tuple[Path, Path | None]:
         """Of the base, and of the adapter."""
-        folder = hub.locate(self.name, weights=weights, revision=self.revision)
+        return self._find(weights, commits_used={})
+
+    def pinned(self) -> "Pretrained":
+        """Returns the same model, fixed at the commit that each of its parts on the Hub has now."""
+        commits: dict[str, str] = {}
+        self._find(False, commits)
+        return self._replace(commits=commits)
+
+    def _find(self, weights: bool, commits_used: dict[str, str]) -> tuple[Path, Path | None]:
+        """Returns the folders of the base and the adapter, and fills in `commits_used`."""
+
+        def locate(name: str, revision: str = "", subfolder: str = "") -> Path:
+            if Path(name).expanduser().is_dir():
+                return hub.locate(name, weights=weights, revision=revision)
+            revision = self.commits.get(name, revision)
+            folder = hub.locate(name, weights=weights, revision=revision, subfolder=subfolder)
+            if commit := hub.commit_of(folder):
+                commits_used[name] = commit
+            return folder
+
+        folder = locate(self.name, self.revision)
         if (folder / "config.json").is_file():
-            adapter = hub.locate(self.adapter, weights=weights) if self.adapter else None
+            adapter = locate(self.adapter) if self.adapter else None
             if adapter and not (adapter / hub.ADAPTER_CONFIG).is_file():
                 raise RljaxError(f"{self.adapter} is a whole model. Give it as model.name.")
             return folder, adapter
         if self.adapter:
             raise RljaxError(f"{self.name} is an adapter already. Empty model.adapter.")
-        if (folder / OWN_BASE / "config.json").is_file():
-            return folder / OWN_BASE, folder
         stated = hub.read_json(folder / hub.ADAPTER_CONFIG)
         base, revision = (stated.get(key) or "" for key in ("base_model_name_or_path", "revision"))
+        if base == OWN_BASE_NAME:
+            folder = locate(self.name, self.revision, subfolder=OWN_BASE)
+        if (folder / OWN_BASE / "config.json").is_file():
+            return folder / OWN_BASE, folder
         try:
-            return hub.locate(base or "(none)", weights=weights, revision=revision), folder
+            return locate(base or "(none)", revision), folder
         except RljaxError as error:
             raise RljaxError(
                 f"The adapter {self.name} needs its base. {error} If it is elsewhere, give that "
@@ -58,6 +84,13 @@ class Pretrained(NamedTuple):
         for array in self._adapters(base, adapter, arch).values():
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]
+
+    def checksum(self) -> str:
+        """Covers every value of every weight, whereas `fingerprint` reads a corner of each."""
+        base, adapter = self.folders(weights=True)
+        if not adapter:
+            return weights.checksum(base)
+        return f"{weights.checksum(base)}+{peft.checksum(adapter)}"
 
     def warnings(self, arch: Architecture) -> list[str]:
         return weights.unused(self.folders(weights=True)[0], arch)

@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import json
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from rljax.models.weight_shapes import ALWAYS_FLOAT32, Weight, weight_table
 Params = dict[str, jax.Array]
 
 _FILE_BYTES = 4 * 2**30
+_TENSORS_PER_OPENING = 32
+_VALUES_PER_PIECE = 2**18  # A piece in float32 stays in the processor's cache.
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # transformers reads both of the ways in which a checkpoint with other parts names its text model.
 _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
@@ -73,6 +76,37 @@ def fingerprint(folder: Path, arch: Architecture) -> str:
     return digest.hexdigest()[:16]
 
 
+def checksum(folder: Path) -> str:
+    """A checksum of all the values. It is the same however they are sharded or widened."""
+    stamps = []
+    for file in sorted(folder.glob("*.safetensors*")):
+        status = file.stat()
+        stamps.append((file.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _checksum(folder.absolute(), tuple(stamps))
+
+
+@cache
+def _checksum(folder: Path, stamps: tuple) -> str:
+    """`stamps` is only a key, so that the files are read once unless they change."""
+    with _open_files(folder) as files:
+        names = sorted(files, key=plain_name)
+    digest = hashlib.sha256()
+    for start in range(0, len(names), _TENSORS_PER_OPENING):
+        with _open_files(folder) as files:  # Opened anew, so that the pages read leave memory.
+            for name in names[start : start + _TENSORS_PER_OPENING]:
+                crc = _crc(files[name].get_tensor(name))
+                digest.update(f"{plain_name(name)} {crc}\n".encode())
+    return digest.hexdigest()[:16]
+
+
+def _crc(tensor: np.ndarray) -> int:
+    values = tensor.reshape(-1)
+    crc = 0
+    for start in range(0, values.size, _VALUES_PER_PIECE):
+        crc = zlib.crc32(values[start : start + _VALUES_PER_PIECE].astype(np.float32).data, crc)
+    return crc
+
+
 def read_others(folder: Path) -> dict[str, np.ndarray]:
     """The tensors that aren't the text model's, as they are stored."""
     with _open_files(folder) as files:
@@ -81,8 +115,9 @@ def read_others(folder: Path) -> dict[str, np.ndarray]:
 
 
 def unused(folder: Path, arch: Architecture) -> list[str]:
-    """Warnings of stored weights that the config leaves out."""
+    """Warnings of stored weights that the config leaves out. A head that it ties is refused."""
     table, warnings = weight_table(arch), []
+    has_own_head = False
     layer = next(weight for weight in table.values() if weight.stacked == 1)
     with _open_tensors(folder) as tensor:
         with contextlib.suppress(RljaxError):
@@ -94,11 +129,12 @@ def unused(folder: Path, arch: Architecture) -> list[str]:
         with contextlib.suppress(RljaxError):
             names = "lm_head.weight", table["embedding"].checkpoint_name
             head, embedding = (tensor(name, table["embedding"].shape)[:8] for name in names)
-            if arch.tied_head and not np.array_equal(head, embedding):
-                warnings.append(
-                    f"{folder} has an lm_head of its own, which isn't used or exported, since its "
-                    "config.json ties the head. To use it, set tie_word_embeddings to false there."
-                )
+            has_own_head = not np.array_equal(head, embedding)
+    if arch.tied_head and has_own_head:  # transformers would use the head, and we the embedding.
+        raise RljaxError(
+            f"{folder} has an lm_head of its own, but its config.json ties the head to the "
+            "embedding. To use that head, as transformers does, set tie_word_embeddings to false."
+        )
     return warnings
 
 

@@ -1,13 +1,17 @@
 """Loads, saves and restores the weights of a policy's critic and teacher."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from rljax.config.fields import Config
 from rljax.errors import RljaxError
 from rljax.learner.learner import Weights
 from rljax.models.weights import Params, abstract_params
 from rljax.policy import critic
-from rljax.policy.companions import Companion, blaming
+from rljax.policy.companions import Companion
+from rljax.storage.model_source import ModelSource, blaming
+from rljax.storage.pins import Pin
 from rljax.storage.run_folder import RunFolder
 
 
@@ -38,7 +42,12 @@ class CompanionWeights:
         }
 
     def restore(
-        self, folder: RunFolder, step: int, state: Mapping[str, str], policy: Weights
+        self,
+        folder: RunFolder,
+        step: int,
+        state: Mapping[str, str],
+        policy: Weights,
+        pins: Mapping[str, Pin],
     ) -> None:
         self.by_role.clear()
         for each in self._companions:
@@ -48,7 +57,7 @@ class CompanionWeights:
                 wanted[f"{role}_optimizer"] = each.settings.optimizer.abstract_state(spec)
             trees, _ = folder.checkpoints.load(step, {name: x for name, x in wanted.items() if x})
             with blaming(role):
-                frozen = self._frozen(each, policy)
+                frozen = self._frozen(_at_pin(each, pins.get(role)), policy)
             if role in state and state[role] != self._fingerprints.get(role, state[role]):
                 raise RljaxError(
                     f"The weights of the {role} have changed since step {step} was saved. Put the "
@@ -65,3 +74,10 @@ class CompanionWeights:
         arch = critic.stored_arch(companion) if companion.learns else spec.arch
         self._fingerprints[companion.role] = source.fingerprint(arch)
         return source.params(arch, spec.mesh, spec.dtype)
+
+
+def _at_pin(companion: Companion, pin: Pin | None) -> Companion:
+    """A policy outside a run learns only at its restore which version of the model to read."""
+    if pin is None or not companion.has_own_base:
+        return companion
+    return replace(companion, source=ModelSource.of_pin(pin, Config()))

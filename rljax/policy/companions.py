@@ -1,16 +1,16 @@
 """The models that read a policy's responses: a critic, which learns, and a frozen teacher."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 
 from rljax.config.fields import Config, CriticConfig, LoraConfig, ModelConfig, TeacherConfig
 from rljax.errors import RljaxError
 from rljax.learner.settings import Settings, UpdateSettings, ValueSettings
 from rljax.models.architecture import Architecture, is_classifier
 from rljax.models.spec import ModelSpec
-from rljax.storage import origin
-from rljax.storage.model_source import ModelSource
+from rljax.storage import pins
+from rljax.storage.model_source import ModelSource, blaming
 
 SpecOf = Callable[[Architecture], ModelSpec]
 _LONGEST_SHOWN = 40
@@ -47,16 +47,22 @@ class Companion:
 
 
 def find(
-    config: Config, model: ModelSource, update: UpdateSettings, spec_of: SpecOf
+    config: Config,
+    model: ModelSource,
+    update: UpdateSettings,
+    spec_of: SpecOf,
+    resumed: Mapping[str, ModelSource] = MappingProxyType({}),
 ) -> tuple[Companion, ...]:
-    """It reads only their configs and tokenizers."""
+    """It reads only their configs and tokenizers. `resumed` has a run's pinned ones, by role."""
     found = []
     if config.critic.enabled:
         with blaming("critic"):
-            found.append(_critic(config, model, update, spec_of))
+            named = config.critic.name
+            start = _open(config.critic, model, resumed.get("critic")) if named else None
+            found.append(_critic(config.critic, start, model, update, spec_of))
     if config.teacher.name:
         with blaming("teacher"):
-            source = _open(config.teacher, model)
+            source = _open(config.teacher, model, resumed.get("teacher"))
             if is_classifier(source.description):
                 raise RljaxError(f"{source.name} is a reward model. Name a language model.")
             # Both spread their probability over the same tokens, so any padding is left out.
@@ -65,22 +71,13 @@ def find(
     return tuple(found)
 
 
-@contextlib.contextmanager
-def blaming(role: str) -> Iterator[None]:
-    """So that a message about "the model" says which."""
-    try:
-        yield
-    except RljaxError as error:
-        raise RljaxError(
-            f"The {role} can't be used. {error}".replace("model.revision", f"{role}.revision")
-        ) from error
-
-
 def _critic(
-    config: Config, model: ModelSource, update: UpdateSettings, spec_of: SpecOf
+    own: CriticConfig,
+    source: ModelSource | None,
+    model: ModelSource,
+    update: UpdateSettings,
+    spec_of: SpecOf,
 ) -> Companion:
-    own = config.critic
-    source = _open(own, model) if own.name else None
     spec = spec_of((source or model).arch.with_scalar_head())
     updates = replace(update.updates, learning_rate=own.learning_rate)
     settings = ValueSettings(
@@ -89,9 +86,13 @@ def _critic(
     return Companion("critic", spec, settings, source)
 
 
-def _open(own: CriticConfig | TeacherConfig, model: ModelSource) -> ModelSource:
-    name, step = origin.run_and_step(own.name)
-    source = ModelSource(name, step, Config(model=ModelConfig(revision=own.revision)))
+def _open(
+    own: CriticConfig | TeacherConfig, model: ModelSource, source: ModelSource | None
+) -> ModelSource:
+    """Opens the model unless `source` gives it, and checks that it reads the policy's tokens."""
+    name, step = pins.run_and_step(own.name)
+    if source is None:
+        source = ModelSource(name, step, Config(model=ModelConfig(revision=own.revision)))
     if own.revision and source.step is not None:
         raise RljaxError(f"{name} is a run, which has no revisions. For a step, write RUN@STEP.")
     ours, theirs = model.tokenizer.vocabulary(), source.tokenizer.vocabulary()

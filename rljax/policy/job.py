@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 from rljax import ladders
 from rljax.config import unused
@@ -118,11 +119,13 @@ def open_job(
     longest_prompt: int,
     update: UpdateSettings | None,
     warn: Callable[[str], None],
+    resumed: Mapping[str, ModelSource] = MappingProxyType({}),
 ) -> Job:
     """On the devices that are here. Every host must call it."""
     mesh = sharding.make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     spec_of = functools.partial(model.spec, mesh, warn)
-    spec, others = spec_of(), companions.find(config, model, update, spec_of) if update else ()
+    spec = spec_of()
+    others = companions.find(config, model, update, spec_of, resumed) if update else ()
     job = Job.of(spec, config, longest_prompt, update, others)
     claimed = max(hosts.share(sum(hardware.claims.values())))
     job = replace(job, end_tokens=model.tokenizer.end_tokens, claimed_bytes=claimed)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,26 @@ from rljax.models.weights import Params, abstract_params
 from rljax.policy.companion_weights import CompanionWeights
 from rljax.policy.generation import Generation
 from rljax.policy.setup import Setup
-from rljax.storage import checksums, saved_config, starting_model
+from rljax.storage import checksums, pins, resumed_models, retention, saved_config, starting_model
 from rljax.storage.checkpoints import Checkpoints, Saved
-from rljax.storage.model_source import PathLike, Trained
+from rljax.storage.model_source import PathLike, Trained, blaming
+from rljax.storage.pins import Pin
 from rljax.storage.run_folder import RunFolder
 from rljax.storage.starting_model import KeptStart, Start, StartingModel
+
+
+def model_pins(setup: Setup, known: Mapping[str, Pin]) -> dict[str, Pin]:
+    """Returns a pin for the starting model, the critic and the teacher, unless it is `known`."""
+    sources = {each.role: each.source for each in setup.job.companions if each.source}
+    if not setup.config.init_from:
+        sources["model"] = setup.model
+    found = dict(known)
+    for role, source in sources.items():
+        if role not in found:
+            with blaming(role):
+                found[role] = source.pin().with_checksum()
+    found.pop("parent", None)  # run.json has it under "origin".
+    return found
 
 
 class Persistence:
@@ -28,6 +44,7 @@ class Persistence:
         self._is_half_read = False
         self.companions = CompanionWeights(setup.job.companions)
         self._origin: Start | None = setup.origin.start
+        self._pins: Mapping[str, Pin] = {}
         self._saves: dict[str, int] = {}  # The step of ours that each folder has.
 
     @property
@@ -42,6 +59,7 @@ class Persistence:
             )
         if self._weights is None:
             spec, config = self._spec, self._setup.config
+            self._pins = model_pins(self._setup, self._pins)  # The files may be gone by a save.
             start = self._starting_model()
             for warning in (
                 start.published.warnings(spec.arch) if isinstance(start, StartingModel) else ()
@@ -88,20 +106,23 @@ class Persistence:
             Saved(own.params, own.optimizer, generation.between_updates, state | states, others)
         )
 
-    def read(self, folder: RunFolder, step: int, generation: Generation) -> dict[str, Any]:
-        """Returns the JSON that `write` was given."""
+    def read(
+        self, folder: RunFolder, step: int, generation: Generation, pinned: Mapping[str, Pin]
+    ) -> dict[str, Any]:
+        """Returns the JSON that `write` was given. `pinned` has the folder's models, by role."""
         spec, chosen = self._spec, self._settings.optimizer
         saved = folder.checkpoints.load_policy(
             step, abstract_params(spec.trained, spec.mesh), chosen.abstract_state(spec)
         )
         origin = starting_model.from_saved(
-            folder, saved.state["starting_model"], self._setup.config.model
+            folder, saved.state["starting_model"], self._setup.config.model, pinned.get("model")
         )
         if isinstance(origin, StartingModel) and Path(origin.name).is_dir():
             origin.check(spec.arch)
         self._origin, self._weights, self._is_half_read = origin, None, True
+        self._pins = pinned
         weights = Weights(saved.params, saved.optimizer, self._start_if_needed())
-        self.companions.restore(folder, step, saved.state.get("companions", {}), weights)
+        self.companions.restore(folder, step, saved.state.get("companions", {}), weights, pinned)
         self._weights, self._is_half_read = weights, False
         generation.between_updates, generation.sampled = saved.in_flight, saved.state["sampled"]
         return saved.state
@@ -116,16 +137,20 @@ class Persistence:
             hosts.together(lambda: self._claim(folder, stack))
             if self.weights.start is not None:
                 self.keep_start(folder)
+            retention.before_saving(folder, step, config.checkpoint)
             self.write(folder.checkpoints, generation, user=own)
             self._saves[folder.address] = step
-            folder.prune_after_saving(config.checkpoint)
+            retention.prune(folder, config.checkpoint)
 
     def restore(self, name: PathLike, step: int | None, generation: Generation, like: Any) -> Any:
         folder, config = RunFolder(name), self._setup.config
         step, saved = folder.saved_step(step), saved_config.config_of(name)
-        is_moved = Path(config.model.name).expanduser().is_dir()  # Its weights are then compared.
+        pinned = resumed_models.find(folder, config)
+        verified = resumed_models.fields_of(pinned)
+        if Path(config.model.name).expanduser().is_dir():  # Its weights are compared when read.
+            verified.append("model.name")
         for field, before, now in (
-            ("model.name", saved.model.name, saved.model.name if is_moved else config.model.name),
+            ("model.name", saved.model.name, config.model.name),
             ("lora", saved.lora.to_dict(), dataclasses.asdict(config.lora)),
             *[
                 (f"critic.{name}", saved.critic[name], getattr(config.critic, name))
@@ -134,13 +159,13 @@ class Persistence:
             ],
             ("optimizer.name", saved.optimizer.name, config.optimizer.name),
         ):
-            if before != now:
+            if before != now and field not in verified:
                 raise RljaxError(
                     f"{name} was saved with {field} = {before}, not {now}. Use the same."
                 )
         # First, so that a state that doesn't fit `like` leaves the policy as it was.
         state = plain_state.decode(folder.checkpoints.load(step, {})[1].get("user"), like)
-        self.read(folder, step, generation)
+        self.read(folder, step, generation, pinned)
         tokenizer = self._setup.model.tokenizer
         tokenizer.now = folder.record().get("date", tokenizer.now)
         self._saves = {folder.address: step}
@@ -158,10 +183,27 @@ class Persistence:
                 f"{folder.home} holds step {steps[-1]}, which this policy doesn't continue. "
                 "Restore that first, or name a new folder."
             )
+        is_own_start = isinstance(self._origin, KeptStart) and (
+            self._origin.run.address == folder.address
+        )
+        if not steps and folder.start.steps() and not is_own_start:
+            raise RljaxError(
+                f"{folder.home} holds another branch's first weights. Name a new folder, or remove "
+                "its folder start/."
+            )
         setup = self._setup
+        self._pins = model_pins(setup, self._pins)
+        retention.carry_over(folder, setup.config.checkpoint, keeps_best=False)
+        folder.remove_leftovers()
+        record = {
+            "data": {},
+            "date": setup.model.tokenizer.now,
+            "origin": setup.origin.record,
+            "models": pins.as_json(self._pins),
+        }
         folder.write(
             saved_config.as_json(setup.config),
-            {"data": {}, "date": setup.model.tokenizer.now, "origin": setup.origin.record},
+            record,
             setup.model.description,
             self._spec.dtype,
             setup.model.tokenizer.given_template,
@@ -178,5 +220,6 @@ class Persistence:
 
     def _starting_model(self) -> Start:
         if self._origin is None:
-            self._origin = StartingModel.find(self._setup.config.model, self._spec.arch)
+            pin = self._pins.get("model") or self._setup.model.pin()
+            self._origin = StartingModel.of_pin(pin, pin.published.fingerprint(self._spec.arch))
         return self._origin

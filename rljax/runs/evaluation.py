@@ -20,14 +20,15 @@ from rljax.policy.generation import fixed_stream
 from rljax.policy.job import open_job
 from rljax.rollout.batch import sample_all
 from rljax.rollout.engine import Engine
-from rljax.runs import eval_metrics, preview, supervision
+from rljax.runs import eval_metrics, pinned_inputs, preview, supervision
 from rljax.runs.metrics import Metrics
 from rljax.runs.progress import Display
 from rljax.runs.samples import samples
 from rljax.storage import files, saved_config
 from rljax.storage.model_source import ModelSource, PathLike
+from rljax.storage.run_folder import RunFolder
 from rljax.tasks import demonstrations
-from rljax.tasks.loading import load_tasks, with_rewards_checked
+from rljax.tasks.loading import with_rewards_checked
 from rljax.tasks.prompts import Encoded, encode_split
 from rljax.tasks.scoring import Scored, Scorer, open_pool
 from rljax.tasks.task import Task
@@ -73,7 +74,7 @@ def evaluate_with(
     path = Path(output).expanduser() if output and hosts.is_first() else None
     if path:
         files.check_is_new(path)
-    tasks = load_tasks(config, training=False, **given)
+    tasks = pinned_inputs.for_evaluation(config, RunFolder(model_or_run), **given)
     if not any(task.eval for task in tasks):
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
     model, metrics = ModelSource(model_or_run, step, config), Metrics()

@@ -7,18 +7,20 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rljax.config.fields import Config
+from rljax.config.annotations import flatten
+from rljax.config.fields import Config, EvalConfig
 from rljax.learner.optimizer import learning_rate
 from rljax.methods.parts import users_parts
 from rljax.rewards import contract
 from rljax.runs.preparation import Prepared
 from rljax.storage.files import read_lines
-from rljax.storage.run_folder import RunFolder
+from rljax.storage.run_folder import RunFolder, default_values
 from rljax.tasks import code_digest
 from rljax.tasks.order import Epochs, next_task
 from rljax.tasks.task import Task
 
 _STEPS_COMPARED = 20
+_AFFECT_SCORES = ("judge.model", "judge.url", "scoring.timeout", "episodes.timeout", "tasks")
 
 
 def of_run(config: Config, tasks: Sequence[Task], plug_ins: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +78,7 @@ def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple
             f"The code or the arguments of the {kind} changed since the run was last started."
             for kind in edited
         ]
+    changes += _other_changes_to_evaluation(folder, now, prepared.setup.config)
     config, earlier = prepared.setup.config, folder.config()["steps"]
     if config.optimizer.schedule != "constant" and config.steps != earlier:
         was, now_at = (
@@ -89,6 +92,38 @@ def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple
     afresh = "changed since the run was last started, so its best evaluation is chosen afresh."
     warnings += [f"{change} {afresh}" for change in changes]
     return warnings, steps[-1] if changes else before.get("best_since", 0)
+
+
+def may_score_differently(folder: RunFolder, now: dict[str, Any], config: dict[str, Any]) -> bool:
+    """Whether anything that could affect an evaluation has changed, or can't be compared."""
+    if not folder.checkpoints.steps():
+        return False
+    before = folder.record()
+    if any(before.get(key) != now[key] for key in ("held_out", "python", "rewards", "plug_ins")):
+        return True
+    old_values = default_values() | flatten(folder.config())
+    return any(
+        old_values.get(name) != value
+        for name, value in flatten(config).items()
+        if name.startswith(_AFFECT_SCORES)
+    )
+
+
+def _other_changes_to_evaluation(
+    folder: RunFolder, now: dict[str, Any], config: Config
+) -> list[str]:
+    """Names what has changed, beside the held-out rows and rewards, that evaluations depend on."""
+    before = folder.record()
+    changes = []
+    if "held_out" not in before:  # Format 1 has only the settings.
+        sampling = EvalConfig(**folder.config()["eval"] | {"every": config.eval.every})
+        if sampling != config.eval:
+            changes.append("The settings in `eval`")
+    if before.get("python") == now["python"]:
+        for kind in ("tools or the environment", "chat template"):
+            if before["plug_ins"].get(kind) != now["plug_ins"].get(kind):
+                changes.append(f"The {kind}")
+    return changes
 
 
 def _digest(values: Iterable[Any]) -> str:

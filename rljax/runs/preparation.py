@@ -51,7 +51,8 @@ def prepare(
         warn(warning)
 
     parts, rollout = Parts(config, warn, **plug_ins), config.rollout
-    job = open_job(config, model, training.longest, parts.update_settings(), warn)
+    update = parts.update_settings()
+    job = open_job(config, model, training.longest, update, warn, origin.companions)
     if not config.data.supervised:  # It is refused now, if an evaluation would not fit.
         job.holding(held_out.longest, evaluation.sampling_of(config)["max_new_tokens"]).capacity()
     weigher = Weigher(trained, config.advantage, rollout.max_new_tokens)

@@ -12,7 +12,6 @@ from rljax import metric_names
 from rljax.devices import hosts
 from rljax.devices.interruption import Interrupted, StopRequest
 from rljax.errors import RljaxError
-from rljax.models import hub
 from rljax.policy.policy import Policy
 from rljax.rollout.scheduler import Counters
 from rljax.runs import alarms, weights_and_biases
@@ -23,9 +22,10 @@ from rljax.runs.preparation import Prepared
 from rljax.runs.progress import Display
 from rljax.runs.reinforcement import Reinforcement
 from rljax.runs.supervision import Supervision
+from rljax.storage import pins, retention
 from rljax.storage.checkpoints import Damaged
 from rljax.storage.run_folder import RunFolder
-from rljax.trajectories import Group
+from rljax.trajectories import Group, Response
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Run:
         self._between_steps = self.policy.step, state["loop"]
         # A step's line waits here for its evaluation, so an interrupted one is taken up again.
         self._unlogged: Metrics | None = state["unlogged"]
-        folder.prune(keep=[step for step in saved if step <= self._saved_step])
+        folder.remove_leftovers()
         self.logs = Logs(folder.path, self._saved_step + 1)
         stack.callback(folder.publish)
         stack.callback(self.logs.close)
@@ -126,10 +126,6 @@ class Run:
         return Reinforcement(own, self.policy, display, self._stop, stack)
 
     def _start(self) -> dict[str, Any]:
-        model = self._config.model
-        if not (self._config.init_from or hub.has_weights_on_disk(model.name, model.revision)):
-            self._display.wait(f"Downloading {model.name}")
-            hub.locate(model.name, weights=True, revision=model.revision)
         self._display.wait("Loading the weights")
         self.policy.persistence.keep_start(self._folder)
         self.policy.persistence.load()
@@ -137,23 +133,42 @@ class Run:
         return {"loop": self._prepared.first_state, "unlogged": unlogged}
 
     def _resume(self, steps: list[int]) -> dict[str, Any]:
-        """From the newest whole checkpoint. If there is none, the folder is left as it is."""
-        policy, checkpoints, faults = self.policy, self._folder.checkpoints, []
+        """Restores the newest whole checkpoint, and sets aside the damaged ones after it.
+
+        Any other error stops the run with the folder as it is, and so does a lack of whole ones.
+        """
+        policy = self.policy
+        pinned = pins.recorded(self._folder)
+        faults: dict[int, str] = {}
         for step in reversed(steps):
             self._display.wait(f"Resuming {self._folder.home} from step {step}")
             try:
-                state = policy.persistence.read(self._folder, step, policy.generation)["run"]
+                state = policy.persistence.read(self._folder, step, policy.generation, pinned)
             except Damaged as fault:
-                faults.append(str(fault))
+                faults[step] = str(fault)
                 self._display.warn(str(fault))
                 continue
-            for damaged in steps[len(steps) - len(faults) :] if self._folder.writes else ():
-                checkpoints.set_aside(damaged)
+            if self._folder.writes:
+                for damaged_step in faults:
+                    self._folder.checkpoints.set_aside(damaged_step)
             self._saved_step = step
-            return state
-        raise RljaxError(
-            f"{faults[0].splitlines()[0]}\nNo checkpoint is whole. Choose another workdir."
-        )
+            self._restart_outdated_groups()
+            return state["run"]
+        raise RljaxError(f"{faults[steps[-1]]}\nNo checkpoint is whole. Choose another workdir.")
+
+    def _restart_outdated_groups(self) -> None:
+        """Samples a group in flight again if its row now gives another prompt.
+
+        Otherwise its responses would be scored against a row that they never saw.
+        """
+        prompts = {(prompt.task, prompt.row): prompt for prompt in self._prepared.training.prompts}
+        for group in self.policy.generation.between_updates.groups:
+            now = prompts.get((group.prompt.task, group.prompt.row))
+            if now is None or self._prepared.tasks[now.task].has_environment:
+                continue  # An environment adds to the prompt, and restores its episodes itself.
+            if list(now.token_ids) != list(group.prompt.token_ids):
+                group.prompt = now
+                group.responses = [Response() for _ in group.responses]
 
     def _advance(self) -> Metrics:
         """Makes one line of metrics, and saves the run if that is due."""
@@ -195,10 +210,11 @@ class Run:
         self._display.phase("saving")
         state = {"loop": self._between_steps[1], "unlogged": self._unlogged}
         self._failed_to_save = True
+        retention.before_saving(folder, policy.step, self._config.checkpoint, self._best_step())
         policy.persistence.write(folder.checkpoints, policy.generation, run=state)
         self._failed_to_save = False
         self._saved_step = policy.step
-        folder.prune_after_saving(self._config.checkpoint, self._best_step())
+        retention.prune(folder, self._config.checkpoint)
 
     def _rescue(self, error: Exception) -> None:
         """Saves the last whole step, if that is what the weights still are."""
@@ -216,17 +232,7 @@ class Run:
                 self._display.say(f"Step {step} is saved. Run the same command to resume.")
 
     def _best_step(self) -> int:
-        """The first trained step with the best held-out accuracy and reward, or loss; or −1."""
-        ranks = [
-            (
-                m.get("eval_accuracy") or 0,
-                m.get("eval_reward") or -(m.get("eval_loss") or 0),
-                -m["step"],
-            )
-            for m in self.logs.history
-            if m["step"] > self._best_since and (m.get("eval_loss") or "eval_accuracy" in m)
-        ]
-        return -max(ranks)[2] if ranks else -1
+        return retention.best_step(self.logs.history, self._best_since)
 
 
 def _due(step: int, every: int) -> bool:

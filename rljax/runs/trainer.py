@@ -12,19 +12,20 @@ from rljax.config.validation import validate
 from rljax.data.sources import Source
 from rljax.devices import hosts
 from rljax.episodes.toolbox import Toolbox
-from rljax.errors import RljaxError, from_python
+from rljax.errors import RljaxError, advice_for, from_python
 from rljax.importing import import_function
+from rljax.models import hub
 from rljax.policy import memory
+from rljax.policy.persistence import model_pins
 from rljax.policy.policy import Policy
-from rljax.runs import identity, preview, weights_and_biases
+from rljax.runs import identity, pinned_inputs, preview, weights_and_biases
 from rljax.runs.metrics import Metrics
 from rljax.runs.preparation import prepare
 from rljax.runs.progress import Display
 from rljax.runs.run import Run
-from rljax.storage import origin, saved_config
+from rljax.storage import origin, pins, resumed_models, retention, saved_config
 from rljax.storage.run_folder import RunFolder
 from rljax.tasks import code_digest
-from rljax.tasks.loading import load_tasks
 from rljax.trajectories import Group
 
 
@@ -80,9 +81,16 @@ class Trainer:
         hosts.connect(checked.hosts)
         self._folder, self._display = RunFolder(checked.workdir, writes=hosts.is_first()), Display()
         resumes = self._folder.is_run and bool(self._folder.checkpoints.steps())
-        tasks = load_tasks(
-            checked, data=data, eval_data=eval_data, rewards=rewards, resumes=resumes, **answering
+        self._inputs = pinned_inputs.for_training(
+            checked,
+            self._folder,
+            resumes=resumes,
+            data=data,
+            eval_data=eval_data,
+            rewards=rewards,
+            **answering,
         )
+        tasks = self._inputs.tasks
         caller = next((task.toolbox.caller for task in tasks if task.toolbox), None)
         toolbox = Toolbox.of(checked, caller, **answering) if checked.tasks else tasks[0].toolbox
         if checked.rollout.engine:
@@ -104,7 +112,9 @@ class Trainer:
             names = " + ".join(reward.name for reward in tasks[0].rewards)
             saved["rewards"] = rewards if isinstance(rewards, str) else from_python(names)
         self._saved_config, self._identity = saved, identity.of_run(checked, tasks, plug_ins)
-        hosts.together(lambda: self._folder.check(saved))
+        self._pins = {**found.pins, **self._inputs.resumed_pins}
+        self._verified_fields = resumed_models.fields_of(self._pins)
+        hosts.together(lambda: self._folder.check(saved, self._verified_fields))
         _check_hosts_agree(saved, [self._identity[name] for name in ("rows", "held_out")])
         with self._display.live():
             tokenizer, first = found.model.tokenizer, self._folder.record() if resumes else {}
@@ -145,6 +155,9 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._display.live())
             try:
+                checksums = hosts.together(self._pin_models)
+                if any(theirs != checksums[0] for theirs in checksums):
+                    raise RljaxError("The hosts read different weights. Give them all the same.")
                 hosts.together(lambda: self._claim_folder(stack))
                 if not all(hosts.share(self._folder.is_at_home)):
                     raise RljaxError(
@@ -152,9 +165,10 @@ class Trainer:
                     )
                 yield from self._steps(stack)
             except OSError as error:
+                advice = advice_for(error, "Once that is mended, run the same command again.")
                 raise RljaxError(
                     f"The run stopped on a system error: {error}. Its checkpoints are whole. "
-                    "Check the free disk space, and run the same command again."
+                    f"{advice}"
                 ) from error
             except (RuntimeError, ValueError) as error:
                 if "RESOURCE_EXHAUSTED" in str(error):
@@ -188,11 +202,31 @@ class Trainer:
     def _forget_run(self) -> None:
         self._run = self._policy = None
 
-    def _claim_folder(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(self._folder.locked())
-        self._folder.check(self._saved_config)
-        record = self._identity | {"best_since": self._compare()[1]}
+    def _pin_models(self) -> dict[str, str]:
+        """Pins each model that has no pin yet, which downloads it. Returns all the checksums."""
         setup = self._prepared.setup
+        if "model" not in self._pins and not setup.config.init_from:
+            model = setup.config.model
+            is_here = hub.has_weights_on_disk(model.name, model.revision)
+            self._display.wait(f"{'Reading' if is_here else 'Downloading'} {model.name}")
+        self._pins = model_pins(setup, self._pins)
+        for role, grader in self._inputs.graders.items():
+            if role not in self._pins:
+                self._pins[role] = grader.source.pin().with_checksum()
+        return {role: pin.checksum for role, pin in self._pins.items()}
+
+    def _claim_folder(self, stack: contextlib.ExitStack) -> None:
+        folder = self._folder
+        setup = self._prepared.setup
+        stack.enter_context(folder.locked())
+        folder.check(self._saved_config, self._verified_fields)
+        record = self._identity | {
+            "best_since": self._compare()[1],
+            "models": pins.as_json(self._pins),
+            "datasets": self._inputs.dataset_commits,
+        }
+        keeps_best = identity.may_score_differently(folder, self._identity, self._saved_config)
+        retention.carry_over(folder, setup.config.checkpoint, keeps_best=keeps_best)
         self._folder.write(
             self._saved_config,
             record,
@@ -201,6 +235,10 @@ class Trainer:
             setup.model.tokenizer.given_template,
             setup.model.other_weights,
         )
+
+        for companion in setup.job.companions:
+            if companion.source and not companion.has_own_base:
+                folder.keep_critic_description(companion.source.description)
 
     def _compare(self) -> tuple[list[str], int]:
         return identity.compare(self._folder, self._identity, self._prepared)

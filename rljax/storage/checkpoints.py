@@ -1,9 +1,14 @@
-"""Checkpoints, through Orbax. Each is whole or absent, and opens on any mesh."""
+"""Checkpoints, through Orbax. Each is whole or absent, and opens on any mesh.
+
+A checkpoint leaves only through `remove`, or once a whole one of the same step has replaced it.
+`retention.py` decides which ones to remove.
+"""
 
 import contextlib
 import itertools
 import json
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from types import MappingProxyType
@@ -13,16 +18,24 @@ import jax
 import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 
-from rljax.errors import RljaxError
+from rljax.devices import hosts
+from rljax.errors import RljaxError, advice_for
 from rljax.rollout.scheduler import State
 from rljax.storage import checksums, format_1, in_flight, locations
+from rljax.storage.retries import StorageError, retrying
 
 _COMMITTED = "commit_success.txt"
+_DAMAGE_MARK = ".is-damaged"  # A bucket can't rename, so there a file beside the folder says so.
+# A step whose usual name is taken is saved as step_N-2.
+_CHECKPOINT = re.compile(r"step_(\d+)(-\d+)?")
+_LEFTOVER = re.compile(r"step_\d{6,}(-\d+)?\.(removed|orbax-checkpoint-tmp.*)")
+# TensorStore got all the bytes of a file, and they failed its checksum or that of their codec.
+_FAILED_CHECK = re.compile(r"checksum verification failed|corruption detected", re.IGNORECASE)
 _LARGEST_WEIGHT = 1e8
 
 
 class Damaged(RljaxError):
-    pass
+    """A checkpoint's contents aren't those that were saved."""
 
 
 class Saved(NamedTuple):
@@ -41,56 +54,50 @@ class Checkpoints:
         self._folder = folder if self._is_remote else folder.absolute()
 
     def steps(self) -> list[int]:
-        return sorted(
-            int(match[1])
-            for path in self._folder.glob("step_*")
-            if (match := re.fullmatch(r"step_(\d+)", path.name))
-            and (not self._is_remote or (path / _COMMITTED).exists())
-        )
+        return sorted(self._paths_by_step())
 
     def save(self, step: int, arrays: dict[str, Any], state: dict[str, Any]) -> None:
         """`arrays` holds named trees of arrays, and `state` is JSON. It waits for the write."""
         sums = {name: checksums.of_tree(tree) for name, tree in arrays.items()}
         sums["state"] = [checksums.of_json(state)]
         metadata = {"state": json.dumps(state), "checksums": json.dumps(sums)}
+        earlier = self._paths_by_step()
+        path = self._folder / hosts.share(self._free_name(step))[0]
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with _orbax_silenced():
-                ocp.save_checkpointables(
-                    self._path(step),
-                    arrays,
-                    custom_metadata=metadata,
-                    overwrite=step in self.steps(),
-                )
+                ocp.save_checkpointables(path, arrays, custom_metadata=metadata)
         except Exception as error:
-            earlier = f"Step {self.steps()[-1]} is still whole. " if self.steps() else ""
-            raise RljaxError(
-                f"Saving step {step} in {self._folder} failed: {str(error)[:300]}\n"
-                f"{earlier}Check the free disk space, and run the same command again."
-            ) from error
+            lines = [f"Saving step {step} in {self._folder} failed: {str(error)[:300]}"]
+            if earlier:
+                lines.append(f"Step {max(earlier)} is still whole.")
+            lines.append(advice_for(error, "Run the same command again."))
+            raise RljaxError("\n".join(lines)) from error
+        if path.name != _usual_name(step):
+            hosts.together(lambda: self._replace(earlier.get(step, []), path))
 
     def load(self, step: int, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The trees that `abstract` describes, in its shardings, and the JSON state."""
+        """Returns the trees that `abstract` describes, in its shardings, and the JSON state.
+
+        It raises Damaged if a checksum fails, and StorageError if the files can't be read.
+        """
+        path = self._path(step)
+        # Hosts read arrays together, so one of them can't start over alone.
+        once = bool(abstract) and jax.process_count() > 1
+
+        def read() -> tuple[dict[str, Any], dict[str, Any]]:
+            if not once:
+                with contextlib.suppress(Damaged):  # The bytes may have been spoilt on their way.
+                    return _read(path, abstract)
+            return _read(path, abstract)
+
         try:
-            with _orbax_silenced():
-                metadata: Any = ocp.checkpointables_metadata(self._path(step)).custom_metadata
-                arrays = ocp.load_checkpointables(self._path(step), abstract) if abstract else {}
-            if not metadata or "state" not in metadata:
-                raise ValueError("its _CHECKPOINT_METADATA is empty or missing.")
-            state = json.loads(metadata["state"])
-            _verify({name: arrays[name] for name in abstract}, state, metadata)
-        except Exception as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            earlier = [each for each in self.steps() if each < step]
-            advice = (
-                f"Step {earlier[-1]} is the one before." if earlier else "There is none before it."
-            )
-            raise Damaged(
-                f"The checkpoint {self._path(step)} is damaged, or can't be read: "
-                f"{' '.join(str(error).split())[:200]}\n{advice}"
+            return retrying(read, f"read the checkpoint {path}", once=once)
+        except StorageError as error:
+            raise StorageError(
+                f"{error} Every checkpoint is kept. If this one stays unreadable, move it out of "
+                f"{self._folder}, and the one before it is used."
             ) from error
-        return arrays, state
 
     def save_policy(self, saved: Saved) -> None:
         index, columns = in_flight.to_saved(saved.in_flight)
@@ -127,52 +134,170 @@ class Checkpoints:
 
     def fingerprint(self, step: int) -> str:
         """Of the weights. Format 1 has no checksums, so there it is only the step."""
-        self.load(step, {})
-        with _orbax_silenced():
-            metadata: Any = ocp.checkpointables_metadata(self._path(step)).custom_metadata
-        sums = json.loads(metadata.get("checksums", "{}")).get("params")
+        path = self._path(step)
+        metadata = retrying(lambda: _read_metadata(path), f"read the checkpoint {path}")
+        sums = json.loads(metadata.custom_metadata.get("checksums", "{}")).get("params")
         return f"step {step}, {checksums.of_json(sums)}"
 
     def set_aside(self, step: int) -> None:
-        """So that a damaged one is neither resumed from nor kept in place of a whole one."""
+        """Marks a damaged checkpoint, so that it is never resumed from, removed or overwritten."""
+        path = self._path(step)
         if self._is_remote:
-            (self._path(step) / _COMMITTED).unlink()
+            mark = self._folder / (path.name + _DAMAGE_MARK)
+            retrying(lambda: mark.write_text(f"{path.name} failed a checksum.\n"), f"write {mark}")
         else:
-            free = (self._path(step).with_suffix(".damaged" + "_" * n) for n in itertools.count())
-            self._path(step).rename(next(path for path in free if not path.exists()))
+            candidates = (path.with_suffix(".damaged" + "_" * n) for n in itertools.count())
+            path.rename(next(new for new in candidates if not new.exists()))
 
-    def prune(self, keep: Collection[int]) -> None:
-        """Removes every other checkpoint, and what interrupted saves have left."""
-        for step in set(self.steps()) - set(keep):
-            if self._is_remote:
-                (self._path(step) / _COMMITTED).unlink()
-            else:
-                self._path(step).rename(self._path(step).with_suffix(".removed"))
-        whole = [self._path(step).name for step in self.steps()]
-        for path in self._folder.glob("step_*"):
-            is_ours = re.fullmatch(r"step_\d{6,}(\.removed|\.orbax-checkpoint-tmp.*)?", path.name)
-            if is_ours and path.name not in whole:
+    def remove(self, steps: Collection[int]) -> None:
+        for step, paths in self._paths_by_step().items():
+            if step in steps:
+                for path in paths:
+                    self._remove(path)
+
+    def remove_leftovers(self) -> None:
+        """Removes what interrupted saves and removals have left."""
+        names = self._names()
+        for name in names:
+            path = self._folder / name
+            if _LEFTOVER.fullmatch(name):
                 epath.Path(path).rmtree()
+            elif _CHECKPOINT.fullmatch(name) and name + _DAMAGE_MARK not in names:
+                # Two different requests must agree that the save never finished.
+                if not self._is_committed(path) and not (path / _COMMITTED).exists():
+                    path.rmtree()
+
+    def _remove(self, path: Any) -> None:
+        """The folder stops being a checkpoint before any of its contents go."""
+        if self._is_remote:
+            (path / _COMMITTED).unlink()
+        else:
+            path = path.rename(path.with_suffix(".removed"))
+        epath.Path(path).rmtree()
+
+    def _replace(self, old_paths: list[Any], new_path: Any) -> None:
+        """Removes the earlier saves of a step that has just been saved again."""
+        if not hosts.is_first():
+            return
+        for path in old_paths:
+            self._remove(path)
+        usual = self._folder / new_path.name.partition("-")[0]
+        if not self._is_remote and not {usual.name, usual.name + _DAMAGE_MARK} & self._names():
+            new_path.rename(usual)
 
     def _path(self, step: int) -> Any:
-        return self._folder / f"step_{step:06d}"
+        paths = self._paths_by_step().get(step)
+        if not paths:
+            raise RljaxError(f"{self._folder} has no checkpoint of step {step}.")
+        return paths[-1]
+
+    def _paths_by_step(self) -> dict[int, list[Any]]:
+        """Returns the whole checkpoints. A step has two if its replacement was interrupted."""
+        names = self._names()
+        paths: dict[int, list[Any]] = {}
+        for name in sorted(names):
+            match = _CHECKPOINT.fullmatch(name)
+            path = self._folder / name
+            if match and name + _DAMAGE_MARK not in names and self._is_committed(path):
+                paths.setdefault(int(match[1]), []).append(path)
+        return paths
+
+    def _free_name(self, step: int) -> str:
+        taken = {name.removesuffix(_DAMAGE_MARK) for name in self._names()}
+        usual = _usual_name(step)
+        candidates = itertools.chain([usual], (f"{usual}-{n}" for n in itertools.count(2)))
+        return next(name for name in candidates if name not in taken)
+
+    def _names(self) -> set[str]:
+        """Lists the folder. A listing that fails is an error, and never an empty folder."""
+
+        def listing() -> set[str]:
+            if self._is_remote:
+                return {path.name for path in self._folder.glob("step_*")}
+            try:
+                return set(os.listdir(self._folder))  # Path.glob would hide a lack of permission.
+            except (FileNotFoundError, NotADirectoryError):
+                return set()
+
+        return retrying(listing, f"list {self._folder}")
+
+    def _is_committed(self, path: Any) -> bool:
+        def has_commit_file() -> bool:
+            try:
+                (path / _COMMITTED).read_bytes()  # `exists` may answer False on any error.
+            except FileNotFoundError:
+                return False
+            return True
+
+        return not self._is_remote or retrying(has_commit_file, f"read {path / _COMMITTED}")
+
+
+def _usual_name(step: int) -> str:
+    return f"step_{step:06d}"
 
 
 def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
     return {name: list(x.shape) for name, x in arrays.items()}
 
 
-def _verify(arrays: dict[str, Any], state: dict[str, Any], metadata: dict[str, str]) -> None:
-    if format_1.is_one(state):  # It has no checksums, but damage seldom leaves a likely number.
-        largest = (abs(x).max() for x in jax.tree.leaves(arrays) if x.dtype.kind == "f")
-        if not all(x < _LARGEST_WEIGHT for x in largest):
-            raise ValueError("it holds numbers that no weight has.")
-        return
-    found = {name: checksums.of_tree(tree) for name, tree in arrays.items()}
-    stated = json.loads(metadata["checksums"])
-    for name, sums in (found | {"state": [checksums.of_json(state)]}).items():
-        if sums != stated[name]:
-            raise ValueError(f"the checksum of its {name} doesn't match.")
+def _read(path: Any, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Makes one attempt to read a checkpoint, and verifies what it got."""
+    metadata = _read_metadata(path)
+    texts = metadata.custom_metadata
+    stated = json.loads(texts.get("checksums", "{}"))
+    if stated and stated["state"] != [checksums.of_text(texts["state"])]:
+        raise _damaged(path, "the checksum of its state doesn't match.")
+    state = json.loads(texts["state"])
+    with _reading(path):
+        arrays = ocp.load_checkpointables(path, abstract) if abstract else {}
+    if format_1.is_one(state):
+        _check_is_plausible(path, arrays)
+        return arrays, state
+    for name in abstract:
+        if checksums.of_tree(arrays[name]) == stated[name]:
+            continue
+        if _dtypes(arrays[name]) != _dtypes(metadata.metadata[name]):  # Orbax has converted them.
+            raise RljaxError(f"{path} holds its {name} in another dtype. Use the same.")
+        raise _damaged(path, f"the checksum of its {name} doesn't match.")
+    return arrays, state
+
+
+def _read_metadata(path: Any) -> Any:
+    with _reading(path):
+        metadata: Any = ocp.checkpointables_metadata(path)
+    if "state" not in (metadata.custom_metadata or {}):
+        raise ValueError("its _CHECKPOINT_METADATA is empty or missing")
+    return metadata
+
+
+def _dtypes(tree: Any) -> list[str]:
+    return [str(leaf.dtype) for leaf in jax.tree.leaves(tree)]
+
+
+def _check_is_plausible(path: Any, arrays: dict[str, Any]) -> None:
+    """Format 1 has no checksums, but damage seldom leaves a likely number."""
+    largest = (abs(x).max() for x in jax.tree.leaves(arrays) if x.dtype.kind == "f")
+    if not all(x < _LARGEST_WEIGHT for x in largest):
+        raise RljaxError(
+            f"The checkpoint {path} holds numbers that no weight has. Move it out of "
+            f"{path.parent}, and the one before it is used."
+        )
+
+
+def _damaged(path: Any, proof: str) -> Damaged:
+    return Damaged(f"The checkpoint {path} is damaged: {proof}")
+
+
+@contextlib.contextmanager
+def _reading(path: Any) -> Iterator[None]:
+    """Raises Damaged in place of an error that reports a failed integrity check."""
+    try:
+        with _orbax_silenced():
+            yield
+    except Exception as error:
+        if found := _FAILED_CHECK.search(str(error)):
+            raise _damaged(path, f"TensorStore reports {found[0]!r}.") from error
+        raise
 
 
 @contextlib.contextmanager

@@ -21,7 +21,11 @@ def of_tree(tree: Any) -> list[int]:
 
 
 def of_json(value: Any) -> int:
-    return zlib.crc32(json.dumps(value).encode())
+    return of_text(json.dumps(value))
+
+
+def of_text(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def _on_host(array: np.ndarray) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,16 +12,19 @@ from typing import Any
 from safetensors import SafetensorError
 
 from rljax.devices import sharding
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, advice_for, unknown_name
 from rljax.models import hub, peft, weights
 from rljax.models.architecture import read_config
-from rljax.models.pretrained import OWN_BASE
+from rljax.models.pretrained import OWN_BASE, OWN_BASE_NAME
 from rljax.storage import exported_template, locations, saved_config
 from rljax.storage.model_source import ModelSource, PathLike, Trained
 from rljax.storage.run_folder import RunFolder
 from rljax.storage.starting_model import StartingModel
 
 _DTYPES = ("float32", "bfloat16")
+_LOCAL_PATH = re.compile(r"(~|\.\.?|file:)?/.|[A-Za-z]:[/\\]")
+# These hold text for the model, in which "/think" is no path.
+_TEXT_FIELD = re.compile(r".*(token|tokens|tokens_decoder|template|schema|label)")
 
 
 def export(
@@ -66,7 +70,7 @@ def write(
         raise RljaxError("This run trained all the weights, so it has no adapter. Export it whole.")
     with _drafted(target) as draft:
         if adapter:
-            _write_adapter(model, trained, draft, target, dtype)
+            _write_adapter(model, trained, draft, dtype)
         else:
             _describe(model, draft, dtype)
             mesh = next(iter(trained.params.values())).sharding.mesh  # type: ignore[attr-defined]
@@ -87,18 +91,20 @@ def _drafted(target: Path) -> Iterator[Path]:
                 shutil.copymode(draft / "generation_config.json", file)
             draft.replace(target)
     except (OSError, SafetensorError) as error:
-        raise RljaxError(f"Can't write {target} ({error}). Name another folder.") from error
+        advice = advice_for(error, "Name another folder.")
+        raise RljaxError(f"Can't write {target} ({error}). {advice}") from error
 
 
 def _write_adapter(
-    model: ModelSource, trained: Trained, draft: Path, target: Path, dtype: str
+    model: ModelSource, trained: Trained, draft: Path, dtype: str
 ) -> None:
-    """A base that isn't published as it was trained on, such as a branch's, comes with it."""
+    """The adapter names a base that is on the Hub. Any other base comes with it, in a subfolder."""
     start, arch = trained.start, model.arch
-    if isinstance(start, StartingModel) and _is_as_published(start, model):
-        named, fingerprint = (start.name, start.revision), start.fingerprint
+    if isinstance(start, StartingModel) and _is_on_hub_as_trained(start, model):
+        named = start.name, start.commits.get(start.name, start.revision)
+        fingerprint = start.fingerprint
     else:
-        base, named = draft / OWN_BASE, (str(target / OWN_BASE), "")
+        base, named = draft / OWN_BASE, (OWN_BASE_NAME, "")
         _describe(model, base, dtype)
         params = start.params(arch, sharding.make_mesh())
         weights.write_params(base, arch, params, dtype, others=model.other_weights())
@@ -108,7 +114,9 @@ def _write_adapter(
     peft.write(draft, arch, trained.params, trained.lora, named, dtype)
 
 
-def _is_as_published(start: StartingModel, model: ModelSource) -> bool:
+def _is_on_hub_as_trained(start: StartingModel, model: ModelSource) -> bool:
+    if Path(start.name).is_absolute() or Path(start.name).is_dir():
+        return False
     base, adapter = start.published.folders(weights=False)
     return not adapter and read_config(base) == _config(model)
 
@@ -149,3 +157,22 @@ def _describe(model: ModelSource, folder: Path, dtype: str, **notes: str) -> Non
         (folder / name).unlink(missing_ok=True)
         if text:
             (folder / name).write_text(text, encoding="utf-8")
+    for file in folder.glob("*config.json"):
+        stated = hub.read_json(file)
+        if (cleaned := _without_local_paths(stated)) != stated:
+            file.write_text(json.dumps(cleaned, indent=2) + "\n", encoding="utf-8")
+
+
+def _without_local_paths(value: Any) -> Any:
+    """Drops fields such as `_name_or_path`, in which libraries note where they read a model."""
+    if isinstance(value, list):
+        return [_without_local_paths(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, item in value.items():
+        if _TEXT_FIELD.fullmatch(key):
+            kept[key] = item
+        elif not (isinstance(item, str) and _LOCAL_PATH.match(item)):
+            kept[key] = _without_local_paths(item)
+    return kept

@@ -9,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from rljax.errors import RljaxError
+from rljax.storage.retries import StorageError, retrying
 
 _INSTALL = {"gs": "gcsfs google-cloud-storage"}
 
@@ -24,14 +25,21 @@ def locate(name: str | os.PathLike[str]) -> Any:
     scheme = os.fspath(name).partition("://")[0]
     if scheme not in _INSTALL:
         raise RljaxError(f"Checkpoints can't be kept in {name}. Use a folder, or gs://BUCKET/PATH.")
+
+    def reach() -> Any:
+        try:
+            path = epath.Path(name)
+            path.exists()
+        except ImportError as error:
+            raise RljaxError(
+                f"Can't reach {name} ({error}). Run: pip install {_INSTALL[scheme]}"
+            ) from error
+        return path
+
     try:
-        (path := epath.Path(name)).exists()
-    except Exception as error:
-        raise RljaxError(
-            f"Can't reach {name} ({error}). "
-            f"Check your credentials, and: pip install {_INSTALL[scheme]}"
-        ) from error
-    return path
+        return retrying(reach, f"reach {name}")
+    except StorageError as error:
+        raise StorageError(f"{error} Check your credentials too.") from error
 
 
 class Mirror:
@@ -43,13 +51,19 @@ class Mirror:
         self.path = Path(self._scratch.name)
 
     def pull(self, skip: Collection[str]) -> None:
+        retrying(lambda: self._pull(skip), f"read {self._home}")
+
+    def push(self) -> None:
+        """Sends the files that have changed, those at the top first."""
+        retrying(self._push, f"write in {self._home}")
+
+    def _pull(self, skip: Collection[str]) -> None:
         for name in _files(self._home, skip):
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).write_bytes((self._home / name).read_bytes())
             self._sent[name] = self._stamp(name)
 
-    def push(self) -> None:
-        """Sends the files that have changed, those at the top first."""
+    def _push(self) -> None:
         for name in sorted(_files(self.path, ()), key=lambda name: len(name.parts)):
             if self._sent.get(name) != (stamp := self._stamp(name)):
                 (self._home / name).parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +77,14 @@ class Mirror:
 
 def entries(folder: Any) -> list[Any]:
     """A console marks a bucket's folder with an object, which is listed as the folder itself."""
-    listed = folder.iterdir() if folder.is_dir() else ()
+    try:
+        listed = list(folder.iterdir())
+    except NotADirectoryError:
+        return []
+    except Exception:  # Each kind of storage has another error for a folder that isn't there.
+        if folder.exists():
+            raise
+        return []
     return [x for x in listed if x != folder and not x.name.endswith("_$folder$")]
 
 

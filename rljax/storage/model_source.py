@@ -1,11 +1,13 @@
 """The one way to open a model: a hub name, a model's folder, or a saved step of a run."""
 
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,8 @@ from rljax.models.tokenizer import Tokenizer
 from rljax.models.weight_shapes import weight_table
 from rljax.models.weights import Params, abstract_params, read_others
 from rljax.models.wording import Wording
-from rljax.storage import saved_config, starting_model
+from rljax.storage import pins, saved_config, starting_model
+from rljax.storage.pins import Pin
 from rljax.storage.run_folder import OTHER_WEIGHTS, RunFolder
 
 PathLike = str | os.PathLike[str]
@@ -47,6 +50,7 @@ class ModelSource:
     Args:
         config: how to read, prompt and run it. By default a run's own prompt settings are kept.
         description: a folder that has the config and tokenizer of `name`, which is then no run.
+        commits: the commit to use for each hub name. By default, the one that `name` has now.
     """
 
     def __init__(
@@ -55,17 +59,32 @@ class ModelSource:
         step: int | None = None,
         config: Config | None = None,
         description: Path | None = None,
+        commits: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
         self._run, self.name, self.step = RunFolder(name), name, step
         if is_run := not description and (self._run.is_run or step is not None):
             self.step = self._run.saved_step(step)
         self.settings = config or saved_config.inheriting(Config(), name)[0]
         self.config = model = self.settings.model
-        self._published = Pretrained(os.fspath(name), model.revision, model.adapter)
+        self._published = Pretrained(os.fspath(name), model.revision, model.adapter, commits)
+        if not is_run and not description:
+            self._published = self._published.pinned()
         self._now = self._run.record().get("date") if is_run else None
         self.description = (
             self._run.model if is_run else description or self._published.description()
         )
+
+    @classmethod
+    def of_pin(cls, pin: Pin, config: Config, description: Path | None = None) -> "ModelSource":
+        model = replace(config.model, revision=pin.revision, adapter=pin.adapter)
+        return cls(pin.name, pin.step, replace(config, model=model), description, pin.commits)
+
+    def pin(self) -> Pin:
+        """Returns the version that this source reads, as yet without a checksum."""
+        name, revision, adapter, commits = self._published
+        if self.step is not None:
+            return Pin(self._run.address, revision, step=self.step)
+        return Pin(pins.absolute(name), revision, pins.absolute(adapter), commits=dict(commits))
 
     @functools.cached_property
     def arch(self) -> Architecture:
@@ -130,11 +149,28 @@ class ModelSource:
         arrays, state = self._run.checkpoints.load(
             self.step, {"params": abstract_params(table, mesh)}
         )
+        pin = pins.recorded(self._run).get("model")
         start = starting_model.from_saved(
-            self._run, state["starting_model"], ModelConfig(**saved["model"])
+            self._run, state["starting_model"], ModelConfig(**saved["model"]), pin
         )
+        if adapted.rank and isinstance(start, starting_model.StartingModel):
+            start = start.at_cached_commit(arch)
         return Trained(arrays["params"], adapted, start)
 
 
 def for_grading(name: PathLike, kernels: str) -> ModelSource:
-    return ModelSource(name, config=Config(model=build(ModelConfig, {"kernels": kernels})))
+    """Opens a grader, which may also be given as RUN@STEP."""
+    name, step = pins.run_and_step(os.fspath(name))
+    return ModelSource(name, step, Config(model=build(ModelConfig, {"kernels": kernels})))
+
+
+@contextlib.contextmanager
+def blaming(role: str) -> Iterator[None]:
+    """Makes an error about "the model" say which model it is, such as the teacher."""
+    try:
+        yield
+    except RljaxError as error:
+        message = str(error)
+        if role in ("critic", "teacher"):
+            message = message.replace("model.revision", f"{role}.revision")
+        raise RljaxError(f"The {role} can't be used. {message}") from error

@@ -1,16 +1,16 @@
 """Where a run's weights come from: a published model, or with `init_from` another run's step."""
 
 import dataclasses
-import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from rljax.config.fields import Config, ModelConfig
 from rljax.errors import RljaxError
 from rljax.models.pretrained import Pretrained
-from rljax.storage import saved_config
-from rljax.storage.model_source import ModelSource
+from rljax.storage import resumed_models, saved_config
+from rljax.storage.model_source import ModelSource, blaming
+from rljax.storage.pins import Pin, run_and_step
 from rljax.storage.run_folder import RunFolder
 from rljax.storage.starting_model import KeptStart, Start
 
@@ -19,20 +19,20 @@ class Origin(NamedTuple):
     model: ModelSource  # Only its config and tokenizer. In a branch, the name is the parent's.
     start: Start | None = None  # None for the published model.
     record: dict[str, Any] | None = None  # Of the parent, for run.json.
+    # A resumed run has these two by role: its verified pins, and its critic and teacher at those.
+    pins: Mapping[str, Pin] = MappingProxyType({})
+    companions: Mapping[str, ModelSource] = MappingProxyType({})
 
 
 def find(config: Config, own: RunFolder | None, warn: Callable[[str], None]) -> Origin:
     """A run that has begun needs nothing of its parent's."""
-    saved = own.config() if own and own.is_run else {}
-    is_kept = own and saved.get("init_from") == config.init_from and own.start.steps()
-    if own and saved and (own.checkpoints.steps() or is_kept):
-        config = _named(config, saved["model"]["name"]) if config.init_from else config
-        model = ModelSource(config.model.name, None, config, own.model)
-        return Origin(model, KeptStart(own) if is_kept else None, own.record().get("origin"))
+    if own and own.is_run and own.config() and (own.checkpoints.steps() or own.start.steps()):
+        return _of_begun_run(config, own)
     if not config.init_from:
-        published = Pretrained(config.model.name, config.model.revision, config.model.adapter)
-        model = ModelSource(config.model.name, None, config, published.description())
-        _warn_of_prompts(config, config.model.name, warn)
+        given = config.model
+        published = Pretrained(given.name, given.revision, given.adapter).pinned()
+        model = ModelSource(given.name, None, config, published.description(), published.commits)
+        _warn_of_prompts(config, given.name, warn)
         return Origin(model)
 
     parent, run, step = _parent(config.init_from)
@@ -46,17 +46,43 @@ def find(config: Config, own: RunFolder | None, warn: Callable[[str], None]) -> 
     record = {
         "run": run.address,
         "step": step,
+        "checksum": parent.pin().with_checksum().checksum,
         "steps_before": step + (earlier["steps_before"] if earlier else 0),
         "experiment": run.experiment(),
     }
     return Origin(ModelSource(name, None, _named(config, name), parent.description), parent, record)
 
 
-def run_and_step(name: str) -> tuple[str, int | None]:
-    """Splits RUN@STEP, unless a folder has that very name."""
-    found = re.fullmatch(r"(.+)@(\d+)", name)
-    is_whole = not found or RunFolder(name).is_run or Path(name).expanduser().is_dir()
-    return (found[1], int(found[2])) if found and not is_whole else (name, None)
+def _of_begun_run(config: Config, run: RunFolder) -> Origin:
+    saved = run.config()
+    has_checkpoints = bool(run.checkpoints.steps())
+    if not has_checkpoints and saved.get("init_from") != config.init_from:
+        raise RljaxError(
+            f"{run.home} holds the first weights of a branch from {saved.get('init_from')}, which "
+            "may be their only copy. Choose another workdir, or remove its folder start/."
+        )
+    pins = resumed_models.find(run, config) if has_checkpoints else {}
+    if config.init_from:
+        config = _named(config, saved["model"]["name"])
+    return Origin(
+        model=ModelSource(config.model.name, None, config, run.model),
+        start=KeptStart(run) if run.start.steps() else None,
+        record=run.record().get("origin"),
+        pins=pins,
+        companions=_companions(config, run, pins),
+    )
+
+
+def _companions(config: Config, run: RunFolder, pins: Mapping[str, Pin]) -> dict[str, ModelSource]:
+    """Opens the critic and the teacher. Without LoRA, the run's folder has all of the critic."""
+    sources = {}
+    for role in ("critic", "teacher"):
+        if role in pins:
+            is_in_folder = role == "critic" and not config.lora.rank and run.critic.is_dir()
+            with blaming(role):
+                description = run.critic if is_in_folder else None
+                sources[role] = ModelSource.of_pin(pins[role], Config(), description)
+    return sources
 
 
 def _parent(init_from: str) -> tuple[ModelSource, RunFolder, int]:

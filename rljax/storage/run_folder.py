@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from typing import Any
 import safetensors.numpy
 
 from rljax.config.annotations import flatten
-from rljax.config.fields import CheckpointConfig, Config
+from rljax.config.fields import Config
 from rljax.errors import RljaxError
 from rljax.models import hub
 from rljax.models.architecture import read_config
 from rljax.storage import locations
 from rljax.storage.checkpoints import Checkpoints
 from rljax.storage.files import replace_file
+from rljax.storage.retries import retrying
 
 FORMAT_VERSION = 2
 OTHER_WEIGHTS = "other_weights.safetensors"  # Beside a text model, such as a vision encoder's.
@@ -50,6 +52,7 @@ class RunFolder:
                 )
         self.path: Path = self._mirror.path if self._mirror else self.home
         self.model = self.path / "model"
+        self.critic = self.path / "critic"
         self.checkpoints = Checkpoints(self.home / "checkpoints")
         self.start = Checkpoints(self.home / "start")  # A branch has its first weights there.
 
@@ -60,24 +63,28 @@ class RunFolder:
 
     @property
     def is_at_home(self) -> bool:
-        return (self.home / "run.json").exists()
+        return retrying((self.home / "run.json").exists, f"read {self.home}")
 
     def publish(self) -> None:
         if self._mirror and self.writes:
             self._mirror.push()
 
-    def prune(self, keep: Collection[int]) -> None:
+    def remove_leftovers(self) -> None:
+        """Removes what interrupted saves have left, and no checkpoint."""
         if self.writes:
-            self.checkpoints.prune(keep)
+            self.checkpoints.remove_leftovers()
+            self.start.remove_leftovers()
 
-    def prune_after_saving(self, config: CheckpointConfig, best: int = -1) -> None:
-        """A step that is kept for good stays, whatever a later config says."""
-        steps, file = self.checkpoints.steps(), self.path / "kept.json"
-        earlier = hub.read_json(file).get("steps", []) if file.exists() else []
-        if (lasting := sorted({*earlier, *filter(config.lasts, steps)})) != earlier:
-            replace_file(file, json.dumps({"steps": lasting}) + "\n")
-            self.publish()
-        self.prune(keep=[*steps[-config.keep :], *lasting, best])
+    def keep_critic_description(self, description: Path) -> None:
+        """Copies a critic's config and tokenizer. With them, a checkpoint holds all of it."""
+        if description == self.critic:
+            return
+        draft = self.path / ".rljax-critic"
+        shutil.rmtree(draft, ignore_errors=True)
+        hub.copy_description(description, draft)
+        shutil.rmtree(self.critic, ignore_errors=True)
+        draft.rename(self.critic)
+        self.publish()
 
     @property
     def is_run(self) -> bool:
@@ -132,17 +139,22 @@ class RunFolder:
         return steps[-1] if step is None else step
 
     def check_is_free_or_a_run(self) -> None:
-        is_file = self.home.exists() and not self.home.is_dir()
-        strangers = is_file or any(
-            not x.name.startswith(".rljax") for x in locations.entries(self.home)
-        )
-        if strangers and not self.is_at_home:
+        def has_contents() -> bool:
+            if self.home.exists() and not self.home.is_dir():
+                return True
+            return any(not x.name.startswith(".rljax") for x in locations.entries(self.home))
+
+        if not self.is_at_home and retrying(has_contents, f"list {self.home}"):
             raise RljaxError(
                 f"{self.home} isn't empty, and isn't a run's folder. Choose another workdir."
             )
 
-    def check(self, config: Mapping[str, Any]) -> None:
-        """Refuses a folder that holds anything but a run with these settings."""
+    def check(self, config: Mapping[str, Any], verified: Collection[str] = ()) -> None:
+        """Refuses a folder that holds anything but a run with these settings.
+
+        Args:
+            verified: the fields that name models whose weights are known to be the same.
+        """
         self.check_is_free_or_a_run()
         if not self.is_run:
             return
@@ -157,6 +169,7 @@ class RunFolder:
             for name in before | now
             if repr(_resolved(before.get(name))) != repr(_resolved(now.get(name)))
             and not name.startswith(_FREE_TO_CHANGE)
+            and name not in verified
         ]
         if changes:
             raise self.refusal(changes)
@@ -201,8 +214,6 @@ class RunFolder:
         self.publish()  # First, so that whatever follows is known to be a run's.
         replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")
         if model != self.model and not self.checkpoints.steps():
-            if self.writes:
-                self.start.prune(keep=())
             for stale in self.model.glob("*"):
                 stale.unlink()
             hub.copy_description(model, self.model)

@@ -1,18 +1,25 @@
 """The model that a run started from. LoRA and KL read it again, so it must still be the same."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from jax.sharding import Mesh
 
 from rljax.config.fields import ModelConfig
 from rljax.errors import RljaxError
+from rljax.models import hub
 from rljax.models.architecture import Architecture
 from rljax.models.pretrained import Pretrained
 from rljax.models.weight_shapes import weight_table
 from rljax.models.weights import Params, abstract_params
+from rljax.storage.checkpoints import Damaged
+from rljax.storage.pins import Pin
 from rljax.storage.run_folder import RunFolder
+
+_IN_CHECKPOINTS = ("name", "fingerprint", "revision", "adapter")
 
 
 class Start(Protocol):
@@ -26,15 +33,33 @@ class StartingModel(NamedTuple):
     fingerprint: str
     revision: str = ""
     adapter: str = ""
+    # These two are from the pin in run.json.
+    commits: Mapping[str, str] = MappingProxyType({})
+    checksum: str = ""
 
     @classmethod
-    def find(cls, model: ModelConfig, arch: Architecture) -> "StartingModel":
-        found = cls(model.name, "", model.revision, model.adapter).at(model.name, model.adapter)
-        return found._replace(fingerprint=found.published.fingerprint(arch))
+    def of_pin(cls, pin: Pin, fingerprint: str) -> "StartingModel":
+        return cls(
+            name=pin.name,
+            fingerprint=fingerprint,
+            revision=pin.revision,
+            adapter=pin.adapter,
+            commits=pin.commits,
+            checksum=pin.checksum,
+        )
 
     @property
     def published(self) -> Pretrained:
-        return Pretrained(self.name, self.revision, self.adapter)
+        return Pretrained(self.name, self.revision, self.adapter, self.commits)
+
+    def at_cached_commit(self, arch: Architecture) -> "StartingModel":
+        """For a run from before pins, finds the commit with its weights among those on the disk."""
+        for commit in [] if self.commits else hub.cached_commits(self.name):
+            candidate = self._replace(commits={self.name: commit})
+            with contextlib.suppress(RljaxError):
+                candidate.check(arch)
+                return candidate
+        return self
 
     def at(self, name: str, adapter: str) -> "StartingModel":
         """Prefers folders of those names, since the run may have moved along with them."""
@@ -46,10 +71,15 @@ class StartingModel(NamedTuple):
         return self._replace(name=moved(name, self.name), adapter=moved(adapter, self.adapter))
 
     def check(self, arch: Architecture) -> None:
-        if self.published.fingerprint(arch) != self.fingerprint:
+        is_same = self.published.fingerprint(arch) == self.fingerprint
+        is_one_commit = self.name in self.commits and not self.adapter  # That never changes.
+        if is_same and self.checksum and not is_one_commit:
+            is_same = self.published.checksum() == self.checksum
+        if not is_same:
             raise RljaxError(
                 f"The weights of {self.name} have changed since the run started from them. "
-                "Put the old ones back, or choose another --config.workdir."
+                "Put the old ones back, or resume the run with model.name or model.revision set "
+                "to where they are."
             )
 
     def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
@@ -74,16 +104,28 @@ class KeptStart(NamedTuple):
                 f"{self.run.home} lacks its folder start/, which has the weights that it began "
                 "with. Copy the whole run."
             )
-        arrays, _ = self.run.start.load(0, {"params": abstract_params(weight_table(arch), mesh)})
+        wanted = {"params": abstract_params(weight_table(arch), mesh)}
+        try:
+            arrays, _ = self.run.start.load(0, wanted)
+        except Damaged as error:  # It mustn't be taken for damage to the step that is resumed.
+            raise RljaxError(f"{error} Put back a whole copy of the folder start/.") from error
         return cast(arrays["params"], arch, mesh, matrices)
 
 
 def as_saved(start: Start) -> dict[str, Any] | None:
-    return start._asdict() if isinstance(start, StartingModel) else None
+    if not isinstance(start, StartingModel):
+        return None
+    return {field: getattr(start, field) for field in _IN_CHECKPOINTS}
 
 
-def from_saved(run: RunFolder, saved: Mapping[str, Any] | None, model: ModelConfig) -> Start:
-    return KeptStart(run) if saved is None else StartingModel(**saved).at(model.name, model.adapter)
+def from_saved(
+    run: RunFolder, saved: Mapping[str, Any] | None, model: ModelConfig, pin: Pin | None
+) -> Start:
+    """Returns the start that a checkpoint names. The run's pin knows better where it is now."""
+    if saved is None:
+        return KeptStart(run)
+    start = StartingModel.of_pin(pin, saved["fingerprint"]) if pin else StartingModel(**saved)
+    return start.at(model.name, model.adapter)
 
 
 def cast(params: Params, arch: Architecture, mesh: Mesh, matrices: str) -> Params:

@@ -140,7 +140,7 @@ def test_a_resume_notices_a_teacher_that_has_changed(model, tmp_path):
     safetensors.numpy.save_file(
         {n: 2 * x for n, x in tensors.items()}, folder / "model.safetensors"
     )
-    assert len(list(trainer(model, teachers.pop("pinned"), tmp_path / "pinned"))) == 1
-    for name, source in teachers.items():
-        with pytest.raises(rljax.RljaxError, match="weights of the teacher have changed"):
-            list(trainer(model, source, tmp_path / name))
+    for name in ("last", "pinned"):
+        assert len(list(trainer(model, teachers[name], tmp_path / name))) == 1
+    with pytest.raises(rljax.RljaxError, match="weights of the teacher have changed"):
+        list(trainer(model, folder, tmp_path / "model"))

@@ -104,8 +104,8 @@ def test_a_quantized_tensor_is_refused(tmp_path):
         rljax.load_model(with_tensor(tmp_path, "model.norm.weight", np.ones(32, np.int8)))
 
 
-def test_a_head_that_the_config_ties_away_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="lm_head of its own"):
+def test_a_head_that_the_config_ties_away_is_refused(tmp_path):
+    with pytest.raises(rljax.RljaxError, match="lm_head of its own"):
         rljax.load_model(with_tensor(tmp_path, "lm_head.weight", np.ones((272, 32), "f4")))
 
 

@@ -86,7 +86,6 @@ def test_a_policy_branches_too(model, parent, tmp_path):
 
 def test_a_run_starts_from_an_adapter(model, parent, tmp_path):
     rljax.export(parent, tmp_path / "adapter", adapter=True)
-    assert not (tmp_path / "adapter/base").exists()
     train(tmp_path / "adapter", tmp_path / "named", {"steps": 0})
     train(model, tmp_path / "added", LORA | {"steps": 0, "model.adapter": tmp_path / "adapter"})
     for run in ("named", "added"):
@@ -99,6 +98,30 @@ def test_a_run_starts_from_an_adapter(model, parent, tmp_path):
     ):
         with pytest.raises(rljax.RljaxError, match=f"another base: .*{sign}.*Set model.name"):
             train(other, tmp_path / "wrong", {"model.adapter": tmp_path / "adapter"})
+
+
+@pytest.mark.parametrize("kind", ["whole", "adapter", "adapter of a branch"])
+def test_an_export_holds_no_local_path_and_can_be_moved(tmp_path, kind):
+    private = tmp_path / "private"
+    model = tiny.write_model(private / "model", _name_or_path=str(private / "model"))
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    settings |= {"name_or_path": str(model), "special_tokens_map_file": str(model / "map.json")}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    processor = {"image_processor": {"cache_dir": str(private)}, "image_token": "/image"}
+    (model / "processor_config.json").write_text(json.dumps(processor))
+    run = private / "run"
+    train(model, run, LORA | {"steps": 0})
+    if kind == "adapter of a branch":
+        train(model, private / "branch", LORA | {"steps": 0, "init_from": run})
+        run = private / "branch"
+    expected = logprobs(run)
+    rljax.export(run, private / "out", adapter=kind != "whole")
+    shared = (private / "out").rename(tmp_path / "shared")
+    shutil.rmtree(private)
+    files = [file for file in shared.rglob("*") if file.is_file()]
+    assert not [file.name for file in files if str(tmp_path).encode() in file.read_bytes()]
+    assert json.loads((shared / "processor_config.json").read_text())["image_token"] == "/image"
+    np.testing.assert_allclose(logprobs(shared), expected, atol=1e-5)
 
 
 def test_mistakes_are_explained(model, parent, tmp_path):

@@ -118,23 +118,33 @@ def zeroed(content):
 @pytest.mark.parametrize(
     "damage", [zeroed, pytest.param(lambda content: content[:-9], marks=pytest.mark.slow)]
 )
-def test_a_checkpoint_that_is_damaged_in_any_file(trainer, tmp_path, capfd, damage):
-    changes, found = {"checkpoint.every": 1}, 0
+def test_a_checkpoint_that_is_damaged_in_any_file(trainer, tmp_path, capfd, monkeypatch, damage):
+    """A failed checksum sets it aside. A file that can't be read stops the run, and stays."""
+    monkeypatch.setattr("rljax.storage.retries.WAITS_IN_SECONDS", ())
+    changes = {"checkpoint.every": 1}
+    set_aside = stopped = 0
     list(trainer("start", changes, "sorted_rl"))
     list(trainer("whole", changes | {"steps": 3}, "sorted_rl"))
     newest = tmp_path / "start/checkpoints/step_000002"
     for file in sorted(file for file in newest.rglob("*") if file.is_file()):
         run = shutil.copytree(tmp_path / "start", tmp_path / "run")
         (run / file.relative_to(tmp_path / "start")).write_bytes(damage(file.read_bytes()))
-        list(trainer("run", changes | {"steps": 3}, "sorted_rl"))
+        try:
+            list(trainer("run", changes | {"steps": 3}, "sorted_rl"))
+        except rljax.RljaxError as error:
+            assert "move it out of" in str(error) and saved_steps(run) == [1, 2], file
+            (run / "checkpoints/step_000002").rename(run / "unreadable")
+            list(trainer("run", changes | {"steps": 3}, "sorted_rl"))
+            stopped += 1
         printed = "".join(capfd.readouterr())
         is_found = "step_000002 is damaged" in printed
         assert is_found == (run / "checkpoints/step_000002.damaged").exists(), file
         assert "Traceback" not in printed and saved_steps(run) == [2, 3]
         tiny.assert_same_run(tmp_path / "whole", run)
         shutil.rmtree(run)
-        found += is_found
-    assert found >= 7
+        set_aside += is_found
+    assert set_aside + stopped >= 7
+    assert set_aside or damage is not zeroed
 
 
 def test_with_no_whole_checkpoint_nothing_is_touched_or_exported(trainer, tmp_path):
@@ -169,7 +179,7 @@ def test_the_best_starts_afresh_when_evaluations_no_longer_compare(model, tmp_pa
     train(4, edited.get(change, source), tiny.ROWS[: 2 if change == "held-out rows" else 1])
     afresh = change in ("helper", "held-out rows")
     assert ("is chosen afresh" in capsys.readouterr().out) == afresh
-    assert saved_steps(tmp_path / "run") == [3 if afresh else 1, 4]
+    assert saved_steps(tmp_path / "run") == ([1, 3, 4] if afresh else [1, 4])
 
 
 def test_a_file_that_now_reads_differently_resumes_with_a_warning(trainer, capsys, monkeypatch):
@@ -180,6 +190,17 @@ def test_a_file_that_now_reads_differently_resumes_with_a_warning(trainer, capsy
         list(trainer("run", data=rows))
     assert [line["step"] for line in trainer("run", {"steps": 3}, data=rows)] == [3]
     assert "doesn't give the same rows" in capsys.readouterr().out
+
+
+def test_groups_in_flight_start_over_if_their_rows_now_read_differently(trainer, monkeypatch):
+    rows = [row | {"body": "So."} for row in tiny.ROWS]
+    with monkeypatch.context() as patch:
+        patch.setattr("rljax.data.row_maker.RULES", ())
+        list(trainer("run", {"steps": 1}, "sorted_rl", data=rows))
+    resumed = trainer("run", {"steps": 2}, "sorted_rl", data=rows)
+    list(resumed)
+    for group in resumed.groups:
+        assert "So." in group.responses[0].detokenize(list(group.prompt.token_ids))
 
 
 @pytest.mark.parametrize("same_number", [True, False])

@@ -14,6 +14,7 @@ import pytest
 
 import rljax
 from rljax import cli, plain_state
+from rljax.models.weights import write_params
 from rljax.storage.checkpoints import Checkpoints
 from rljax.storage.run_folder import FORMAT_VERSION
 from rljax.storage.saved_config import config_of
@@ -40,6 +41,21 @@ def test_it_exports_and_resumes(tmp_path, monkeypatch, version):
     (count,) = (x for name, x in arrays["optimizer"].items() if name.endswith("count"))
     whitening = state["run"]["loop"]["advantage"]["estimator"]
     assert count == plain_state.decode(whitening, rljax.advantages.init_whitening(2)).calls == 4
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_its_model_may_move_but_not_change(tmp_path, monkeypatch, version):
+    monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}", tmp_path / "copy"))
+    config = config_of("run")
+    config.mesh.data = config.mesh.fsdp = 1
+    Path("model").rename("moved")
+    spec, params = tiny.load(shutil.copytree("moved", Path("other")))
+    write_params(Path("other"), spec.arch, params | {"up": params["up"] * 1.01})
+    config.model.name = "other"
+    with pytest.raises(rljax.RljaxError, match="weights of the model have changed"):
+        rljax.train(config)
+    config.model.name = "moved"
+    assert rljax.train(config)[-1]["step"] == 3
 
 
 def test_format_1_comes_back_whole_and_is_saved_as_arrays(tmp_path, monkeypatch):
