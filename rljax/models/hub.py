@@ -140,6 +140,4 @@ def _download(name: str, patterns: list[str], revision: str) -> Path:
                 "Check the spelling; for a private model, run `hf auth login`."
             ) from error
         advice = advice_for(error, "Check the network, or name a local folder.")
-        raise RljaxError(
-            f"Can't download {name} ({type(error).__name__}). {advice}"
-        ) from error
+        raise RljaxError(f"Can't download {name} ({type(error).__name__}). {advice}") from error

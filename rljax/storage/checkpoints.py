@@ -160,12 +160,13 @@ class Checkpoints:
         names = self._names()
         for name in names:
             path = self._folder / name
-            if _LEFTOVER.fullmatch(name):
+            is_unmarked = _CHECKPOINT.fullmatch(name) and name + _DAMAGE_MARK not in names
+            if _LEFTOVER.fullmatch(name) or (is_unmarked and self._is_unfinished(path)):
                 epath.Path(path).rmtree()
-            elif _CHECKPOINT.fullmatch(name) and name + _DAMAGE_MARK not in names:
-                # Two different requests must agree that the save never finished.
-                if not self._is_committed(path) and not (path / _COMMITTED).exists():
-                    path.rmtree()
+
+    def _is_unfinished(self, path: Any) -> bool:
+        """Whether a save in a bucket was cut short. Two different requests must agree on that."""
+        return not self._is_committed(path) and not (path / _COMMITTED).exists()
 
     def _remove(self, path: Any) -> None:
         """The folder stops being a checkpoint before any of its contents go."""

@@ -95,9 +95,7 @@ def _drafted(target: Path) -> Iterator[Path]:
         raise RljaxError(f"Can't write {target} ({error}). {advice}") from error
 
 
-def _write_adapter(
-    model: ModelSource, trained: Trained, draft: Path, dtype: str
-) -> None:
+def _write_adapter(model: ModelSource, trained: Trained, draft: Path, dtype: str) -> None:
     """The adapter names a base that is on the Hub. Any other base comes with it, in a subfolder."""
     start, arch = trained.start, model.arch
     if isinstance(start, StartingModel) and _is_on_hub_as_trained(start, model):

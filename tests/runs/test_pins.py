@@ -201,7 +201,9 @@ def test_a_run_that_is_used_as_a_model_stays_at_its_step(
     if not has_pins:
         forget_pins(run)
     resumed = start_with(role, source, model, run)
-    np.testing.assert_array_equal(weights_in_use(role, resumed), tiny.saved_params(early)["final_norm"])
+    np.testing.assert_array_equal(
+        weights_in_use(role, resumed), tiny.saved_params(early)["final_norm"]
+    )
     start_with(role, f"{source}@1", model, run)
     with pytest.raises(rljax.RljaxError, match=f"weights of the {role} have changed"):
         start_with(role, f"{source}@2", model, run)
@@ -229,7 +231,9 @@ def test_a_policy_is_restored_with_its_teachers_old_step(model, trained_further,
     policy = rljax.Policy(config)
     policy.restore(tmp_path / "saved")
     teacher = policy.persistence.companions.by_role["teacher"]
-    np.testing.assert_array_equal(teacher.start["final_norm"], tiny.saved_params(early)["norm"])
+    np.testing.assert_array_equal(
+        teacher.start["final_norm"], tiny.saved_params(early)["final_norm"]
+    )
 
 
 def test_a_resume_needs_only_what_the_checkpoint_lacks(tmp_path):
