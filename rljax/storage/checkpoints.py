@@ -29,8 +29,10 @@ _DAMAGE_MARK = ".is-damaged"  # A bucket can't rename, so there a file beside th
 # A step whose usual name is taken is saved as step_N-2.
 _CHECKPOINT = re.compile(r"step_(\d+)(-\d+)?")
 _LEFTOVER = re.compile(r"step_\d{6,}(-\d+)?\.(removed|orbax-checkpoint-tmp.*)")
-# TensorStore got all the bytes of a file, and they failed its checksum or that of their codec.
-_FAILED_CHECK = re.compile(r"checksum verification failed|corruption detected", re.IGNORECASE)
+# TensorStore got all the bytes that it asked for, and they failed its checksum or zstd's checks.
+_FAILED_CHECK = re.compile(
+    r"checksum verification failed|Digest mismatch|ZSTD_decompressStream\(\) failed"
+)
 _LARGEST_WEIGHT = 1e8
 
 
@@ -257,6 +259,8 @@ def _read(path: Any, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str
     for name in abstract:
         if checksums.of_tree(arrays[name]) == stated[name]:
             continue
+        if metadata.metadata[name] is None:  # Orbax gives None for metadata that it failed to read.
+            raise ValueError(f"the metadata of its {name} can't be read")
         if _dtypes(arrays[name]) != _dtypes(metadata.metadata[name]):  # Orbax has converted them.
             raise RljaxError(f"{path} holds its {name} in another dtype. Use the same.")
         raise _damaged(path, f"the checksum of its {name} doesn't match.")
@@ -291,14 +295,18 @@ def _damaged(path: Any, proof: str) -> Damaged:
 
 @contextlib.contextmanager
 def _reading(path: Any) -> Iterator[None]:
-    """Raises Damaged in place of an error that reports a failed integrity check."""
+    """Raises the error that Orbax has wrapped, or Damaged if that reports a failed check."""
     try:
         with _orbax_silenced():
             yield
     except Exception as error:
-        if found := _FAILED_CHECK.search(str(error)):
+        # Orbax blames an "incompatible handler" for anything, even a 503 or Ctrl-C.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if found := _FAILED_CHECK.search(str(cause)):
             raise _damaged(path, f"TensorStore reports {found[0]!r}.") from error
-        raise
+        raise cause from None
 
 
 @contextlib.contextmanager

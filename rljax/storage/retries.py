@@ -1,5 +1,6 @@
 """Repeats a read or write that failed for a reason that might pass, such as a bucket's 503."""
 
+import textwrap
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,6 +12,7 @@ from rljax.errors import RljaxError, advice_for
 Result = TypeVar("Result")
 
 WAITS_IN_SECONDS = (0.5, 2.0, 5.0)
+_LONGEST_CAUSE = 1000  # TensorStore gives the reason last, after several paths.
 
 
 class StorageError(RljaxError):
@@ -32,7 +34,8 @@ def retrying(action: Callable[[], Result], what: str, *, once: bool = False) -> 
             if isinstance(error, RljaxError) or _is_out_of_memory(error):
                 raise
             if not waits:
-                cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+                text = f"{type(error).__name__}: {error}".partition(" [source locations")[0]
+                cause = textwrap.shorten(text, _LONGEST_CAUSE)
                 advice = advice_for(error, "If the cause may pass, run the same command again.")
                 raise StorageError(f"Can't {what} ({cause}).\n{advice}") from error
         time.sleep(waits.pop(0))

@@ -36,6 +36,7 @@ def locate(name, port, cache):
         "HF_ENDPOINT": f"http://127.0.0.1:{port}",
         "HF_HOME": str(cache),
         "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": "0",
     }
     return subprocess.check_output([sys.executable, "-c", program], env=os.environ | hub, text=True)
 

@@ -198,6 +198,24 @@ def test_a_step_is_replaced_only_once_its_new_save_is_whole(tmp_path, monkeypatc
     assert os.listdir(tmp_path) == ["step_000001"]
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: bytes(len(content)), "is damaged.*Digest mismatch"),
+        (lambda content: b"?" + content[1:], "is damaged.*ZSTD"),
+        (lambda content: content[:100], "Can't read.*not valid for value of size 100"),
+    ],
+    ids=["zeroed", "overwritten", "still being copied"],
+)
+def test_damage_is_told_from_a_failed_read_by_tensorstores_own_error(tmp_path, spoil, message):
+    saves = Checkpoints(tmp_path)
+    saves.save(1, {"params": {"x": np.random.default_rng(0).normal(size=2000)}}, {})
+    file = max(tmp_path.glob("*/params/*/d/*"), key=os.path.getsize)
+    file.write_bytes(spoil(file.read_bytes()))
+    with pytest.raises(rljax.RljaxError, match=message):
+        saves.load(1, {"params": None})
+
+
 def test_another_dtype_is_not_taken_for_damage(tmp_path):
     saves = Checkpoints(tmp_path)
     saves.save(1, {"optimizer": {"x": np.full(2, 0.1, np.float32)}}, {})
