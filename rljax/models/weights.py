@@ -21,7 +21,7 @@ from jax.sharding import Mesh
 from rljax.devices import sharding
 from rljax.errors import RljaxError
 from rljax.models import hub
-from rljax.models.architecture import Architecture
+from rljax.models.architecture import Architecture, read_architecture
 from rljax.models.weight_shapes import ALWAYS_FLOAT32, Weight, weight_table
 
 Params = dict[str, jax.Array]
@@ -130,7 +130,8 @@ def unused(folder: Path, arch: Architecture) -> list[str]:
             names = "lm_head.weight", table["embedding"].checkpoint_name
             head, embedding = (tensor(name, table["embedding"].shape)[:8] for name in names)
             has_own_head = not np.array_equal(head, embedding)
-    if arch.tied_head and has_own_head:  # transformers would use the head, and we the embedding.
+    # transformers would use that head. A critic's `arch` is tied only because it reads no head.
+    if has_own_head and arch.tied_head and read_architecture(folder).tied_head:
         raise RljaxError(
             f"{folder} has an lm_head of its own, but its config.json ties the head to the "
             "embedding. To use that head, as transformers does, set tie_word_embeddings to false."
