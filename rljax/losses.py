@@ -193,7 +193,7 @@ def aggregate(
         values = values * jnp.where(mask, _per_token(weights, values, "weights"), 0.0)
     lengths = jnp.maximum(_response_sum(mask.astype(jnp.float32), segment_ids), 1)
     if denominator is None:
-        shards.warn_if_unnamed(axis_name)
+        shards.check_named(axis_name)
         responses = shards.total(jnp.round(jnp.sum(mask / lengths)), axis_name)
         if mode != "constant":
             denominator = shards.total(jnp.sum(mask), axis_name) if mode == "token" else responses

@@ -55,8 +55,10 @@ def over_shards(function, *arguments, result=P("shards")):  # noqa: B008
 def test_axis_name_gives_the_whole_batchs_advantages(function, arguments):
     found = over_shards(partial(function, axis_name="shards"), *arguments)
     assert_allclose(found, function(*arguments), atol=1e-5)
-    with pytest.warns(UserWarning, match="pass axis_name='shards'"):
-        assert np.nanmax(np.abs(over_shards(function, *arguments) - found)) > 1e-3
+    by_shard = over_shards(partial(function, axis_name=()), *arguments)
+    assert np.nanmax(np.abs(by_shard - found)) > 1e-3
+    with pytest.raises(ValueError, match="pass axis_name='shards'"):
+        over_shards(function, *arguments)
 
 
 @pytest.mark.parametrize("function", [advantages.whiten, advantages.rdpo])

@@ -1,6 +1,5 @@
 """Statistics over a batch that a mapped axis splits, as `shard_map` does."""
 
-import warnings
 from collections.abc import Hashable
 
 import jax
@@ -9,14 +8,14 @@ import jax.numpy as jnp
 AxisName = Hashable | None  # A name, or a tuple of them. The empty tuple keeps to one shard.
 
 
-def warn_if_unnamed(axis_name: AxisName) -> None:
+def check_named(axis_name: AxisName) -> None:
+    """Refuses to take one shard's statistics where the whole batch's may be meant."""
     mesh = jax.sharding.get_abstract_mesh()
     split = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
     if axis_name is None and split:
-        warnings.warn(
-            f"Inside shard_map, this takes the statistics of one shard. For the whole batch's, "
-            f"pass axis_name={split[0]!r}; to keep to the shard, pass axis_name=().",
-            stacklevel=3,
+        raise ValueError(
+            f"Inside shard_map, this would take the statistics of one shard. For the whole "
+            f"batch's, pass axis_name={split[0]!r}; to keep to the shard, pass axis_name=()."
         )
 
 
@@ -26,7 +25,7 @@ def total(values: jax.Array, axis_name: AxisName) -> jax.Array:
 
 def whole(values: jax.Array, axis_name: AxisName) -> jax.Array:
     """Every shard's groups, along the first axis. Rewards are small enough to gather."""
-    warn_if_unnamed(axis_name)
+    check_named(axis_name)
     if axis_name in (None, ()):
         return values
     # Unlike a gather's result, a sum's is known to be the same on every shard.
