@@ -12,10 +12,10 @@ os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("RLJAX_TEST_DEVICES", "4")
 # Small models spend their time compiling, not running.
 _flags = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith(
-    "0.10."
-):  # Later ones have only the slower kind.
-    _flags += " --xla_cpu_use_fusion_emitters=false"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _flags += " --xla_cpu_use_fusion_emitters=false"  # Later versions have only the slower kind.
+    # Programs for GPUs are never run, and what the tests read of them is decided before ptxas.
+    _flags += " --xla_gpu_disable_gpuasm_optimizations=true"
 os.environ.setdefault("XLA_FLAGS", _flags)
 # The tests' processes reuse each other's compiled programs, and leave the user's cache alone.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -88,5 +88,7 @@ def test_the_examples_run(page, newcomers_folder):
             for words in commands_of(code):
                 if any("hosts.coordinator" in word for word in words):  # It would wait for them.
                     validate(flags.parse(words[2:]))
+                elif words[:2] == ["rljax", "check"]:  # tests/test_check.py runs every check.
+                    assert cli.main([*words[1:], "--only=devices"]) == 0
                 elif words[:1] == ["rljax"]:
                     assert cli.main(words[1:]) == 0

@@ -13,6 +13,7 @@ import jax
 import pytest
 
 import rljax
+from rljax import cli
 from tests import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -57,8 +58,8 @@ def test_kills_at_random_moments_change_nothing(model, tmp_path, recipe):
         assert process.returncode == -signal.SIGKILL
         in_a_save += any(tmp_path.glob("killed/checkpoints/*tmp*"))
     print(f"{recipe}: {kills} kills, {in_a_save} of them during a save")
-    for name in ("killed", "whole"):
-        subprocess.run(command(name), check=True)
+    subprocess.run(command("killed"), check=True)
+    assert cli.main(command("whole")[3:]) == 0
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 

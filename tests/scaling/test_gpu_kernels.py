@@ -57,7 +57,7 @@ def compile_kernels(gpu, head_dim, dtype, tried_tiles=None):
     }
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(program).trace(**inputs).lower(lowering_platforms=("cuda",))
-    return lowered.compile().as_text()
+    return lowered.compile({"xla_gpu_disable_gpuasm_optimizations": False}).as_text()
 
 
 @pytest.mark.parametrize(

@@ -148,8 +148,10 @@ def test_split_weights_stay_where_they_are_and_so_does_the_vocabulary(tmp_path, 
 def test_experts_need_little_room_and_no_loop_of_unknown_length(tmp_path):
     words = *lite_ppo("Qwen3-30B-A3B", 128, 8192), "--config.mesh.tensor=4"
     case = Case(tmp_path, 8, *words)
-    decode, gradient = case.compiled("decode"), case.compiled("gradient")
-    assert decode.temporaries < GIB and gradient.temporaries < 4 * GIB
+    # Decoding compiles each layer anew, so it has a sixth of them, and a sixth of the allowance.
+    decode = Case(tmp_path, 8, *words, layers=8).compiled("decode")
+    gradient = case.compiled("gradient")
+    assert decode.temporaries < GIB / 6 and gradient.temporaries < 4 * GIB
     assert "grouped_product" in decode.text and "grouped_product_gradient" in gradient.text
     # The gradient's are over micro-batches, and over the turns in which the loss sees responses.
     assert [len(loops_without_a_fixed_length(x.text)) for x in (decode, gradient)] == [0, 2]
