@@ -20,6 +20,7 @@ _OWN = OF_SURROGATES | {
     *("unscored_fraction", "missing_rewards", "reward_failures", "domination", "participation"),
     *("eta_proj", "eta_corr", "eta_eff", "loss", "grad_norm", "learning_rate", "updates"),
     *("skipped_updates", "mastered_fraction", "logprob_gap", "bubble_ratio", "decode_steps"),
+    "importance_capped_fraction",
     *(f"{x}_tokens" for x in ("generated", "useful", "trained", "discarded", "reprefilled")),
     *("staleness", "max_staleness", "truncated_advantage"),
     *("value_loss", "explained_variance", "critic_grad_norm", "teacher_kl"),

@@ -1,11 +1,11 @@
 """How a part of a method is called, be it ours or a user's: with the arguments that it names."""
 
-import contextlib
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rljax import redaction
 from rljax.errors import RljaxError, described, unknown_name
 
 
@@ -15,6 +15,7 @@ class Setting(NamedTuple):
     field: str
     value: Any
     is_default: bool
+    is_assigned: bool = False  # The user has set it, perhaps to its default.
 
 
 class Extra(Mapping[str, Any]):
@@ -28,6 +29,7 @@ class Extra(Mapping[str, Any]):
             raise KeyError(
                 f"config.extra.{name} isn't set. It has: {', '.join(self._values) or 'nothing'}"
             )
+        redaction.check_present(self._values[name], f"config.extra.{name}")
         self.unread.discard(name)
         return self._values[name]
 
@@ -44,7 +46,7 @@ class Plugin:
     Args:
         label: how messages name it.
         offered: the arguments that it may name, beside `extra` and the settings.
-        settings: a parameter's own default stands, unless the config changes that field.
+        settings: a parameter's own default stands, unless the user has set that field.
         on_request: those of `offered` that are costly, and that `**kwargs` therefore doesn't get.
     """
 
@@ -78,7 +80,8 @@ class Plugin:
             names |= set(known) - set(on_request)
         # What `functools.partial` has bound stays as it is.
         self.names = frozenset(names.intersection(known) - getattr(function, "keywords", {}).keys())
-        stated = {p.name for p in required} | {n for n, s in by_name.items() if not s.is_default}
+        stated = {p.name for p in required}
+        stated |= {name for name, x in by_name.items() if x.is_assigned or not x.is_default}
         self._bound = {name: by_name[name].value for name in stated & by_name.keys()}
         self._bound["extra"] = extra
 
@@ -132,19 +135,3 @@ def _check(
         raise RljaxError(f"{label} can't be called. {hint}{listed}")
     if setting and setting.value is None:
         raise RljaxError(f"{label} needs {name!r}. Set {setting.field}, or give it a default.")
-
-
-@contextlib.contextmanager
-def watching_attributes(label: str, part: Any, warnings: list[str]) -> Iterator[None]:
-    """Adds a warning if the part changes a number of its own, outside its state."""
-
-    def numbers() -> dict[str, Any]:
-        own = getattr(part, "__dict__", {}).items()
-        return {n: x for n, x in own if isinstance(x, int | float) and n != "state" and n[0] != "_"}
-
-    before = numbers()
-    yield
-    for name in (name for name, value in numbers().items() if before.get(name) != value):
-        warnings.append(
-            f"{label} changes its {name!r}, which a resume forgets. Keep it in the state."
-        )

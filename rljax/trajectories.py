@@ -133,6 +133,7 @@ class Group:
     # A policy fills these in as it hands the group out.
     row: Mapping[str, Any] = field(default_factory=dict)
     temperature: float | None = None
+    long_rope: bool | None = None  # Whether the sampler changed to LongRoPE's long factors.
     # And a run, these: a value for each response.
     rewards: dict[str, np.ndarray] = field(default_factory=dict)
     advantages: np.ndarray | None = None

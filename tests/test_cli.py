@@ -163,8 +163,20 @@ def test_flags_for_lists_and_mappings(flag, expected):
 def test_stop_strings_add_up_and_likely_slips_are_warned_of():
     config = validate(flags.parse(["--config.rollout.stop=[a, b]", "--config.rollout.stop", "\\n"]))
     assert config.rollout.stop == ("[a, b]", "\\n")
-    first, second = unused.warnings(config)
-    assert "no line break" in first and "quote each" in second
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.rollout.stop=[a, b]", "quote each"),
+        ("--config.rollout.stop=\\nQuestion:", "no line break"),
+        ("--config.data.template={prompt}\\nAnswer:", "no line break"),
+    ],
+)
+def test_text_that_a_shell_has_changed_is_refused(tmp_path, capsys, flag, message):
+    assert cli.main(["train", f"--config.workdir={tmp_path}", flag]) == 1
+    assert message in capsys.readouterr().err
+    unused.check_quoting(validate(flags.parse(["--config.data.template={prompt} $a \\neq b$"])))
 
 
 def test_a_location_may_be_a_path(tmp_path):

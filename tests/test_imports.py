@@ -12,7 +12,8 @@ PACKAGE = Path(rljax.__file__).parent
 # Each part may import only those on earlier lines.
 LAYERS = [
     {"errors", "ladders", "trajectories", "advantages"},
-    {"importing", "losses", "diagnostics", "plugins", "plain_state", "metric_names"},
+    {"importing", "losses", "diagnostics", "plain_state", "metric_names", "redaction"},
+    {"plugins", "plugin_attributes"},
     {"config", "rewards"},
     {"devices", "data", "tools"},
     {"models"},

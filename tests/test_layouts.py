@@ -186,7 +186,7 @@ def test_a_run_shows_its_first_prompt_and_a_template_inside_a_template(model, tm
 def test_the_template_is_given_the_tools(model, tmp_path, capsys):
     with pytest.raises(RljaxError, match="won't see the column 'tools'"):
         shown(model, tmp_path, capsys, "tools-column.jsonl")
-    shown(model, tmp_path, capsys, "tools-column.jsonl", {"data.system_prompt": "Use forecast."})
+    shown(model, tmp_path, capsys, "tools-column.jsonl", {"data.system_prompt": 'Use "forecast".'})
     own = tiny.write_model(tmp_path / "model")
     tiny.write_tokenizer(own, template="{{ tools[0].function.name if tools }}!" + tiny.TEMPLATE)
     printed = shown(own, tmp_path, capsys, "tools-column.jsonl")

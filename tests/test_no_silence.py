@@ -180,11 +180,16 @@ def test_users_text_stays_text(tmp_path, capsys, monkeypatch):
     assert "a[/b]c\\u001b]0;title" in terminal.file.getvalue()
 
 
-def test_long_rope_follows_the_lengths_in_a_users_loop(tmp_path):
+def test_an_update_has_the_rope_factors_that_sampled_its_groups(tmp_path):
     changes = {"rollout.max_new_tokens": 4}
     policy = rljax.Policy(tiny.config(long_rope_model(tmp_path), "unused", changes=changes))
-    with pytest.warns(UserWarning, match="changes its RoPE"):
-        policy.sample(["a"], max_new_tokens=64)
+    (short,) = policy.sample(["a"])
+    long, _ = policy.sample(["a", "a" * 60])  # Only the group that is left out needs the factors.
+    for group in (short, long):
+        for response, logprobs in zip(group.responses, *policy.logprobs([group]), strict=True):
+            np.testing.assert_allclose(logprobs, response.logprobs, atol=1e-4)
+    with pytest.raises(rljax.RljaxError, match="short factors, and some with its long"):
+        policy.update([short, long], np.ones((2, 4)))
     # Room for a longer prompt is made at once, but the other factors wait for one.
     roomy = policy.generation.job.holding(60, 4)
     assert roomy.longest_prompt >= 64 and roomy.spec.arch.rope.beyond

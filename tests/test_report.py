@@ -215,11 +215,14 @@ def test_weights_and_biases_gets_every_line_once_across_a_resume(model, tmp_path
     changes = {"data.train": tiny.write_rows(tmp_path / "rows.jsonl"), "rewards": "mine.py:odd"}
     command = [sys.executable, "-m", "rljax", "train", "--config=lite_ppo"]
     command += tiny.flags(model, tmp_path / "run", changes)
+    command.append("--config.extra.api_key=k7Qmade0up4test")
     offline = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     for steps, project in ((1, ""), (2, "test"), (4, "test")):
         flags = [f"--config.steps={steps}", f"--config.wandb.project={project}"]
         subprocess.run([*command, *flags], check=True, cwd=tmp_path, env=offline)
     first, second = sorted(tmp_path.glob("wandb/offline-*/*.wandb"))
+    files = [file for file in tmp_path.glob("wandb/**/*") if file.is_file()]
+    assert not [file for file in files if b"k7Qmade0up4test" in file.read_bytes()]
     assert first.name == second.name  # It has the run's id.
     sent = [*offline_history(first), *offline_history(second)]
     expected = tiny.read_lines(tmp_path / "run/metrics.jsonl")

@@ -9,6 +9,7 @@ import threading
 
 import jax
 import numpy as np
+import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -243,6 +244,12 @@ def read_lines(path):
 def untimed_metrics(workdir):
     lines = read_lines(workdir / "metrics.jsonl")
     return [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in lines]
+
+
+def assert_close_metrics(found, expected, **tolerance):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert found[name] == (value if value is None else pytest.approx(value, **tolerance)), name
 
 
 def saved_params(workdir):

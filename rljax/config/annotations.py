@@ -17,6 +17,7 @@ from rljax.config.fields import Config, Location, Locations, Rule, Strings, User
 from rljax.errors import RljaxError, unknown_name
 
 Section = TypeVar("Section")
+_UNASSIGNED = "_unassigned"
 
 
 class _Open(ConfigDict):
@@ -26,12 +27,37 @@ class _Open(ConfigDict):
         return self
 
 
-class _Hinting(ConfigDict):
+class _Section(ConfigDict):
+    """It suggests a field for a misspelt one, and knows which fields have never been assigned."""
+
     def __setitem__(self, key: str, value: Any) -> None:
         is_unknown = self.is_locked and "." not in key and key not in self
         if is_unknown and (fields := hints.meant(key, list(annotations_by_name()))):
             raise KeyError(f"There is no field {key} here. Did you mean {' or '.join(fields)}?")
         super().__setitem__(key, value)
+        object.__setattr__(self, _UNASSIGNED, _unassigned(self) - {key})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        object.__setattr__(self, _UNASSIGNED, state.get(_UNASSIGNED, frozenset()))
+
+
+def _unassigned(values: Any) -> frozenset[str]:
+    return getattr(values, "__dict__", {}).get(_UNASSIGNED, frozenset())
+
+
+def assigned_fields(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> frozenset[str]:
+    """Returns the dotted names of the fields that were set, even if to their defaults.
+
+    In a mapping that didn't come from `defaults`, every field counts as set.
+    """
+    found: set[str] = set()
+    for name, value in values.items():
+        if isinstance(value, ConfigDict | Mapping):
+            found |= assigned_fields(value, f"{prefix}{name}.")
+        elif name not in _unassigned(values):
+            found.add(f"{prefix}{name}")
+    return frozenset(found)
 
 
 def defaults(section: type = Config) -> ConfigDict:
@@ -49,7 +75,9 @@ def defaults(section: type = Config) -> ConfigDict:
             fields[field.name] = (
                 config_dict.FieldReference(field.default, object) if is_loose else field.default
             )
-    return _Hinting(fields)
+    values = _Section(fields)
+    object.__setattr__(values, _UNASSIGNED, frozenset(fields))
+    return values
 
 
 def build(section: type[Section], values: Any, prefix: str = "") -> Section:

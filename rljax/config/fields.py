@@ -148,7 +148,7 @@ class LossConfig:
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     entropy_weight: float = 0.0
     old_logprobs: Literal["learner", "sampler"] = "learner"
-    importance_cap: Positive | None = None
+    importance_cap: Positive | None = 2.0
     mask_mastered: bool = False
     mastered_threshold: Share = 0.99
     target_entropy: NonNegative = 0.2
@@ -300,6 +300,12 @@ class Config:
     def added_columns(self) -> list[str]:
         """Those that a critic and a teacher give each response."""
         return ["values"] * self.critic.enabled + ["teacher_logprobs"] * bool(self.teacher.name)
+
+    @property
+    def applied_importance_cap(self) -> float | None:
+        """None where there is nothing to correct: π_old is the sampler's, or nothing samples."""
+        has_gap = self.loss.old_logprobs == "learner" and not self.data.supervised
+        return self.loss.importance_cap if has_gap else None
 
     @property
     def has_turns(self) -> bool:

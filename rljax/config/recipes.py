@@ -69,6 +69,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "rollout.dynamic_sampling": True,
         "advantage.truncated": "zero",
         "loss.mask_mastered": True,
+        "loss.importance_cap": None,  # The paper's POIS is defined without it.
     },
     "sorted_rl": {"rollout.schedule": "sorted", "loss.old_logprobs": "sampler"},
     "sorted_rl_on_policy": {

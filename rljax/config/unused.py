@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from rljax.config.annotations import annotations_by_name
 from rljax.config.fields import Config
 from rljax.config.recipes import is_preset
+from rljax.errors import RljaxError
 
+_ESCAPED_NEWLINE = re.compile(r"\\n(?!(e|eq|eg|u|ot|otin|abla|ewline|mid|leq|geq)\b)")  # Not LaTeX.
+_NO_LINE_BREAK = (
+    "has a backslash and an n, which is no line break. For one in a shell, write $'…\\n…'."
+)
 _OF_SAMPLING = tuple(
     name
     for name in annotations_by_name()
@@ -93,16 +98,22 @@ def warnings(config: Config) -> Iterator[str]:
                 yield f"{field} has no effect without {needed}."
     if config.idle_steps >= config.steps > 0:
         yield "Only the critic will learn, since `steps` doesn't go past critic.warmup_steps."
-    texts = {"data.template": config.data.template, "data.system_prompt": config.data.system_prompt}
-    for field, text in (*texts.items(), *(("rollout.stop", x) for x in config.rollout.stop)):
-        if "\\n" in text and "\n" not in text:
-            yield (
-                f"{field} has a backslash and an n, which is no line break. "
-                "For one in a shell, write $'…\\n…'."
+    if "\\n" in config.data.system_prompt and "\n" not in config.data.system_prompt:
+        yield f"data.system_prompt {_NO_LINE_BREAK}"
+
+
+def check_quoting(config: Config) -> None:
+    """Refuses a template or a stop string that a shell has changed, which would never match."""
+    texts = [("data.template", config.data.template)]
+    texts += [("rollout.stop", string) for string in config.rollout.stop]
+    for field, text in texts:
+        if _ESCAPED_NEWLINE.search(text) and "\n" not in text:
+            raise RljaxError(f"{field} {_NO_LINE_BREAK}")
+        if field == "rollout.stop" and re.fullmatch(r"\[[^][]+,[^][]+\]", text):
+            raise RljaxError(
+                f"rollout.stop has the one string {text!r}. In a list, quote each string, and "
+                "quote the whole list for the shell."
             )
-    for string in config.rollout.stop:
-        if re.fullmatch(r"\[.+,.+\]", string):
-            yield f"rollout.stop has the one string {string!r}. In a list, quote each string."
 
 
 def of_clipping(config: Config) -> Iterator[str]:

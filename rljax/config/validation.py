@@ -8,6 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from rljax import redaction
 from rljax.config.annotations import build
 from rljax.config.fields import (
     ESTIMATORS,
@@ -43,6 +44,7 @@ def validate(values: ConfigDict | Mapping[str, Any], **parts: Any) -> Config:
     estimator = config.advantage.estimator
     rollout, loss, selection, hosts = config.rollout, config.loss, config.selection, config.hosts
     compares_in_groups = estimator in ESTIMATORS and estimator not in ("reinforce_pp", "gae")
+    has_own_cap = loss.importance_cap not in (None, Config.loss.importance_cap)
     for broken, message in (
         (not config.workdir, "workdir is empty. Name a folder for the run."),
         (
@@ -71,6 +73,7 @@ def validate(values: ConfigDict | Mapping[str, Any], **parts: Any) -> Config:
         # This text is saved with the run, whether or not a judge is used. Neither is repeated.
         (
             not re.fullmatch(r"([A-Z_][A-Z0-9_]*)?", config.judge.api_key_env)
+            or redaction.redacted_text(config.judge.api_key_env) != config.judge.api_key_env
             or re.search(r"@|\?(?!api-version=[\w.-]+$)", config.judge.url),
             "A key or password must not be in the config. Put it in an environment variable, and "
             "give that variable's name, in capitals, as judge.api_key_env.",
@@ -85,12 +88,12 @@ def validate(values: ConfigDict | Mapping[str, Any], **parts: Any) -> Config:
             f"loss.dual_clip is for ppo_clip, not {loss.surrogate}. Set it to None.",
         ),
         (
-            loss.importance_cap is not None and loss.old_logprobs == "sampler",
+            has_own_cap and loss.old_logprobs == "sampler",
             "loss.importance_cap would do nothing, since π_old is already the sampler. "
             "Set loss.old_logprobs to learner.",
         ),
         (
-            config.data.supervised and (loss.importance_cap or loss.old_logprobs == "sampler"),
+            config.data.supervised and (has_own_cap or loss.old_logprobs == "sampler"),
             "Supervised data has no sampler. Leave loss.old_logprobs and loss.importance_cap "
             "unset.",
         ),

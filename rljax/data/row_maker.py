@@ -10,7 +10,7 @@ from rljax.data.columns import ANSWERS, PROMPTS, Columns, key
 from rljax.data.draft import Draft, Row
 from rljax.data.faults import Fault
 from rljax.data.layout_rules import RULES, Rule
-from rljax.data.messages import as_messages, as_turns, is_conversation
+from rljax.data.messages import as_messages, is_conversation
 from rljax.errors import RljaxError
 
 # A table can hold these only as text.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from rljax import plain_state
+from rljax import plain_state, redaction
 from rljax.config.validation import ONE_HOST
 from rljax.data.draft import Row
 from rljax.episodes.calling import Actor, begin
@@ -119,7 +119,7 @@ class Script:
         if goes_on and actor:
             is_done, error = await self._caller.call(lambda: _is_done(actor.environment), actor)
             goes_on = not (is_done or error)
-            problem = f"done raised {described(error)}" if error else ""
+            problem = f"done raised {_described(error)}" if error else ""
             self._note_outcome(_DONE, problem)
             if problem:
                 episode = _after_call(episode, problem)
@@ -210,7 +210,7 @@ class Script:
         self._note_timing("respond", began, isinstance(error, TimeoutError), row, episode)
         problem = ""
         if error:
-            problem = f"respond raised {described(error)}"
+            problem = f"respond raised {_described(error)}"
         elif not isinstance(reply, str | None):
             problem = f"respond returned a {type(reply).__name__}, not text."
         self._note_outcome(_RESPOND, problem)
@@ -242,7 +242,7 @@ class Script:
     async def _finish(self, kit: Kit, actor: Actor, episode: Episode) -> Episode:
         if hasattr(kit.kind, "get_reward"):
             value, error = await self._caller.call(actor.environment.get_reward, actor)
-            fault = f"get_reward raised {described(error)}" if error else ""
+            fault = f"get_reward raised {_described(error)}" if error else ""
             try:
                 reward = contract.as_score("get_reward", value)
             except RljaxError as refusal:  # The model's text may have led to it, as to `inf`.
@@ -268,7 +268,7 @@ class Script:
         value, error = await self._caller.call(function, actor)
         if error:
             advice = " Raise episodes.timeout." * isinstance(error, TimeoutError)
-            raise RljaxError(f"The environment failed in {name}: {described(error)}{advice}")
+            raise RljaxError(f"The environment failed in {name}: {_described(error)}{advice}")
         return value
 
     def _try_opening(self, row: Row) -> int:
@@ -282,6 +282,11 @@ class Script:
 def _is_done(environment: Any) -> bool:
     done = getattr(environment, "done", False)
     return not callable(done) and bool(done)  # It may be the name of a tool.
+
+
+def _described(error: BaseException) -> str:
+    """Describes an environment's error without keys, since the text is saved with the episode."""
+    return redaction.redacted_text(described(error))
 
 
 def _after_call(episode: Episode, error: str = "") -> Episode:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from rljax import redaction
 from rljax.episodes import stateless
 from rljax.errors import RljaxError
 from rljax.rewards.execution.worker import CallFailed, TimedOut, Worker, owners_clock_stopped
@@ -46,7 +47,10 @@ def time_out(seconds: float) -> TimeoutError:
 def result_of(value: Any = None, error: BaseException | None = None) -> ToolResult:
     """Turns what a tool returned or raised into the text for the model."""
     try:
-        text = str(value if error is None else {"error": f"{type(error).__name__}: {error}"})
+        if error is not None:
+            # A client's error may quote its URL or its key, and this text reaches the samples.
+            value = {"error": redaction.redacted_text(f"{type(error).__name__}: {error}")}
+        text = str(value)
     except Exception as fault:  # As for an integer of more digits than Python will print.
         return ToolResult(str({"error": f"The result has no text: {type(fault).__name__}"}), True)
     return ToolResult(text, error is not None, isinstance(error, TimeoutError))

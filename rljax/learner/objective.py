@@ -61,7 +61,11 @@ class Objective:
 
     @property
     def metrics(self) -> list[str]:
-        added = {"kl": self.loss.kl_weight, "mastered_fraction": self.loss.mask_mastered}
+        added = {
+            "kl": self.loss.kl_weight,
+            "mastered_fraction": self.loss.mask_mastered,
+            "importance_capped_fraction": self.loss.importance_cap,
+        }
         return [*self.surrogate.metrics, *(name for name, is_on in added.items() if is_on)]
 
     def score(
@@ -133,7 +137,9 @@ class Objective:
         weights = jnp.ones_like(logprobs)
         if config.importance_cap is not None:
             ratio = jnp.exp(arrays["old_logprobs"] - arrays["sampler_logprobs"])
+            ratio = jnp.where(arrays["versions"] < 0, 1.0, ratio)  # No sampler drew these tokens.
             weights = jnp.minimum(ratio, config.importance_cap)
+            metrics["importance_capped_fraction"] = ratio >= config.importance_cap
         if config.mask_mastered:
             limits = {
                 "threshold": config.mastered_threshold,

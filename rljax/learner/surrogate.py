@@ -1,5 +1,6 @@
 """The contract of a loss plug-in: what it may name, what it returns, and how it is called."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,13 @@ ARRAYS: dict[str, Any] = {
     **dict.fromkeys(("token_ids", "versions"), np.int32),
 }
 _TRIAL_RESPONSES = 3
+_TRIAL_STEPS = (1, 100_000)  # A term may begin only after a warm-up.
+_ACROSS_RESPONSES = (
+    "takes a statistic across responses, but a loss is given each response alone. For a "
+    "response's own, reduce along the last axis: x.sum(-1, keepdims=True). For the whole batch's, "
+    "take it in an advantage function, which may name `mask`, `entropy` and `sampler_logprobs` and "
+    "return [P, G, T]. loss.aggregation does the division by the batch's tokens."
+)
 
 Losses = tuple[jax.Array, dict[str, jax.Array]]
 
@@ -42,9 +50,7 @@ class Surrogate:
         self._shape = (_TRIAL_RESPONSES + (width == _TRIAL_RESPONSES), width)
         dtypes = ARRAYS | self.columns
         self._shapes = {name: jax.ShapeDtypeStruct(self._shape, dtypes[name]) for name in dtypes}
-        self._traced, (_, metrics) = jax.make_jaxpr(self._checked, return_shape=True)(
-            self._shapes, 1
-        )
+        _, metrics = jax.eval_shape(self._checked, self._shapes, 1)
         self.metrics = tuple(metrics)
 
     def __call__(self, arrays: dict[str, jax.Array], step: jax.Array) -> Losses:
@@ -54,20 +60,44 @@ class Surrogate:
         )
         return jax.tree.map(lambda x: x[:, 0], results)
 
-    def warnings(self) -> list[str]:
-        """Tries it on made-up responses, unless it would print or record them."""
-        if self._traced.effects:
-            return []
+    def check_responses_are_independent(self) -> None:
+        """Refuses a loss that gives made-up responses other values together than alone."""
+
+        def both_ways(arrays: dict[str, jax.Array], step: jax.Array) -> tuple[Losses, Losses]:
+            return self._checked(arrays, step), self(arrays, step)
+
+        arrays = self._made_up_responses()
+        traced, shapes = jax.make_jaxpr(both_ways, return_shape=True)(arrays, 1)
+        # A loss may print or record what it is given, and these values would mislead its author.
+        silent = [step for step in traced.jaxpr.eqns if step.outvars or not step.effects]
+        program = traced.jaxpr.replace(eqns=silent)
+        run = jax.jit(functools.partial(jax.core.eval_jaxpr, program, traced.consts))
+        for step in _TRIAL_STEPS:
+            results = run(*jax.tree.leaves(arrays), step)
+            together, alone = jax.tree.unflatten(jax.tree.structure(shapes), results)
+            if not _agree(together[0], alone[0], arrays["mask"]):
+                raise RljaxError(f"{self.label} {_ACROSS_RESPONSES}")
+            for name in self.metrics:
+                if not _agree(together[1][name], alone[1][name], arrays["mask"]):
+                    raise RljaxError(f"{self.label}, in its metric {name!r}, {_ACROSS_RESPONSES}")
+
+    def _made_up_responses(self) -> dict[str, Any]:
+        """Returns responses that differ in their lengths and in every column."""
         rng = np.random.default_rng(0)
-        arrays = {n: (-rng.random(x.shape)).astype(x.dtype) for n, x in self._shapes.items()}
-        arrays["advantages"] += 0.5
-        together, alone = jax.jit(lambda x: (self._checked(x, 1)[0], self(x, 1)[0]))(arrays)  # type: ignore[arg-type]
-        if np.allclose(together, alone, rtol=1e-3, atol=1e-5, equal_nan=True):
-            return []
-        return [
-            f"{self.label} takes a statistic across responses, but is given each one alone. "
-            "Take it along the last axis, or in the advantage function."
-        ]
+        count, width = self._shape
+        lengths = np.linspace(width, 1, count, endpoint=False).astype(int)
+        mask = np.arange(width) < lengths[:, None]
+        arrays = {}
+        for name, shape in self._shapes.items():
+            scale = np.arange(1, count + 1)[:, None]
+            values: np.ndarray = scale * rng.uniform(0.1, 1, self._shape)
+            if shape.dtype == np.bool_:
+                values = values > 1
+            elif name.endswith("logprobs"):
+                values = -values / 2
+            arrays[name] = (values * mask).astype(shape.dtype)
+        arrays["advantages"] -= mask
+        return arrays | {"mask": mask}
 
     def _checked(self, arrays: dict[str, jax.Array], step: jax.Array | int) -> Losses:
         label, shape = self.label, arrays["mask"].shape
@@ -77,3 +107,8 @@ class Surrogate:
         for name, values in metrics.items():
             check_shape(label, f"the metric {name!r}", values, "[B, T]", shape)
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (losses, metrics))
+
+
+def _agree(one: jax.Array, other: jax.Array, mask: np.ndarray) -> bool:
+    close = np.isclose(one, other, rtol=1e-3, atol=1e-5, equal_nan=True)
+    return bool(close.all(where=mask))

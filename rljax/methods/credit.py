@@ -32,10 +32,15 @@ class Assigner:
         self._digest: selection.Digest = None
 
     def state(self) -> dict[str, Any]:
-        return {"estimator": self._estimator.state(), "digest": self._digest}
+        return {
+            "estimator": self._estimator.state(),
+            "attributes": self._estimator.attributes.changed(),
+            "digest": self._digest,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._estimator.restore(state["estimator"])
+        self._estimator.attributes.restore(state.get("attributes", {}))
         self._digest = state["digest"]
 
     def weigh(self, scored: Sequence[Scored], step: int) -> list[Weighed]:

@@ -11,15 +11,8 @@ import numpy as np
 from rljax import metric_names, plain_state
 from rljax.errors import RljaxError
 from rljax.methods.token_credit import COLUMNS, TokenColumns
-from rljax.plugins import (
-    Extra,
-    Plugin,
-    Setting,
-    check_shape,
-    split_metrics,
-    warnings_of,
-    watching_attributes,
-)
+from rljax.plugin_attributes import Attributes
+from rljax.plugins import Extra, Plugin, Setting, check_shape, split_metrics, warnings_of
 from rljax.trajectories import Group
 
 
@@ -63,6 +56,7 @@ class Estimator:
         if isinstance(part, type):
             plugins.append(Plugin(label, part, (), extra, settings))
             part = plugins[0]()
+        self.attributes = Attributes(getattr(part, "__self__", part))
         self._keeps_state, self._first = hasattr(part, "init") and hasattr(part, "update"), None
         if self._keeps_state:
             plugins.append(Plugin(f"{label}, in init,", part.init, Inputs._fields, extra, settings))
@@ -81,8 +75,8 @@ class Estimator:
         self.reads_each_reward = "reward_vectors" in self._plugin.names
         self._state = copy.deepcopy(self._first)
         if "groups" not in self._plugin.names:  # No made-up group would be like the user's.
-            with watching_attributes(label, part, self.warnings):
-                self._call(trial, columns.made_up(self._per_token, trial.lengths), [], 1)
+            self._call(trial, columns.made_up(self._per_token, trial.lengths), [], 1)
+            self.attributes.restore({})
         self.state()
         self._state = copy.deepcopy(self._first)
 

@@ -1,8 +1,9 @@
 """Turns the names in a config, or the objects given for them, into the parts of a method."""
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from rljax.importing import function_name, import_object
 from rljax.learner.optimizer import Optimizer
 from rljax.learner.settings import UpdateSettings
 from rljax.learner.surrogate import ARRAYS, Surrogate
-from rljax.methods import estimators, surrogates
+from rljax.methods import estimators, plug_in_settings, surrogates
 from rljax.methods.estimation import Estimator, Inputs
 from rljax.methods.token_credit import TokenColumns
 from rljax.plugins import Extra, Plugin, Setting, warnings_of
@@ -35,39 +36,30 @@ _BUILT_IN: dict[str, Mapping[str, Any]] = {
     "optimizer": {"adamw": adamw},
     "curriculum": {"": Epochs},
 }
-# The fields that each kind of plug-in may name.
-_SETTINGS = {
-    "advantage": [
-        *("advantage.maq_beta", "advantage.recenter"),
-        *("advantage.whitening_alpha", "advantage.whitening_warmup"),
-        *("critic.gamma", "critic.lam", "critic.adaptive_lam"),
-    ],
-    "loss": ["loss.clip_low", "loss.clip_high", "loss.dual_clip"],
-    "optimizer": ["optimizer.b1", "optimizer.b2", "optimizer.weight_decay"],
-    "curriculum": ["data.shuffle"],
-}
 _NO_EXTRA = Extra({})
 
 
-def users_parts(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The plug-ins that aren't ours, by kind."""
-    parts = {
-        kind: operator.attrgetter(field)(config) if given.get(kind) is None else given[kind]
-        for kind, field in PLUG_INS.items()
-    }
-    return {
-        kind: import_object(part) if isinstance(part, str) else part
-        for kind, part in parts.items()
-        if not isinstance(part, str) or ":" in part
-    }
-
-
 class Parts:
-    """A user's part is made anew for each run. Ours are kept, so runs share their programs."""
+    """A user's part is made anew for each run. Ours are kept, so runs share their programs.
 
-    def __init__(self, config: Config, warn: Callable[[str], None], **given: Any) -> None:
+    Args:
+        assigned: the fields that the user has set, which beat a plug-in's own defaults.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        warn: Callable[[str], None],
+        assigned: Collection[str] = (),
+        **given: Any,
+    ) -> None:
         self._config, self.warn, self._given = config, warn, given
+        self.assigned = assigned
         self.extra = Extra(config.extra)
+
+    def recorded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Returns config.json's content with the values that the plug-ins get."""
+        return plug_in_settings.recorded(saved, self._config, self.assigned, self._given)
 
     def update_settings(self) -> UpdateSettings:
         config = self._config
@@ -79,7 +71,7 @@ class Parts:
             config.steps,
             config.idle_steps,
             self.surrogate(columns=dict.fromkeys(config.added_columns, np.float32)),
-            config.loss,
+            dataclasses.replace(config.loss, importance_cap=config.applied_importance_cap),
             config.rollout.temperature,
         )
 
@@ -92,7 +84,7 @@ class Parts:
             self._warn_of(unused.of_clipping(self._config))
         else:
             made = _surrogate(label, part, settings, width, self.extra, columns or {})
-            self._warn_of(made.warnings())
+            made.check_responses_are_independent()
         self._warn_of(warnings_of(settings, made.plugin))
         if self._config.loss.kl_weight and "kl" in made.metrics:
             raise RljaxError(f"{label} logs 'kl', and so does loss.kl_weight. Rename it.")
@@ -125,10 +117,10 @@ class Parts:
             return _our_optimizer(label, settings, config.max_grad_norm)
         factory = (lambda: part) if hasattr(part, "update") else part
         plugin = Plugin(label, factory, ["learning_rate"], self.extra, settings)
-        rate = self._settings(
-            [f"optimizer.{x}" for x in ("learning_rate", "warmup_steps", "schedule")]
-            + ["critic.learning_rate"] * self._config.critic.enabled
-        )
+        rate_fields = ["optimizer.learning_rate", "optimizer.warmup_steps", "optimizer.schedule"]
+        if self._config.critic.enabled:
+            rate_fields.append("critic.learning_rate")
+        rate = plug_in_settings.settings_of(self._config, rate_fields)
         if "learning_rate" not in plugin.names:
             # These fields reach a plug-in through the one argument.
             changed = " and ".join(setting.field for setting in rate if not setting.is_default)
@@ -148,13 +140,14 @@ class Parts:
             if part not in ours and ":" not in part:
                 raise unknown_name(field, part, ours)
             part = ours[part] if part in ours else import_object(part)
-        return label, part, self._settings(_SETTINGS[kind])
-
-    def _settings(self, fields: list[str]) -> tuple[Setting, ...]:
-        found = (
-            (name, *map(operator.attrgetter(name), (self._config, Config()))) for name in fields
+        # Our defaults are the config's, so runs that assign them can still share their programs.
+        is_ours = any(part is each for each in ours.values())
+        assigned = () if is_ours else self.assigned
+        return (
+            label,
+            part,
+            plug_in_settings.settings_of(self._config, plug_in_settings.FIELDS[kind], assigned),
         )
-        return tuple(Setting(name, value, value == default) for name, value, default in found)
 
     def _warn_of(self, warnings: Iterable[str]) -> None:
         for warning in warnings:

@@ -66,6 +66,18 @@ def temperature_of(groups: Sequence[Group], default: float) -> float:
     return found.pop()
 
 
+def long_rope_of(groups: Sequence[Group]) -> bool | None:
+    """Returns whether LongRoPE's long factors sampled the groups, or None if nothing did."""
+    found = {group.long_rope for group in groups} - {None}
+    if len(found) > 1:
+        raise RljaxError(
+            "Some of these groups were sampled with LongRoPE's short factors, and some with its "
+            "long ones. Sample them in one call, or set data.max_prompt_tokens and "
+            "rollout.max_new_tokens to the largest lengths, so that the long ones always apply."
+        )
+    return found.pop() if found else None
+
+
 def check_groups(groups: Sequence[Group]) -> None:
     if (
         isinstance(groups, Group)

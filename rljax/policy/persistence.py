@@ -39,7 +39,7 @@ def model_pins(setup: Setup, known: Mapping[str, Pin]) -> dict[str, Pin]:
 
 class Persistence:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._spec, self._settings = setup, setup.job.spec, setup.update
+        self.setup, self._spec, self._settings = setup, setup.job.spec, setup.update
         self._weights: Weights | None = None
         self._is_half_read = False
         self.companions = CompanionWeights(setup.job.companions)
@@ -58,13 +58,13 @@ class Persistence:
                 "A restore failed half way, so the policy has no weights. Restore again."
             )
         if self._weights is None:
-            spec, config = self._spec, self._setup.config
-            self._pins = model_pins(self._setup, self._pins)  # The files may be gone by a save.
+            spec, config = self._spec, self.setup.config
+            self._pins = model_pins(self.setup, self._pins)  # The files may be gone by a save.
             start = self._starting_model()
             for warning in (
                 start.published.warnings(spec.arch) if isinstance(start, StartingModel) else ()
             ):
-                self._setup.parts.warn(warning)
+                self.setup.parts.warn(warning)
             if spec.lora.rank:
                 params = lora.init(spec.arch, spec.mesh, spec.lora.rank, config.seed)
             else:
@@ -115,7 +115,7 @@ class Persistence:
             step, abstract_params(spec.trained, spec.mesh), chosen.abstract_state(spec)
         )
         origin = starting_model.from_saved(
-            folder, saved.state["starting_model"], self._setup.config.model, pinned.get("model")
+            folder, saved.state["starting_model"], self.setup.config.model, pinned.get("model")
         )
         if isinstance(origin, StartingModel) and Path(origin.name).is_dir():
             origin.check(spec.arch)
@@ -128,7 +128,7 @@ class Persistence:
         return saved.state
 
     def save(self, name: PathLike, generation: Generation, state: Any) -> None:
-        folder, config = RunFolder(name, writes=hosts.is_first()), self._setup.config
+        folder, config = RunFolder(name, writes=hosts.is_first()), self.setup.config
         own, step = (
             plain_state.encode(state, state, "The policy"),
             generation.between_updates.version,
@@ -143,7 +143,7 @@ class Persistence:
             retention.prune(folder, config.checkpoint)
 
     def restore(self, name: PathLike, step: int | None, generation: Generation, like: Any) -> Any:
-        folder, config = RunFolder(name), self._setup.config
+        folder, config = RunFolder(name), self.setup.config
         step, saved = folder.saved_step(step), saved_config.config_of(name)
         pinned = resumed_models.find(folder, config)
         verified = resumed_models.fields_of(pinned)
@@ -166,9 +166,10 @@ class Persistence:
         # First, so that a state that doesn't fit `like` leaves the policy as it was.
         state = plain_state.decode(folder.checkpoints.load(step, {})[1].get("user"), like)
         self.read(folder, step, generation, pinned)
-        tokenizer = self._setup.model.tokenizer
+        tokenizer = self.setup.model.tokenizer
         tokenizer.now = folder.record().get("date", tokenizer.now)
         self._saves = {folder.address: step}
+        self.setup = self.setup.continuing(folder)
         return state
 
     def _claim(self, folder: RunFolder, stack: contextlib.ExitStack) -> None:
@@ -191,7 +192,7 @@ class Persistence:
                 f"{folder.home} holds another branch's first weights. Name a new folder, or remove "
                 "its folder start/."
             )
-        setup = self._setup
+        setup = self.setup
         self._pins = model_pins(setup, self._pins)
         retention.carry_over(folder, setup.config.checkpoint, keeps_best=False)
         folder.remove_leftovers()
@@ -202,7 +203,7 @@ class Persistence:
             "models": pins.as_json(self._pins),
         }
         folder.write(
-            saved_config.as_json(setup.config),
+            setup.parts.recorded(saved_config.as_json(setup.config)),
             record,
             setup.model.description,
             self._spec.dtype,
@@ -220,6 +221,6 @@ class Persistence:
 
     def _starting_model(self) -> Start:
         if self._origin is None:
-            pin = self._pins.get("model") or self._setup.model.pin()
+            pin = self._pins.get("model") or self.setup.model.pin()
             self._origin = StartingModel.of_pin(pin, pin.published.fingerprint(self._spec.arch))
         return self._origin

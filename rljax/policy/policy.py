@@ -1,5 +1,6 @@
 """A model with its engine and its optimizer: what a loop samples from, and updates."""
 
+import sys
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -103,13 +104,8 @@ class Policy:
         self._check_config()
         rollout = inputs.sampled_as(self._setup.config.rollout, sampling, seed)
         encoded = prompts if isinstance(prompts, Encoded) else self._encode(prompts, rollout)
-        arch = self.generation.job.spec.arch
-        if seed is None and arch.for_length(encoded.longest + rollout.max_new_tokens) != arch:
-            _warn(
-                "At these lengths the model changes its RoPE, which an update on shorter responses "
-                "doesn't. Raise rollout.max_new_tokens in the config, so that it always does."
-            )
-        hand_out = self._setup.describer(encoded.row_of, rollout.temperature)
+        job = self.generation.job.holding(encoded.longest, rollout.max_new_tokens)
+        hand_out = self._setup.describer(encoded.row_of, rollout.temperature, job)
         params = self.persistence.weights.whole
         groups = self.generation.sample(
             params, rollout, encoded, seed, lambda group: on_finished(hand_out(group))
@@ -132,7 +128,8 @@ class Policy:
         rollout = self._setup.config.rollout
         count = checked("count", rollout.prompts if count is None else count, Count)
         source = rows if isinstance(rows, Prompts) else self._in_order(rows)
-        hand_out = self._setup.describer(source.row_of, rollout.temperature)
+        job = self.generation.job.holding(source.longest, rollout.max_new_tokens)
+        hand_out = self._setup.describer(source.row_of, rollout.temperature, job)
         process.reuse_freed_memory()
         groups = self.generation.take(
             self.persistence.weights.whole, source, count, lambda g: on_finished(hand_out(g))
@@ -224,6 +221,7 @@ class Policy:
         self._check_writable("restore")
         generation = self._setup.new_generation()
         state = self.persistence.restore(folder, step, generation, like)
+        self._setup = self.persistence.setup
         self.generation.close()
         self.generation, self._taken_from = generation, None
         return state
@@ -290,6 +288,10 @@ class Policy:
         prompt = max((len(group.prompt.token_ids) for group in groups), default=0)
         longest = max((len(r) for group in groups for r in group.responses), default=0)
         job = self.generation.job.holding(prompt, max(longest, limit))
+        if (long_rope := inputs.long_rope_of(groups)) is not None:
+            # The learner takes the factors that sampled the groups, whatever their lengths are.
+            arch = self._setup.job.spec.arch.for_length(sys.maxsize if long_rope else 0)
+            job = replace(job, spec=replace(job.spec, arch=arch))
         return job, ladders.doubled_to(limit, longest)
 
     def _settings(self, groups: Sequence[Group], loss: Any) -> UpdateSettings:

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from rljax.config.annotations import assigned_fields
 from rljax.config.fields import Config
 from rljax.config.validation import validate
 from rljax.data.draft import Row
@@ -17,9 +18,10 @@ from rljax.learner.settings import UpdateSettings
 from rljax.methods.parts import Parts
 from rljax.policy.generation import Generation
 from rljax.policy.job import Job, open_job
-from rljax.storage import origin
+from rljax.storage import origin, saved_config
 from rljax.storage.model_source import ModelSource
 from rljax.storage.origin import Origin
+from rljax.storage.run_folder import RunFolder
 from rljax.tasks.prompts import prompt_limit
 from rljax.trajectories import Group, Prompt
 
@@ -43,7 +45,7 @@ class Setup:
         model, config, longest = found.model, found.model.settings, config.data.max_prompt_tokens
         model.tokenizer.now = hosts.share(model.tokenizer.now)[0]
         prompt_limit(model.arch, longest, config.rollout.max_new_tokens)
-        parts = Parts(config, warnings.warn, **given)
+        parts = Parts(config, warnings.warn, assigned_fields(values), **given)
         return cls(
             config,
             found,
@@ -61,19 +63,29 @@ class Setup:
         assert self.job.update
         return self.job.update
 
+    def continuing(self, run: RunFolder) -> "Setup":
+        """Returns the setup for going on from a run's checkpoint, with that run's loss settings."""
+        config = saved_config.as_started(self.config, self.parts.assigned, run)
+        if config is self.config:
+            return self
+        update = replace(self.update, loss=config.loss)
+        return replace(self, config=config, job=replace(self.job, update=update))
+
     def new_generation(self) -> Generation:
         return Generation(
             self.job, self.config.model.name, self.config.seed, self.model.tokenizer.decode
         )
 
     def describer(
-        self, row_of: Callable[[Prompt], Row], temperature: float
+        self, row_of: Callable[[Prompt], Row], temperature: float, job: Job
     ) -> Callable[[Group], Group]:
-        """A function that gives a finished group what its user may want to know of it."""
+        """Returns a function that gives a group its row, its texts and how `job` sampled it."""
+        long_rope = job.spec.arch.rope != self.job.spec.arch.rope
         decode = self.model.tokenizer.decode
 
         def describe(group: Group) -> Group:
             group.row, group.temperature = row_of(group.prompt), temperature
+            group.long_rope = long_rope
             for response in group.responses:
                 response.detokenize = decode
             return group

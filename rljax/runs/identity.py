@@ -10,12 +10,12 @@ from typing import Any
 from rljax.config.annotations import flatten
 from rljax.config.fields import Config, EvalConfig
 from rljax.learner.optimizer import learning_rate
-from rljax.methods.parts import users_parts
+from rljax.methods.plug_in_settings import users_parts
 from rljax.rewards import contract
 from rljax.runs.preparation import Prepared
 from rljax.storage.files import read_lines
 from rljax.storage.run_folder import RunFolder, default_values
-from rljax.tasks import code_digest
+from rljax.tasks import code_digest, object_arguments
 from rljax.tasks.order import Epochs, next_task
 from rljax.tasks.task import Task
 
@@ -34,9 +34,9 @@ def of_run(config: Config, tasks: Sequence[Task], plug_ins: dict[str, Any]) -> d
         "rows": {task.name: _digest(task.train) for task in tasks if task.train},
         "held_out": _digest([sampling, *(row for task in tasks for row in task.eval)]),
         "python": sys.implementation.cache_tag,  # Code is compared as compiled.
-        "plug_ins": {kind: code_digest.of(x) for kind, x in parts.items()},
+        "plug_ins": {kind: _fingerprint(x) for kind, x in parts.items()},
         "rewards": {
-            task.prefix(tasks) + reward.name: code_digest.of(reward.function)
+            task.prefix(tasks) + reward.name: _fingerprint(reward.function)
             for task in tasks
             for reward in task.rewards
         },
@@ -62,22 +62,11 @@ def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple
     changes = ["The held-out rows or the settings in `eval`"] * (
         before.get("held_out", now["held_out"]) != now["held_out"]
     )
-    if before.get("python") == now["python"]:
-        edited = (
-            name
-            for name, code in now["rewards"].items()
-            if before["rewards"].get(name, code) != code
-        )
-        changes += [f"The code of the reward {name!r}" for name in edited]
-        edited = (
-            kind
-            for kind, code in now["plug_ins"].items()
-            if before["plug_ins"].get(kind, code) != code
-        )
-        warnings += [
-            f"The code or the arguments of the {kind} changed since the run was last started."
-            for kind in edited
-        ]
+    changes += [f"The code of the reward {name!r}" for name in _edited(before, now, "rewards")]
+    warnings += [
+        f"The code or the arguments of the {kind} changed since the run was last started."
+        for kind in _edited(before, now, "plug_ins")
+    ]
     changes += _other_changes_to_evaluation(folder, now, prepared.setup.config)
     config, earlier = prepared.setup.config, folder.config()["steps"]
     if config.optimizer.schedule != "constant" and config.steps != earlier:
@@ -92,6 +81,46 @@ def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple
     afresh = "changed since the run was last started, so its best evaluation is chosen afresh."
     warnings += [f"{change} {afresh}" for change in changes]
     return warnings, steps[-1] if changes else before.get("best_since", 0)
+
+
+def changes_so_far(
+    folder: RunFolder, now: dict[str, Any], settings: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Returns run.json's list of the steps after which the method changed, with what changed.
+
+    Args:
+        settings: the fields whose effect changes with this start.
+    """
+    if not (steps := folder.checkpoints.steps()):
+        return []
+    before = folder.record()
+    changed = [f"the {kind}" for kind in _edited(before, now, "plug_ins")]
+    changed += [f"the reward {name!r}" for name in _edited(before, now, "rewards")]
+    changed += settings
+    if before.get("rows", now["rows"]) != now["rows"]:
+        changed.append("how the training data is read")
+    new = [{"step": steps[-1], "changed": changed}] if changed else []
+    return before.get("changes", []) + new
+
+
+def _fingerprint(part: Any) -> str:
+    """Returns a hash of the code, and after a hyphen a hash of the arguments, if it has any."""
+    code = code_digest.of(part)
+    arguments = object_arguments.describe(part)
+    return f"{code}-{_digest([arguments])}" if arguments else code
+
+
+def _edited(before: dict[str, Any], now: dict[str, Any], key: str) -> list[str]:
+    """Returns the names of the rewards or plug-ins that have other code or other arguments."""
+    edited = []
+    for name, fingerprint in now[key].items():
+        old_code, _, old_arguments = before.get(key, {}).get(name, fingerprint).partition("-")
+        code, _, arguments = fingerprint.partition("-")
+        has_other_code = before.get("python") == now["python"] and old_code != code
+        has_other_arguments = before["format_version"] >= 3 and old_arguments != arguments
+        if has_other_code or has_other_arguments:
+            edited.append(name)
+    return edited
 
 
 def may_score_differently(folder: RunFolder, now: dict[str, Any], config: dict[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """All that can be read and checked before a run's weights load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,10 +35,16 @@ def prepare(
     origin: Origin,
     tasks: list[Task],
     plug_ins: dict[str, Any],
+    assigned: Collection[str],
     toolbox: Toolbox | None,
     warn: Callable[[str], None],
 ) -> Prepared:
-    """`toolbox` is the run's own, for prompts that belong to no task."""
+    """Encodes the prompts, and tries the plug-ins.
+
+    Args:
+        assigned: the config's fields that the user has set.
+        toolbox: the run's own, for prompts that belong to no task.
+    """
     model, config, trained = origin.model, origin.model.settings, [x for x in tasks if x.train]
     if config.data.supervised:
         training, held_out = (supervision.encode(model, tasks, x, warn) for x in ("train", "eval"))
@@ -50,7 +56,7 @@ def prepare(
     for warning in () if held_out.prompts else unused.of_evaluation(config):
         warn(warning)
 
-    parts, rollout = Parts(config, warn, **plug_ins), config.rollout
+    parts, rollout = Parts(config, warn, assigned, **plug_ins), config.rollout
     update = parts.update_settings()
     job = open_job(config, model, training.longest, update, warn, origin.companions)
     if not config.data.supervised:  # It is refused now, if an evaluation would not fit.

@@ -1,6 +1,5 @@
 """What a run says that it is about to do, before its first step."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 
@@ -74,7 +73,6 @@ def describe_prompts(
         rows = [encoded.row_of(first), *encoded.rows[index][:_ROWS_CHECKED]]
         worded = tokenizer.worded(task.wording)
         _check_keeps_spaces(rows[0], worded)
-        _check_shows_tools(rows, worded)
         for warning in _warnings(rows, worded):
             display.warn(warning)
 
@@ -107,23 +105,6 @@ def _check_keeps_spaces(row: Row, tokenizer: Tokenizer) -> None:
         raise RljaxError(
             "The tokenizer loses the prompt's spaces, so the model would read other text: "
             f"{seen[:200]!r}. Upgrade transformers, or save the tokenizer again."
-        )
-
-
-def _check_shows_tools(rows: Sequence[Row], tokenizer: Tokenizer) -> None:
-    """Refuses a column of tools that reaches the model neither by the template nor in the text."""
-    row = _first_with_tools(rows)
-    if row is None or _has_callable_tools(row, tokenizer):
-        return
-    text = tokenizer.render(row)
-    if text != tokenizer.render(row | {"tools": None}):
-        return
-    schemas = json.dumps(Wording().arguments(row)["tools"], ensure_ascii=False, default=str)
-    names = re.findall(r'"name": "([^"]+)"', schemas)
-    if not names or not all(name in text for name in names):
-        raise RljaxError(
-            "The model won't see the column 'tools', since no chat template shows it. Use a model "
-            "whose template has tools, or remove the column."
         )
 
 

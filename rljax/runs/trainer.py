@@ -7,18 +7,21 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from rljax.config import unused
+from rljax.config.annotations import assigned_fields
 from rljax.config.changes import Watch
 from rljax.config.validation import validate
 from rljax.data.sources import Source
 from rljax.devices import hosts
 from rljax.episodes.toolbox import Toolbox
-from rljax.errors import RljaxError, advice_for, from_python
+from rljax.errors import RljaxError, advice_for
 from rljax.importing import import_function
+from rljax.methods import plug_in_settings
 from rljax.models import hub
 from rljax.policy import memory
 from rljax.policy.persistence import model_pins
 from rljax.policy.policy import Policy
-from rljax.runs import identity, pinned_inputs, preview, weights_and_biases
+from rljax.runs import identity, pinned_inputs, preview, recorded_settings, weights_and_biases
 from rljax.runs.metrics import Metrics
 from rljax.runs.preparation import prepare
 from rljax.runs.progress import Display
@@ -81,6 +84,10 @@ class Trainer:
         hosts.connect(checked.hosts)
         self._folder, self._display = RunFolder(checked.workdir, writes=hosts.is_first()), Display()
         resumes = self._folder.is_run and bool(self._folder.checkpoints.steps())
+        assigned = assigned_fields(config)
+        checked = saved_config.as_started(checked, assigned, self._folder)
+        if not resumes:
+            unused.check_quoting(checked)
         self._inputs = pinned_inputs.for_training(
             checked,
             self._folder,
@@ -105,16 +112,21 @@ class Trainer:
                 f"Reading the config and tokenizer of {checked.init_from or checked.model.name}"
             )
             found = origin.find(checked, self._folder, self._display.warn)
-        saved = saved_config.as_json(found.model.settings)
-        for name, source in {"train": data, "eval": eval_data}.items():
-            saved["data"][name] = saved_config.source_name(source) or saved["data"][name]
-        if rewards is not None:
-            names = " + ".join(reward.name for reward in tasks[0].rewards)
-            saved["rewards"] = rewards if isinstance(rewards, str) else from_python(names)
+        sources = {"train": data, "eval": eval_data}
+        plain = recorded_settings.of_run(found.model.settings, plug_ins, sources, rewards, tasks)
+        saved = plug_in_settings.recorded(plain, checked, assigned, plug_ins)
         self._saved_config, self._identity = saved, identity.of_run(checked, tasks, plug_ins)
+        self._changed_settings: list[str] = []
+        self._compared_config = saved
+        if resumes and self._folder.record()["format_version"] < 3:
+            # That run recorded the config's defaults, and its plug-ins kept their own.
+            self._compared_config = plain
+            self._changed_settings = plug_in_settings.overriding_defaults(
+                checked, assigned, plug_ins
+            )
         self._pins = {**found.pins, **self._inputs.resumed_pins}
         self._verified_fields = resumed_models.fields_of(self._pins)
-        hosts.together(lambda: self._folder.check(saved, self._verified_fields))
+        hosts.together(lambda: self._folder.check(self._compared_config, self._verified_fields))
         _check_hosts_agree(saved, [self._identity[name] for name in ("rows", "held_out")])
         with self._display.live():
             tokenizer, first = found.model.tokenizer, self._folder.record() if resumes else {}
@@ -124,12 +136,14 @@ class Trainer:
                 self._identity["plug_ins"]["chat template"] = code_digest.of(
                     tokenizer.given_template
                 )
-            self._prepared = prepare(found, tasks, plug_ins, toolbox, self._display.warn)
+            self._prepared = prepare(found, tasks, plug_ins, assigned, toolbox, self._display.warn)
             preview.describe_prompts(tasks, self._prepared.training, tokenizer, self._display)
             if data is None:
                 preview.warn_of_default_data(checked, self._prepared.training, self._display)
             for warning in hosts.together(self._compare)[0][0]:
                 self._display.warn(warning)
+            for field in self._changed_settings:
+                self._display.warn(f"From now on the plug-in gets {field}, not its own default.")
         self.history: list[Metrics] = []
         self.groups: list[Group] = []
         self._run: Run | None = None
@@ -219,9 +233,10 @@ class Trainer:
         folder = self._folder
         setup = self._prepared.setup
         stack.enter_context(folder.locked())
-        folder.check(self._saved_config, self._verified_fields)
+        folder.check(self._compared_config, self._verified_fields)
         record = self._identity | {
             "best_since": self._compare()[1],
+            "changes": identity.changes_so_far(folder, self._identity, self._changed_settings),
             "models": pins.as_json(self._pins),
             "datasets": self._inputs.dataset_commits,
         }
@@ -236,6 +251,8 @@ class Trainer:
             setup.model.other_weights,
         )
 
+        self._compared_config = self._saved_config
+        self._changed_settings = []
         for companion in setup.job.companions:
             if companion.source and not companion.has_own_base:
                 folder.keep_critic_description(companion.source.description)

@@ -37,7 +37,8 @@ def logger(folder: RunFolder, history: Sequence[Metrics]) -> Iterator[Callable[[
             group=name,
             config=config,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
+            # The metadata has the command line, and with it any key that a flag holds.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
     except wandb.Error as error:
         raise RljaxError(

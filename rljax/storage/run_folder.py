@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -13,9 +14,10 @@ from typing import Any
 
 import safetensors.numpy
 
+from rljax import redaction
 from rljax.config.annotations import flatten
-from rljax.config.fields import Config
-from rljax.errors import RljaxError
+from rljax.config.fields import PLUG_INS, Config
+from rljax.errors import RljaxError, is_from_python
 from rljax.models import hub
 from rljax.models.architecture import read_config
 from rljax.storage import locations
@@ -23,7 +25,7 @@ from rljax.storage.checkpoints import Checkpoints
 from rljax.storage.files import replace_file
 from rljax.storage.retries import retrying
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OTHER_WEIGHTS = "other_weights.safetensors"  # Beside a text model, such as a vision encoder's.
 
 # These don't change what is being learned. Data is compared by its content, not by its path.
@@ -96,7 +98,8 @@ class RunFolder:
         # A run that was killed as it began has no config yet, and nothing to lose.
         saved = self.path / "config.json"
         has_config = saved.exists() or self.checkpoints.steps()
-        return hub.read_json(saved) if has_config else {}
+        # Before format 3, secrets were saved too.
+        return redaction.redacted_config(hub.read_json(saved)) if has_config else {}
 
     def record(self) -> dict[str, Any]:
         """run.json."""
@@ -120,10 +123,12 @@ class RunFolder:
     def experiment(self) -> str:
         """The same for runs that differ only in their seed, and for branches of such runs."""
         saved, parent = self.config(), self.record().get("origin") or {}
-        values = default_values() | flatten(_without_sources({"tasks": [], **saved}))
+        method = redaction.without_secrets(_without_sources({"tasks": [], **saved}))
+        values = default_values() | flatten(method)
         free = (*_FREE_TO_CHANGE, "seed", "init_from")
         own = sorted(item for item in values.items() if not item[0].startswith(free))
         parts = [own, self.fingerprints(), parent.get("experiment"), parent.get("step")]
+        parts += self.record().get("changes", [])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
     def saved_step(self, step: int | None) -> int:
@@ -161,7 +166,7 @@ class RunFolder:
         saved_config = self.config()
         if not self.checkpoints.steps():
             return
-        before, now = (flatten(_without_sources(each)) for each in (saved_config, config))
+        before, now = map(_compared_on_resume, (saved_config, config))
         # A field that the run's version lacked had the value that is now the default.
         before = default_values() | before
         changes = [  # By repr, since the order of a task's rewards matters.
@@ -235,6 +240,15 @@ def _resolved(value: Any) -> Any:
     """The same for every spelling of a path, also in file.py:name."""
     path, colon, name = value.partition(":") if isinstance(value, str) else ("", "", "")
     return os.path.realpath(path) + colon + name if os.path.exists(path) else value
+
+
+def _compared_on_resume(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values by dotted name. A plug-in's arguments may change, as its code may."""
+    values = flatten(redaction.without_secrets(_without_sources(config)))
+    for field in PLUG_INS.values():
+        if is_from_python(values.get(field)):
+            values[field] = re.sub(r"\(.*\)", "", values[field])
+    return values
 
 
 def _without_sources(config: Mapping[str, Any]) -> dict[str, Any]:

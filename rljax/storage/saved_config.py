@@ -4,11 +4,12 @@ import dataclasses
 import json
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from rljax import redaction
 from rljax.config.annotations import annotations_by_name, assign, build
 from rljax.config.fields import Config
 from rljax.config.recipes import recipe
@@ -27,7 +28,7 @@ PROMPT_FIELDS = (
 
 
 def as_json(config: Config) -> dict[str, Any]:
-    """What came as Python objects is marked, so it is never mistaken."""
+    """Returns config.json's content. Python objects are only named, and secrets are left out."""
     saved = dataclasses.asdict(dataclasses.replace(config, tasks=()))
     saved["tasks"] = [
         {name: source_name(x) if name in _SOURCES else x for name, x in task.items()}
@@ -38,7 +39,7 @@ def as_json(config: Config) -> dict[str, Any]:
         is_config = isinstance(value, ConfigDict)
         return value.to_dict() if is_config else from_python(function_name(value))
 
-    return json.loads(json.dumps(saved, default=describe))
+    return redaction.redacted_config(json.loads(json.dumps(saved, default=describe)))
 
 
 def source_name(source: Any) -> Any:
@@ -47,7 +48,8 @@ def source_name(source: Any) -> Any:
         return None
     if isinstance(source, Mapping | ConfigDict):
         return {name: source_name(each) for name, each in source.items()}
-    return str(source) if isinstance(source, str | os.PathLike) else from_python("rows")
+    is_name = isinstance(source, str | os.PathLike)
+    return redaction.redacted_urls(str(source)) if is_name else from_python("rows")
 
 
 def config_of(source: str | os.PathLike[str]) -> ConfigDict:
@@ -56,15 +58,31 @@ def config_of(source: str | os.PathLike[str]) -> ConfigDict:
     if not run.is_run:
         return _with(recipe("lite_ppo"), prompt_settings(source))
     config, saved = recipe("lite_ppo"), run.config()
+    records_plug_ins_defaults = run.record()["format_version"] >= 3
     for name in annotations_by_name():
         section, _, field = name.rpartition(".")
         values = saved.get(section, {}) if section else saved
-        if field in values and section not in ("mesh", "hosts"):
+        if field not in values or section in ("mesh", "hosts"):
+            continue
+        # An assigned default would beat a plug-in's own, which an older run had.
+        if records_plug_ins_defaults or values[field] != config[name]:
             assign(config, name, values[field])
     # Earlier releases saved this name in every run, so it doesn't show that the user chose it.
     if config.judge.api_key_env == OPENAI_KEY_VARIABLE:
         config.judge.api_key_env = ""
     return config
+
+
+def as_started(config: Config, assigned: Collection[str], run: RunFolder) -> Config:
+    """Returns the config for resuming a run, which keeps the importance correction off if it was.
+
+    The correction wasn't always the default, and a run's method mustn't change on the way.
+    """
+    has_begun = run.is_run and run.checkpoints.steps()
+    is_set = "loss.importance_cap" in assigned or config.loss.importance_cap is None
+    if is_set or not has_begun or run.config()["loss"]["importance_cap"] is not None:
+        return config
+    return dataclasses.replace(config, loss=dataclasses.replace(config.loss, importance_cap=None))
 
 
 def prompt_settings(source: str | os.PathLike[str], revision: str = "") -> dict[str, Any]:

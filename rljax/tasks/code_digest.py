@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from rljax import redaction
 from rljax.rewards import contract
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent) + "/", "<frozen")
@@ -38,24 +39,29 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
 def _referred_to(value: Any) -> list[Any]:
     if isinstance(value, ModuleType):
         file = getattr(value, "__file__", None)
-        return [x for x in vars(value).values() if callable(x)] if file and _is_users(file) else []
+        return [x for x in vars(value).values() if callable(x)] if file and is_users(file) else []
     if inspect.ismethod(value):
         return [value.__func__]
     if not callable(value):
         return []
-    inner = [*list(contract.layers(value))[1:], *contract.bound(value).values()]
+    bound = [x for name, x in contract.bound(value).items() if not redaction.is_secret(name, x)]
+    inner = [*list(contract.layers(value))[1:], *bound]
     if not isinstance(value, FunctionType):
         own = vars(value if isinstance(value, type) else type(value)).values()
         return [*inner, *(x for x in own if isinstance(x, FunctionType))]
-    captured = dict(
-        zip(value.__code__.co_freevars, map(_content, value.__closure__ or ()), strict=True)
-    )
-    if not _is_users(value.__code__.co_filename):  # An optax transformation's settings are these.
-        return [*inner, *captured.values()]
-    known = value.__globals__ | captured
+    if not is_users(value.__code__.co_filename):  # An optax transformation's settings are these.
+        return [*inner, *captured(value).values()]
+    known = value.__globals__ | captured(value)
     names = [name for name in _names(value.__code__) if name in known and name != "__file__"]
+    names = [name for name in names if not redaction.is_secret(name, known[name])]
     defaults = value.__defaults__, *(value.__kwdefaults__ or {}).values()
     return [*inner, value.__code__, *defaults, *(_frozen(name, known[name]) for name in names)]
+
+
+def captured(function: FunctionType) -> dict[str, Any]:
+    """Returns the variables that a closure has from the function around it."""
+    contents = map(_content, function.__closure__ or ())
+    return dict(zip(function.__code__.co_freevars, contents, strict=True))
 
 
 def _frozen(name: str, value: Any) -> Any:
@@ -81,5 +87,5 @@ def _names(code: CodeType) -> Iterator[str]:
         yield from _names(inner) if isinstance(inner, CodeType) else ()
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_USERS) and not re.search("(site|dist)-packages", file)

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import inspect
 import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from rljax import plain_state
 from rljax.data.draft import Row
 from rljax.errors import RljaxError
-from rljax.plugins import Extra, Plugin, Setting, warnings_of, watching_attributes
+from rljax.plugin_attributes import Attributes
+from rljax.plugins import Extra, Plugin, Setting, warnings_of
 from rljax.tasks.prompts import Encoded
 from rljax.trajectories import Group, Prompt
 
@@ -68,18 +70,16 @@ class Curriculum:
         self._observe = Plugin(f"{label}, in observe,", observe, _OBSERVES, extra, settings)
         self.warnings = warnings_of(settings, *plugins, self._pick, self._observe)
         self._part, self._first = part, copy.deepcopy(getattr(part, "state", None))
-        if hasattr(part, "observe") and not hasattr(part, "state"):
-            self.warnings.append(f"{label} has no `state`, so a resume forgets what it observed.")
-        if not hasattr(part, "observe"):
-            self.warnings += [
-                f"{label} has an `{name}`, which is never called. Name it `observe`."
-                for name in dir(part)
-                if name.startswith(("update", "observ")) and callable(getattr(part, name))
-            ]
+        self.attributes = Attributes(None if isinstance(part, Epochs) else part, ignored=[rows])
+        for name in _misnamed_observers(part):
+            fault = f"{label} has an `{name}`, which is never called. Name it `observe`."
+            if plugins:  # The run made the object, so the user's own code can't call it either.
+                raise RljaxError(fault)
+            self.warnings.append(fault)
         first = self.state()
-        with watching_attributes(label, part, self.warnings):
-            self.pick(0, 1)
+        self.pick(0, 1)
         self.restore(first)
+        self.attributes.restore({})
 
     def pick(self, number: int, step: int) -> int:
         rng = np.random.default_rng([*self._key, number]) if "rng" in self._pick.names else None
@@ -103,6 +103,15 @@ class Curriculum:
             self._part.state = plain_state.into(
                 self._part.state, plain_state.decode(saved, self._first)
             )
+
+
+def _misnamed_observers(part: Any) -> list[str]:
+    """Returns the methods that look meant as `observe`, and that no other method calls."""
+    if hasattr(part, "observe"):
+        return []
+    methods = dict(inspect.getmembers(part, inspect.ismethod))
+    called = {name for x in methods.values() for name in x.__code__.co_names}
+    return [name for name in methods.keys() - called if name.startswith(("update", "observ"))]
 
 
 class PromptStream:
@@ -135,9 +144,15 @@ class PromptStream:
         self._curricula[task].observe(index=index, group=group, step=step, **scores)
 
     def state(self) -> dict[str, Any]:
-        return {"drawn": list(self._drawn), "curricula": [c.state() for c in self._curricula]}
+        return {
+            "drawn": list(self._drawn),
+            "curricula": [curriculum.state() for curriculum in self._curricula],
+            "attributes": [curriculum.attributes.changed() for curriculum in self._curricula],
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._drawn = list(state["drawn"])
         for curriculum, saved in zip(self._curricula, state["curricula"], strict=True):
             curriculum.restore(saved)
+        for curriculum, changed in zip(self._curricula, state.get("attributes", ()), strict=False):
+            curriculum.attributes.restore(changed)

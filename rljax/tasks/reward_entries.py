@@ -10,6 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from rljax import redaction
 from rljax.config.annotations import build
 from rljax.config.fields import JudgeConfig, RewardModelConfig
 from rljax.data.draft import Row
@@ -113,6 +114,7 @@ class RewardLoader:
             raise RljaxError(
                 f"The settings of the reward {name!r} must be a mapping, not {bound!r}."
             )
+        redaction.check_present(bound, f"{prefix}{name}.settings")
         if given := set(bound.keys()) & set(RUN_ARGUMENTS):
             raise RljaxError(
                 f"The run gives the reward {name!r} its {min(given)}. It is no setting."

@@ -88,7 +88,7 @@ def padded_loss(plain, groups, credit, settings):
             values = jnp.where(
                 advantages < 0, jnp.minimum(values, -c.dual_clip * advantages), values
             )
-        if c.importance_cap:
+        if c.importance_cap and c.old_logprobs == "learner":
             values *= jnp.minimum(jnp.exp((old - sampled) * mask), c.importance_cap)
         if c.mask_mastered:
             confident = jnp.exp(new) >= c.mastered_threshold
@@ -139,6 +139,7 @@ def test_packed_gradient_equals_the_padded_one(model, groups, loss, cut):
     grads, stats = learner.gradient(*tiny.prepared(learner, groups, CREDIT))
     assert_allclose(stats.loss, expected_loss, rtol=1e-4, atol=1e-6)
     assert_same_tensors(model, grads, expected, atol=1e-5)
+    assert ("importance_capped_fraction" in stats.sums) == ("old_logprobs" not in loss)
     assert (stats.sums.get("mastered_fraction", 0) > 0) == loss.get("mask_mastered", False)
     assert (stats.sums["clip_low_fraction"] + stats.sums["clip_high_fraction"] > 0) == (
         "old_logprobs" in loss

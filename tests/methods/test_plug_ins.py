@@ -34,7 +34,7 @@ def assert_same_metrics(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         # The gap is nothing but rounding, so it is held to a bound, and not to the other's.
         assert max(ours.pop("logprob_gap"), theirs.pop("logprob_gap")) < 1e-5
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6)
+        tiny.assert_close_metrics(ours, theirs, rel=1e-3, abs=1e-6)
 
 
 def users_gspo(logprobs, old_logprobs, advantages, mask):
@@ -114,7 +114,8 @@ def test_a_loss_may_skip_zero_advantages_and_what_it_doesnt_name(train, monkeypa
     monkeypatch.setattr("rljax.learner.gradient.score_all", None)
     monkeypatch.setattr("rljax.policy.persistence.Persistence._read_start", None)
     ends = in_process(lambda completion_ids: [0, 1, 1, 2])
-    (line,) = train("run", TWO_UPDATES | {"steps": 1}, loss=reinforce, rewards=ends)
+    changes = TWO_UPDATES | {"steps": 1, "loss.importance_cap": None}
+    (line,) = train("run", changes, loss=reinforce, rewards=ends)
     assert 0 < line["trained_tokens"] < line["generated_tokens"] and line["logprob_gap"] < 1e-4
 
 
@@ -202,6 +203,14 @@ def test_a_curriculum_picks_among_the_rows_that_fit_and_sees_them_scored(train, 
         train("other", {"data.max_prompt_tokens": 30}, data=rows, curriculum=Last(rows))
 
 
+ACROSS = "statistic across responses.*last axis.*advantage function"
+
+
+def printing_batch_mean(logprobs):
+    jax.debug.callback(lambda _: pytest.fail("It was called on made-up values."), logprobs)
+    return logprobs - logprobs.mean()
+
+
 class NoPick:
     pass
 
@@ -247,6 +256,13 @@ class Forgetful(Unsaveable):
         ),
         ({"loss": lambda logprobs, clip_low: logprobs}, "Set loss.clip_low"),
         ({"loss": lambda advantages: advantages}, "can't train"),
+        ({"loss": lambda logprobs, advantages: advantages.std() * logprobs}, ACROSS),
+        ({"loss": lambda logprobs, mask: logprobs / mask.sum(-1).max()}, ACROSS),
+        ({"loss": lambda logprobs, versions: logprobs * (versions == versions.max())}, ACROSS),
+        ({"loss": lambda logprobs, entropy: logprobs * (entropy > jnp.median(entropy))}, ACROSS),
+        ({"loss": lambda logprobs, step: logprobs - (step > 50) * logprobs.mean()}, ACROSS),
+        ({"loss": lambda logprobs: (logprobs, {"x": logprobs - logprobs.min()})}, "metric 'x', t"),
+        ({"loss": printing_batch_mean}, ACROSS),
         ({"loss": "nowhere.py:mine"}, "no Python file"),
         ({"loss": "gsp"}, "Did you mean 'gspo'"),
         ({"advantage": lambda reward: reward}, "Did you mean 'rewards'"),
@@ -275,13 +291,12 @@ def test_a_bad_plug_in_stops_the_run_before_the_weights_load(tmp_path, options, 
 def test_no_setting_is_ignored_in_silence(model, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
         "def loss(logprobs, advantages, extra):\n"
-        "    return -(advantages - advantages.mean()) * logprobs * extra.get('tau', 1)\n"
+        "    return -advantages * logprobs * extra.get('tau', 1)\n"
     )
     changes = {"loss.surrogate": f"{tmp_path}/mine.py:loss", "loss.clip_high": 0.3, "extra.tua": 2}
     assert cli.main(["train", *tiny.flags(model, tmp_path / "run", changes | {"steps": 1})]) == 0
     printed = capsys.readouterr().out
     assert "loss.clip_high has no effect" in printed and "has read config.extra.tua" in printed
-    assert "takes a statistic across responses" in printed
 
 
 def test_a_resume_notices_a_plug_in_that_has_changed(train, capsys):
@@ -295,9 +310,12 @@ def test_a_resume_notices_a_plug_in_that_has_changed(train, capsys):
 
 
 @pytest.mark.parametrize("name", ["update", "observed"])
-def test_a_curriculums_misnamed_method_is_warned_of(model, tmp_path, capsys, name):
+def test_a_curriculums_misnamed_method_is_refused(model, tmp_path, capsys, name):
     misnamed = type("Misnamed", (), {"pick": lambda self: 0, name: lambda self: None})
-    rljax.Trainer(tiny.config(model, tmp_path), data=tiny.ROWS, curriculum=misnamed)
+    with pytest.raises(rljax.RljaxError, match=f"`{name}`, which is never called"):
+        rljax.Trainer(tiny.config(model, tmp_path), data=tiny.ROWS, curriculum=misnamed)
+    # Whoever holds the object may call the method.
+    rljax.Trainer(tiny.config(model, tmp_path), data=tiny.ROWS, curriculum=misnamed())
     assert f"`{name}`, which is never called" in " ".join(capsys.readouterr().out.split())
 
 
@@ -315,8 +333,38 @@ def test_a_curriculum_may_have_another_name_for_its_state(train, tmp_path, capsy
     for name, steps in (("whole", 2), ("pieces", 1), ("pieces", 2)):
         train(name, {"steps": steps}, curriculum=Counting)
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "pieces")
-    printed = capsys.readouterr().out
-    assert "'calls', which a resume forgets" in printed and "Did you mean 'number'" in printed
+    assert "Did you mean 'number'" in capsys.readouterr().out
+
+
+def test_attributes_outside_the_state_resume_and_never_see_made_up_rewards(train, tmp_path):
+    first_baselines = []
+
+    class Turns:
+        def __init__(self):
+            self.picks, self.solved = 0, []
+
+        def pick(self):
+            self.picks += 1
+            return (self.picks + len(self.solved)) % 6
+
+        def observe(self, index):
+            self.solved.append(index)
+
+    class Running:
+        def __init__(self):
+            self.baseline = None
+
+        def __call__(self, rewards, step):
+            if step == 1:
+                first_baselines.append(self.baseline)
+            advantages = rewards - (0 if self.baseline is None else self.baseline)
+            self.baseline = rewards.mean()
+            return advantages
+
+    for name, steps in (("whole", 2), ("pieces", 1), ("pieces", 2)):
+        train(name, {"steps": steps}, curriculum=Turns, advantage=Running())
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "pieces")
+    assert first_baselines == [None] * 5
 
 
 def test_our_pure_functions_are_plug_ins(train):

@@ -14,13 +14,22 @@ import pytest
 
 import rljax
 from rljax import cli, plain_state
+from rljax.config.annotations import flatten
 from rljax.models.weights import write_params
 from rljax.storage.checkpoints import Checkpoints
-from rljax.storage.run_folder import FORMAT_VERSION
+from rljax.storage.run_folder import FORMAT_VERSION, default_values
 from rljax.storage.saved_config import config_of
 from tests import tiny
 
 STORED = Path(__file__).parent / "stored_runs"
+
+
+def flags_that_made(run):
+    """Returns a flag for each setting that wasn't the default when the run was made."""
+    saved = flatten(json.loads(Path(run, "config.json").read_text()))
+    then = default_values() | {"loss.importance_cap": None, "judge.api_key_env": "OPENAI_API_KEY"}
+    changed = {name: value for name, value in saved.items() if value != then.get(name)}
+    return ["--config=lite_ppo", *(f"--config.{name}={value}" for name, value in changed.items())]
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -32,9 +41,10 @@ def test_it_exports_and_resumes(tmp_path, monkeypatch, version):
         rljax.load_model("exported").logprobs(range(20)), expected, atol=1e-4
     )
 
-    config, logged = config_of("run"), tiny.read_lines(Path("run/metrics.jsonl"))
-    config.steps, config.mesh.data, config.mesh.fsdp = 4, 1, 1
-    *earlier, line = rljax.train(config)
+    logged = tiny.read_lines(Path("run/metrics.jsonl"))
+    assert cli.main(["train", *flags_that_made("run"), "--config.steps=4"]) == 0
+    *earlier, line = tiny.read_lines(Path("run/metrics.jsonl"))
+    assert ("importance_capped_fraction" in line) == (version >= 3)
     assert earlier == logged and line["step"] == 4
     assert line["reprefilled_tokens"] and line["max_staleness"] and line["kl"] > 0
     arrays, state = Checkpoints(Path("run/checkpoints")).load(4, {"optimizer": None})

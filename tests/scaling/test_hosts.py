@@ -88,7 +88,7 @@ def on_two_hosts(flags, tmp_path):
 
 def assert_close_runs(one, other):
     for line, expected in zip(*map(tiny.untimed_metrics, (one, other)), strict=True):
-        assert line == pytest.approx(expected, rel=1e-3, abs=1e-4)
+        tiny.assert_close_metrics(line, expected, rel=1e-3, abs=1e-4)
     jax.tree.map(
         lambda x, y: np.testing.assert_allclose(x, y, atol=2e-4),
         *map(tiny.saved_params, (one, other)),

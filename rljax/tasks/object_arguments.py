@@ -1,0 +1,148 @@
+"""Describes what a user's plug-in or reward was made with, such as `factor=-1`."""
+
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rljax import redaction
+from rljax.importing import function_name
+from rljax.rewards import contract
+from rljax.tasks import code_digest
+
+_LONGEST_VALUE = 60  # Characters. A longer value, such as a list of rows, is given by its hash.
+_DEEPEST = 4
+_MUTATING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+
+
+def describe(part: Any, depth: int = 0) -> str:
+    """Returns the arguments of an object, a bound method, a partial or a closure, without secrets.
+
+    An object's arguments are its attributes, apart from those that its own code changes.
+    """
+    values: dict[str, Any] = {}
+    for layer in contract.layers(part):
+        values = _arguments_of(layer) | values
+    texts = {name: _text(name, value, depth) for name, value in values.items()}
+    kept = sorted(name for name, text in texts.items() if text != repr(redaction.REDACTED))
+    return ", ".join(f"{name}={texts[name]}" for name in kept)
+
+
+def _arguments_of(layer: Any) -> dict[str, Any]:
+    if isinstance(layer, functools.partial):
+        return ({"args": layer.args} if layer.args else {}) | layer.keywords
+    if inspect.ismethod(layer):
+        return _arguments_of(layer.__self__)
+    if isinstance(layer, FunctionType):
+        is_users = code_digest.is_users(layer.__code__.co_filename)
+        return _unchanging(code_digest.captured(layer), [layer.__code__]) if is_users else {}
+    package = type(layer).__module__.partition(".")[0]
+    if isinstance(layer, type) or package in ("rljax", "jax", "jaxlib", "builtins"):
+        return {}
+    return _attributes(layer)
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    slots = getattr(instance, "_fields", None) or getattr(instance, "__slots__", ())
+    values = {name: getattr(instance, name, None) for name in slots}
+    values |= getattr(instance, "__dict__", {})
+    values = {name: value for name, value in values.items() if _may_be_argument(name, value)}
+    methods = [
+        method.__code__
+        for owner in type(instance).__mro__
+        for name, method in vars(owner).items()
+        if isinstance(method, FunctionType) and name not in ("__init__", "__post_init__")
+    ]
+    constructor = getattr(type(instance).__init__, "__code__", None)
+    parameters = constructor.co_varnames if constructor else ()
+    given = {name: value for name, value in values.items() if name.lstrip("_") in parameters}
+    return _unchanging(values, methods) | given
+
+
+def _may_be_argument(name: str, value: Any) -> bool:
+    """A library's functions, such as the two of an optax transformation, say nothing by name."""
+    if isinstance(value, FunctionType):
+        return code_digest.is_users(value.__code__.co_filename)
+    return name != "state" and not name.startswith(("__", "_rljax"))
+
+
+def _unchanging(values: dict[str, Any], codes: list[CodeType]) -> dict[str, Any]:
+    """Leaves out the values that this code assigns, and all containers if it changes any."""
+    steps = [step for code in codes for step in _instructions(code)]
+    assigned = {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_DEREF")}
+    changes_containers = any(
+        step.opname == "STORE_SUBSCR"
+        or (step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _MUTATING_METHODS)
+        for step in steps
+    )
+    is_constant = (str, int, float, tuple, frozenset, type(None), np.generic)
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in assigned and (not changes_containers or isinstance(value, is_constant))
+    }
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def _text(name: str, value: Any, depth: int) -> str:
+    text = _full_text(name, value, depth)
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return f"#{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def _full_text(name: str, value: Any, depth: int) -> str:
+    """Returns a text that is the same in every process, so it has no address in it."""
+    if value is None or isinstance(value, str | int | float):
+        return repr(redaction.redacted(value, name))
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "__array__") and hasattr(value, "dtype"):
+        return _array_text(value)
+    if depth == _DEEPEST or inspect.ismodule(value) or isinstance(value, type):
+        return function_name(value)
+    if isinstance(value, Mapping | ConfigDict):
+        items = (f"{key}: {_full_text(str(key), x, depth + 1)}" for key, x in value.items())
+        return f"{{{', '.join(items)}}}"
+    if isinstance(value, list | tuple | set | frozenset):
+        texts = [_full_text(name, item, depth + 1) for item in value]
+        return f"[{', '.join(texts if isinstance(value, list | tuple) else sorted(texts))}]"
+    if callable(value) or dataclasses.is_dataclass(value) or _is_of_users_class(value):
+        arguments = describe(value, depth + 1) if _may_be_opened(value) else ""
+        return f"{function_name(value)}({arguments})" if arguments else function_name(value)
+    return type(value).__name__
+
+
+def _array_text(value: Any) -> str:
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError):  # A random key, or a tensor that needs its gradient.
+        return type(value).__name__
+    if array.size <= 8 or array.dtype == object:
+        return repr(array.tolist())
+    return f"#{hashlib.sha256(array.tobytes()).hexdigest()[:8]}"
+
+
+def _may_be_opened(value: Any) -> bool:
+    """A library's callable object, such as a tokenizer, is known by its name alone."""
+    is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
+    return is_function or dataclasses.is_dataclass(value) or _is_of_users_class(value)
+
+
+def _is_of_users_class(value: Any) -> bool:
+    methods = (x for x in vars(type(value)).values() if isinstance(x, FunctionType))
+    return any(code_digest.is_users(method.__code__.co_filename) for method in methods)
