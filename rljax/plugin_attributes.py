@@ -5,8 +5,10 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from rljax import plain_state
+from rljax import plain_state, redaction
 from rljax.errors import RljaxError
+
+_LONGEST_WITH_A_KEY = 10_000  # Characters of JSON. Searching more at every step would be slow.
 
 
 class Attributes:
@@ -26,7 +28,7 @@ class Attributes:
         return {
             name: json.loads(text)
             for name, text in self._encoded().items()
-            if text != self._first.get(name)
+            if text != self._first.get(name) and not self._holds_secret(name, text)
         }
 
     def restore(self, changed: dict[str, Any]) -> None:
@@ -38,6 +40,12 @@ class Attributes:
             saved = changed[name] if name in changed else json.loads(self._first[name])
             value = plain_state.decode(saved, None)
             setattr(self._part, name, plain_state.into(getattr(self._part, name, None), value))
+
+    def _holds_secret(self, name: str, text: str) -> bool:
+        """A key is never saved, so a resume leaves the plug-in to fetch today's."""
+        if len(text) > _LONGEST_WITH_A_KEY:
+            return False
+        return redaction.REDACTED in repr(redaction.redacted(getattr(self._part, name), name))
 
     def _encoded(self) -> dict[str, str]:
         encoded = {}

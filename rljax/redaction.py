@@ -12,13 +12,16 @@ _USERS_FIELDS = ("extra", "settings", "template_kwargs", "api_key_env")
 
 # Any text under such a name is a secret.
 _SECRET_NAME = re.compile(
-    r"(^|_)(api_?(key|token)|(access|secret|private|subscription)_key|(access|auth|hf)_token"
-    r"|secret|password|passwd|passphrase|authorization|credential|cookie)s?(_?\d*)$"
+    r"(^|_)(api_?(key|token)|password|passwd|passphrase|authorization|credential|cookie|secret(?=s?$)"
+    r"|(access|account|auth|bearer|private|secret|subscription)_(key|token)"
+    r"|(anthropic|azure|gemini|github|hf|hub|openai|wandb)_(key|token))s?\d*"
+    r"($|_(?!(env|var|variable|name|file|path|length)$))"
 )
 # These also name harmless settings, such as `answer_key` and `eos_token`, so the value decides.
-_DOUBTFUL_NAME = re.compile(r"(key|token|secret|auth|bearer|pwd|(^|_)(pat|sig|signature))s?(_|$)")
-_IDENTIFIER = re.compile(r"[A-Za-z_.]{1,24}\d{0,2}|[a-z]+(_[a-z]+\d?)+|[A-Z]+(_[A-Z]+)+")
+_DOUBTFUL_NAME = re.compile(r"(key|token|auth|bearer|pwd|(^|_)(pass|pat|sig|signature))s?(_?\d*)$")
 _CREDENTIAL_CHARACTERS = re.compile(r"[\w.~+/=:!@#$%^&*-]{6,}")
+# Such as "rouge", "gpt4", "gsm8k", "groundTruth" or "MATH500". A harmless value is made of these.
+_WORD = re.compile(r"([A-Z]?[a-z]{1,16}([A-Z][a-z]{2,16})*|[A-Z]{1,16}|)(\d{1,3}[A-Za-z]?)?")
 _RANDOM_LETTERS = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d.*\d)[A-Za-z\d]{24,}")
 
 _VENDORS_KEY = re.compile(
@@ -27,10 +30,14 @@ _VENDORS_KEY = re.compile(
     r"|(hf|gh[pousr]|gsk|r8|github_pat)_[A-Za-z\d_]{20,}"
     r"|AIza[\w-]{20,}|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
 )
-_BEARER_TOKEN = re.compile(r"(?<=\bBearer )[\w.~+/=-]{8,}")
+_BEARER_TOKEN = re.compile(r"((?<=\bBearer )|(?<=Authorization: Basic ))[\w.~+/=-]{8,}")
+# As in JSON, a header, a connection string or a command line.
+_NAMED_VALUE = re.compile(
+    r"((?<![\w-])([\w-]{1,40})[\"']?\s?[:=]\s?[\"']?|--([\w-]{1,40}) )(?=([^\s\"',;&]{1,400}))"
+)
 _URL_LOGIN = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([\w.-]+)=)([^&#\s'\"]+)")
-_SHORTEST_VARIABLE = 8  # A shorter value, such as vLLM's "EMPTY", could occur in any text.
+_SHORTEST_KEY = 8  # A shorter value, such as vLLM's "EMPTY", could occur in any text.
 
 
 def redacted(value: Any, name: str = "") -> Any:
@@ -42,7 +49,14 @@ def redacted(value: Any, name: str = "") -> Any:
     if isinstance(value, Mapping):
         return {key: redacted(item, _inner_name(name, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
+        if len(value) == 2 and all(isinstance(item, str) for item in value):
+            # A header and its value, a flag and its value, or a user and a password.
+            is_login = _snake_case(name).endswith("auth")
+            if is_login or is_secret(*value):
+                return [redacted(value[0], name), REDACTED]
         return [redacted(item, name) for item in value]
+    if type(value) is int and re.search(r"(password|passwd|passphrase)$", name.lower()):
+        return REDACTED
     if isinstance(value, str):
         return REDACTED if is_secret(name, value) else redacted_text(value)
     return value
@@ -72,18 +86,23 @@ def is_secret(name: str, value: Any) -> bool:
         return True
     if _VENDORS_KEY.fullmatch(value):
         return True
-    could_be_credential = _CREDENTIAL_CHARACTERS.fullmatch(value) and not os.path.exists(value)
-    is_doubtful = _DOUBTFUL_NAME.search(name)
-    return bool(is_doubtful and could_be_credential and not _IDENTIFIER.fullmatch(value))
+    if not (_DOUBTFUL_NAME.search(name) and _CREDENTIAL_CHARACTERS.fullmatch(value)):
+        return False
+    pieces = re.findall(r"[A-Za-z\d]+", value)
+    return "secret" in value.lower() or not all(map(_WORD.fullmatch, pieces))
 
 
 def redacted_text(text: str) -> str:
     """Returns any text, such as an error's message, without the keys that can be found in it."""
     for variable, value in os.environ.items():
-        if len(value) >= _SHORTEST_VARIABLE and value in text and _holds_key(variable, value):
+        if len(value) >= _SHORTEST_KEY and value in text and _holds_key(variable, value):
             text = text.replace(value, REDACTED)
     for pattern in (_VENDORS_KEY, _BEARER_TOKEN):
         text = pattern.sub(REDACTED, text)
+    for found in list(_NAMED_VALUE.finditer(text)):
+        name, value = found[2] or found[3], found[4]
+        if len(value) >= _SHORTEST_KEY and is_secret(name, value):
+            text = text.replace(value, REDACTED)
     return redacted_urls(text)
 
 
@@ -93,6 +112,7 @@ def redacted_urls(text: str) -> str:
     def parameter(found: re.Match[str]) -> str:
         start, name, value = found.groups()
         is_key = is_secret(name, value) or name.lower() in ("key", "token")
+        is_key = is_key or (name == "code" and is_secret("key", value))  # Azure's name for one.
         return start + REDACTED if is_key else found[0]
 
     return _URL_PARAMETER.sub(parameter, _URL_LOGIN.sub(REDACTED, text))

@@ -239,7 +239,8 @@ def test_a_resume_sends_what_the_server_lacks(model, tmp_path, monkeypatch):
         own = {"offline": False, "step": max(sent, default=-1) + 1, "finish": lambda: None}
         return SimpleNamespace(log=lambda _, step, commit: sent.append(step), **own)
 
-    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, Settings=dict))
+    wandb = SimpleNamespace(init=init, Settings=dict)
+    monkeypatch.setattr("rljax.runs.weights_and_biases.library", lambda: wandb)
     for steps in (2, 3):
         config = tiny.config(model, tmp_path, changes={"steps": steps, "wandb.project": "test"})
         rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids)

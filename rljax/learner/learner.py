@@ -110,15 +110,21 @@ class Learner:
 
         counted = sum(x.response.length for own in examples for x in own) * settings.epochs
         trained = (example for stacks, *_ in work for s in stacks for example, _ in s.places)
+        trained_tokens = sum(example.response.length for example in trained)
+        means = {name: float(value) / max(counted, 1) for name, value in total.sums.items()}
+        if "importance_capped_fraction" in means:  # A response that was skipped has no weights.
+            means["importance_capped_fraction"] *= counted / max(
+                trained_tokens * settings.epochs, 1
+            )
         return {
             "loss": float(total.loss) / max(len(norms), 1),
             "grad_norm": sum(norms) / max(len(norms), 1),
             "learning_rate": rate if self._settings.optimizer.reads_rate else math.nan,
             "updates": len(norms) - skipped,
             "skipped_updates": skipped,
-            "trained_tokens": sum(example.response.length for example in trained),
+            "trained_tokens": trained_tokens,
             "logprob_gap": float(total.logprob_gap),
-            **{name: float(value) / max(counted, 1) for name, value in total.sums.items()},
+            **means,
         }
 
     def prepare(self, examples: Sequence[Example], step: int) -> tuple[list[Stack], Context]:

@@ -1,7 +1,7 @@
 """The contract of a loss plug-in: what it may name, what it returns, and how it is called."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -26,6 +26,12 @@ _ACROSS_RESPONSES = (
     "response's own, reduce along the last axis: x.sum(-1, keepdims=True). For the whole batch's, "
     "take it in an advantage function, which may name `mask`, `entropy` and `sampler_logprobs` and "
     "return [P, G, T]. loss.aggregation does the division by the batch's tokens."
+)
+_RANDOM_NUMBERS = (
+    "draws random numbers by place, but a loss is given each response alone, so all would get the "
+    "same. Give each its own key: jax.vmap(lambda ids: jax.random.uniform("
+    "jax.random.fold_in(key, ids.sum()), ids.shape))(token_ids). It must also take no statistic "
+    "across responses."
 )
 
 Losses = tuple[jax.Array, dict[str, jax.Array]]
@@ -61,10 +67,19 @@ class Surrogate:
         return jax.tree.map(lambda x: x[:, 0], results)
 
     def check_responses_are_independent(self) -> None:
-        """Refuses a loss that gives made-up responses other values together than alone."""
+        """Refuses a loss that gives made-up responses other results together than alone."""
 
-        def both_ways(arrays: dict[str, jax.Array], step: jax.Array) -> tuple[Losses, Losses]:
-            return self._checked(arrays, step), self(arrays, step)
+        def with_gradient(call: Callable, arrays: dict[str, jax.Array], step: jax.Array) -> tuple:
+            def total(scores: dict[str, jax.Array]) -> tuple[jax.Array, Losses]:
+                losses, metrics = call(arrays | scores, step)
+                return losses.sum(where=arrays["mask"]), (losses, metrics)
+
+            scores = {name: arrays[name] for name in ("logprobs", "entropy")}
+            gradient, (losses, metrics) = jax.grad(total, has_aux=True)(scores)
+            return [losses, *gradient.values()], metrics
+
+        def both_ways(arrays: dict[str, jax.Array], step: jax.Array) -> tuple:
+            return with_gradient(self._checked, arrays, step), with_gradient(self, arrays, step)
 
         arrays = self._made_up_responses()
         traced, shapes = jax.make_jaxpr(both_ways, return_shape=True)(arrays, 1)
@@ -72,14 +87,15 @@ class Surrogate:
         silent = [step for step in traced.jaxpr.eqns if step.outvars or not step.effects]
         program = traced.jaxpr.replace(eqns=silent)
         run = jax.jit(functools.partial(jax.core.eval_jaxpr, program, traced.consts))
+        fault = _RANDOM_NUMBERS if "random_bits" in str(program) else _ACROSS_RESPONSES
         for step in _TRIAL_STEPS:
             results = run(*jax.tree.leaves(arrays), step)
             together, alone = jax.tree.unflatten(jax.tree.structure(shapes), results)
             if not _agree(together[0], alone[0], arrays["mask"]):
-                raise RljaxError(f"{self.label} {_ACROSS_RESPONSES}")
+                raise RljaxError(f"{self.label} {fault}")
             for name in self.metrics:
                 if not _agree(together[1][name], alone[1][name], arrays["mask"]):
-                    raise RljaxError(f"{self.label}, in its metric {name!r}, {_ACROSS_RESPONSES}")
+                    raise RljaxError(f"{self.label}, in its metric {name!r}, {fault}")
 
     def _made_up_responses(self) -> dict[str, Any]:
         """Returns responses that differ in their lengths and in every column."""
@@ -87,16 +103,18 @@ class Surrogate:
         count, width = self._shape
         lengths = np.linspace(width, 1, count, endpoint=False).astype(int)
         mask = np.arange(width) < lengths[:, None]
+        # The responses' sizes differ so much that any threshold on a mean falls between them.
+        scale = np.geomspace(1e-3, 8, count)[:, None]
         arrays = {}
         for name, shape in self._shapes.items():
-            scale = np.arange(1, count + 1)[:, None]
             values: np.ndarray = scale * rng.uniform(0.1, 1, self._shape)
             if shape.dtype == np.bool_:
                 values = values > 1
             elif name.endswith("logprobs"):
-                values = -values / 2
+                values = -values
+            elif name == "advantages":
+                values = np.resize([1.0, -1.0, 2.0], (count, 1))
             arrays[name] = (values * mask).astype(shape.dtype)
-        arrays["advantages"] -= mask
         return arrays | {"mask": mask}
 
     def _checked(self, arrays: dict[str, jax.Array], step: jax.Array | int) -> Losses:
@@ -109,6 +127,6 @@ class Surrogate:
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (losses, metrics))
 
 
-def _agree(one: jax.Array, other: jax.Array, mask: np.ndarray) -> bool:
+def _agree(one: Any, other: Any, mask: np.ndarray) -> bool:
     close = np.isclose(one, other, rtol=1e-3, atol=1e-5, equal_nan=True)
     return bool(close.all(where=mask))

@@ -128,7 +128,7 @@ class RunFolder:
         free = (*_FREE_TO_CHANGE, "seed", "init_from")
         own = sorted(item for item in values.items() if not item[0].startswith(free))
         parts = [own, self.fingerprints(), parent.get("experiment"), parent.get("step")]
-        parts += self.record().get("changes", [])
+        parts += [(x["step"], sorted(x["changed"])) for x in self.record().get("changes", [])]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
     def saved_step(self, step: int | None) -> int:

@@ -44,7 +44,7 @@ def _referred_to(value: Any) -> list[Any]:
         return [value.__func__]
     if not callable(value):
         return []
-    bound = [x for name, x in contract.bound(value).items() if not redaction.is_secret(name, x)]
+    bound = [_without_secret(name, x) for name, x in contract.bound(value).items()]
     inner = [*list(contract.layers(value))[1:], *bound]
     if not isinstance(value, FunctionType):
         own = vars(value if isinstance(value, type) else type(value)).values()
@@ -53,7 +53,6 @@ def _referred_to(value: Any) -> list[Any]:
         return [*inner, *captured(value).values()]
     known = value.__globals__ | captured(value)
     names = [name for name in _names(value.__code__) if name in known and name != "__file__"]
-    names = [name for name in names if not redaction.is_secret(name, known[name])]
     defaults = value.__defaults__, *(value.__kwdefaults__ or {}).values()
     return [*inner, value.__code__, *defaults, *(_frozen(name, known[name]) for name in names)]
 
@@ -67,11 +66,16 @@ def captured(function: FunctionType) -> dict[str, Any]:
 def _frozen(name: str, value: Any) -> Any:
     """Under a name in capitals a container is a constant. Under another it may be state."""
     if not (name.isupper() and isinstance(value, dict | list | set)):
-        return value
+        return _without_secret(name, value)
     if isinstance(value, set):
         return frozenset(value)
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return tuple((key, _frozen(name, item)) for key, item in items)
+
+
+def _without_secret(name: str, value: Any) -> Any:
+    """Another key makes no other method."""
+    return redaction.redacted(value, name) if isinstance(value, str) else value
 
 
 def _content(cell: CellType) -> Any:

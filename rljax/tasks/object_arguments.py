@@ -1,5 +1,6 @@
 """Describes what a user's plug-in or reward was made with, such as `factor=-1`."""
 
+import argparse
 import dataclasses
 import dis
 import enum
@@ -7,7 +8,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from rljax.tasks import code_digest
 
 _LONGEST_VALUE = 60  # Characters. A longer value, such as a list of rows, is given by its hash.
 _DEEPEST = 4
+_MOST_ITEMS = 1000  # Of a list, which may be all the rows.
+_NAMESPACES = (argparse.Namespace, SimpleNamespace, ConfigDict)
 _MUTATING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 
 
@@ -43,7 +46,7 @@ def _arguments_of(layer: Any) -> dict[str, Any]:
         return _arguments_of(layer.__self__)
     if isinstance(layer, FunctionType):
         is_users = code_digest.is_users(layer.__code__.co_filename)
-        return _unchanging(code_digest.captured(layer), [layer.__code__]) if is_users else {}
+        return _as_used(code_digest.captured(layer), [layer]) if is_users else {}
     package = type(layer).__module__.partition(".")[0]
     if isinstance(layer, type) or package in ("rljax", "jax", "jaxlib", "builtins"):
         return {}
@@ -56,7 +59,7 @@ def _attributes(instance: Any) -> dict[str, Any]:
     values |= getattr(instance, "__dict__", {})
     values = {name: value for name, value in values.items() if _may_be_argument(name, value)}
     methods = [
-        method.__code__
+        method
         for owner in type(instance).__mro__
         for name, method in vars(owner).items()
         if isinstance(method, FunctionType) and name not in ("__init__", "__post_init__")
@@ -64,7 +67,7 @@ def _attributes(instance: Any) -> dict[str, Any]:
     constructor = getattr(type(instance).__init__, "__code__", None)
     parameters = constructor.co_varnames if constructor else ()
     given = {name: value for name, value in values.items() if name.lstrip("_") in parameters}
-    return _unchanging(values, methods) | given
+    return given | _as_used(values, methods)
 
 
 def _may_be_argument(name: str, value: Any) -> bool:
@@ -74,21 +77,47 @@ def _may_be_argument(name: str, value: Any) -> bool:
     return name != "state" and not name.startswith(("__", "_rljax"))
 
 
-def _unchanging(values: dict[str, Any], codes: list[CodeType]) -> dict[str, Any]:
-    """Leaves out the values that this code assigns, and all containers if it changes any."""
-    steps = [step for code in codes for step in _instructions(code)]
+def _as_used(values: dict[str, Any], functions: list[FunctionType]) -> dict[str, Any]:
+    """Returns the values that these functions only read, with the global settings that they read.
+
+    If they change any container, every container may be state, and is left out.
+    """
+    steps = [step for function in functions for step in _instructions(function.__code__)]
     assigned = {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_DEREF")}
-    changes_containers = any(
-        step.opname == "STORE_SUBSCR"
-        or (step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _MUTATING_METHODS)
-        for step in steps
-    )
+    read = {step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")}
+    changes_containers = read & _MUTATING_METHODS or "STORE_SUBSCR" in (x.opname for x in steps)
     is_constant = (str, int, float, tuple, frozenset, type(None), np.generic)
+    used = {}
+    for name, value in (_global_settings(functions) | values).items():
+        if name in assigned:
+            continue
+        if fields := _fields_of(value):
+            # A script's flags also have its seed and its folder, which are no part of a method.
+            used[name] = {key: fields[key] for key in sorted(fields.keys() & read - assigned)}
+            if not fields.keys() & read:
+                used[name] = value
+        elif not changes_containers or isinstance(value, is_constant):
+            used[name] = value
+    return used
+
+
+def _global_settings(functions: list[FunctionType]) -> dict[str, Any]:
     return {
-        name: value
-        for name, value in values.items()
-        if name not in assigned and (not changes_containers or isinstance(value, is_constant))
+        name: function.__globals__[name]
+        for function in functions
+        if code_digest.is_users(function.__code__.co_filename)
+        for name in function.__code__.co_names
+        if _fields_of(function.__globals__.get(name))
     }
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    """Returns the fields of a record of settings, or nothing for any other value."""
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, _NAMESPACES):
+        return dict(value.items() if isinstance(value, ConfigDict) else vars(value))
+    return {}
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -115,11 +144,14 @@ def _full_text(name: str, value: Any, depth: int) -> str:
         return _array_text(value)
     if depth == _DEEPEST or inspect.ismodule(value) or isinstance(value, type):
         return function_name(value)
-    if isinstance(value, Mapping | ConfigDict):
-        items = (f"{key}: {_full_text(str(key), x, depth + 1)}" for key, x in value.items())
-        return f"{{{', '.join(items)}}}"
+    if isinstance(value, _NAMESPACES):
+        value = _fields_of(value)
+    if isinstance(value, Mapping):
+        pairs = (f"{key}: {_full_text(str(key), x, depth + 1)}" for key, x in value.items())
+        return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple | set | frozenset):
-        texts = [_full_text(name, item, depth + 1) for item in value]
+        items = list(value) if isinstance(value, set | frozenset) else value[:_MOST_ITEMS]
+        texts = [_full_text(name, item, depth + 1) for item in items]
         return f"[{', '.join(texts if isinstance(value, list | tuple) else sorted(texts))}]"
     if callable(value) or dataclasses.is_dataclass(value) or _is_of_users_class(value):
         arguments = describe(value, depth + 1) if _may_be_opened(value) else ""

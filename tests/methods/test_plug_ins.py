@@ -206,6 +206,21 @@ def test_a_curriculum_picks_among_the_rows_that_fit_and_sees_them_scored(train, 
 ACROSS = "statistic across responses.*last axis.*advantage function"
 
 
+def no_value(x):
+    return x - jax.lax.stop_gradient(x)
+
+
+def noise(seed, like):
+    return jax.random.uniform(jax.random.key(seed), like.shape)
+
+
+def test_a_loss_may_draw_random_numbers_for_each_response(model, tmp_path):
+    def dropping(logprobs, token_ids):
+        return logprobs * jax.vmap(lambda ids: noise(ids.sum(), ids))(token_ids)
+
+    assert rljax.Policy(tiny.config(model, tmp_path), loss=dropping).step == 0
+
+
 def printing_batch_mean(logprobs):
     jax.debug.callback(lambda _: pytest.fail("It was called on made-up values."), logprobs)
     return logprobs - logprobs.mean()
@@ -263,6 +278,9 @@ class Forgetful(Unsaveable):
         ({"loss": lambda logprobs, step: logprobs - (step > 50) * logprobs.mean()}, ACROSS),
         ({"loss": lambda logprobs: (logprobs, {"x": logprobs - logprobs.min()})}, "metric 'x', t"),
         ({"loss": printing_batch_mean}, ACROSS),
+        ({"loss": lambda logprobs, entropy: logprobs * (entropy.mean() < 0.2)}, ACROSS),
+        ({"loss": lambda logprobs, entropy: no_value(logprobs) * entropy.mean()}, ACROSS),
+        ({"loss": lambda logprobs: logprobs * noise(0, logprobs)}, "random numbers by place"),
         ({"loss": "nowhere.py:mine"}, "no Python file"),
         ({"loss": "gsp"}, "Did you mean 'gspo'"),
         ({"advantage": lambda reward: reward}, "Did you mean 'rewards'"),

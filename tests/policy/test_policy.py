@@ -33,9 +33,11 @@ def copied(policy):
 
 
 def test_the_first_update_equals_a_runs(make, model, tmp_path):
-    config = tiny.config(model, tmp_path, "grpo", {"steps": 1, "data.shuffle": False})
+    # The two engines have other sizes, and the correction would pass their rounding on to Adam.
+    uncorrected = {"loss.importance_cap": None}
+    config = tiny.config(model, tmp_path, "grpo", uncorrected | {"steps": 1, "data.shuffle": False})
     (line,) = rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids)
-    policy = make(recipe="grpo")
+    policy = make(uncorrected, recipe="grpo")
     groups = policy.sample(tiny.ROWS[:2])
     rewards = [tiny.low_ids(ids_of([group])) for group in groups]
     metrics = policy.update(groups, rljax.advantages.grpo(rewards))

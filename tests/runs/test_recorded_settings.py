@@ -1,8 +1,10 @@
 """What a run records of its method, and what a resume makes of that record."""
 
+import argparse
 import copy
 import dataclasses
 import functools
+import itertools
 import json
 
 import numpy as np
@@ -15,6 +17,8 @@ from rljax.config.annotations import assigned_fields
 from rljax.storage.run_folder import RunFolder
 from rljax.tasks import object_arguments
 from tests import tiny
+
+SEEDS = itertools.count()
 
 
 @pytest.fixture
@@ -87,6 +91,10 @@ def closure(factor):
     return lambda rewards: factor * rewards
 
 
+def reading_flags(args):
+    return lambda rewards: args.factor * rewards
+
+
 def scaled(factor, rewards):
     return factor * rewards
 
@@ -100,6 +108,8 @@ def scaled(factor, rewards):
         lambda x: Scaled(Options(x)),
         lambda x: Scaled(Scaled(x)),
         lambda x: Scaled(np.full(100, x)),
+        lambda x: Scaled(argparse.Namespace(factor=x)),
+        lambda x: reading_flags(argparse.Namespace(factor=x, seed=next(SEEDS))),
         lambda x: closure([x, 2]),
         lambda x: closure({"factor": x}),
         lambda x: functools.partial(scaled, x),
@@ -148,6 +158,12 @@ def test_stale_tokens_are_weighted_up_to_the_cap(model):
     shares = np.array([len(response) for response in responses]) / sum(map(len, responses))
     assert metrics["loss"] == pytest.approx(-shares @ np.minimum(ratios, 2), rel=1e-4)
     assert metrics["importance_capped_fraction"] == pytest.approx(shares @ (ratios > 2))
+    groups = policy.sample(["1 + 2", "1 + 3"])
+    for response in groups[0].responses:
+        response.logprobs[:] -= 3
+    assert policy.update(groups, [[1] * 4, [0] * 4])["importance_capped_fraction"] == pytest.approx(
+        1
+    )
 
 
 def test_a_run_resumes_without_the_correction_if_it_began_so(train, model, tmp_path):

@@ -1,7 +1,6 @@
 """Made-up keys, in each place where a user might put one."""
 
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +26,11 @@ KEY = "k7Qmade0up4test"
         {"url": f"https://example.org/v1?model=a&key={KEY}"},
         {"anything": f"sk-proj-{KEY}"},
         {"anything": KEY + KEY},
+        {"api_key_judge": KEY, "password_db": KEY, "db_pass": KEY},
+        {"headers": [["Authorization", f"Basic {KEY}"]], "auth": ("me", KEY)},
+        {"client": f'{{"api_key": "{KEY}"}}', "header": f"X-Api-Key: {KEY}"},
+        {"command": f"grader --api-key {KEY}", "database": f"user=me password={KEY}"},
+        {"storage": f"AccountName=me;AccountKey={KEY}==", "url": f"https://a.org/?code={KEY}"},
     ],
 )
 def test_a_key_is_known_by_its_name_or_its_form(setting):
@@ -45,6 +49,12 @@ def test_other_settings_are_kept():
         "stop_token": "<|im_end|>",
         "pause_tokens": ["Wait", "Hmm,"],
         "max_tokens": 4096,
+        "token_agg": "token-mean",
+        "sort_keys": ["rouge-l", "pass@1", "rewards/math", "gpt4_answer", "groundTruth"],
+        "answer_token": "######",
+        "secret_word": "apple",
+        "api_key_env": "GRADER_API_KEY",
+        "instruction": "Basic arithmetic. The answer key: something short.",
         "tokenizer": "HuggingFaceTB/SmolLM2-135M",
         "keywords": ["gsm8k-v2"],
         "url": "http://127.0.0.1:8000/v1?api-version=2024-06-01",
@@ -61,6 +71,7 @@ class Keyed:
 
     def __call__(self, rewards, extra):
         assert extra["service"]["token"] == self.api_key
+        self.headers = {"Authorization": f"Bearer {self.api_key}"}
         return self.factor * rewards
 
 
@@ -80,7 +91,8 @@ def test_no_file_or_tracker_gets_a_key_and_another_key_resumes(
         sent.append(options)
         return tracker
 
-    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, Settings=dict))
+    wandb = SimpleNamespace(init=init, Settings=dict)
+    monkeypatch.setattr("rljax.runs.weights_and_biases.library", lambda: wandb)
     for steps, key in ((1, KEY), (2, KEY + "2")):
         changes = {"steps": steps, "wandb.project": "test", "extra.service": {"token": key}}
         config = tiny.config(model, tmp_path / "run", changes=changes)
