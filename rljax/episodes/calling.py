@@ -13,16 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from rljax.config.fields import EpisodesConfig
 from rljax.episodes import stateless
 from rljax.episodes.event_loop import CallClock, DaemonThread, ThreadPerJob, tool_loop
-from rljax.episodes.tool_workers import (
-    IDLE_SECONDS,
-    NeedsTrainersProcess,
-    ToolResult,
-    result_of,
-    time_out,
-    workers,
-)
+from rljax.episodes.tool_workers import IDLE_SECONDS, ToolResult, result_of, time_out, workers
 from rljax.errors import described
-from rljax.importing import function_name
 
 Result = TypeVar("Result")
 
@@ -202,22 +194,12 @@ class Caller:
             wait([x.closing for x in actors if not x.closing.cancelled()], self.config.timeout)
 
     async def _call_in_worker(self, tool: Tool, arguments: Mapping[str, Any]) -> ToolResult | None:
-        """Returns None if the call has to be made in this process after all."""
+        """Returns None if the tool hasn't run, and has to be called in this process."""
         async with self._places:
             try:
                 return await asyncio.to_thread(
                     workers.call, tool.function, arguments, self.config.timeout, self
                 )
-            except NeedsTrainersProcess as finding:
-                tool.uses_workers = False
-                if finding.has_run:
-                    warnings.warn(
-                        f"The tool {function_name(tool.function)!r} changed its data in a worker, "
-                        "so that call is made again in the trainer's process, as later ones are. "
-                        "Mark it with rljax.rewards.in_process if no call may be made twice.",
-                        stacklevel=1,
-                    )
-                return None
             finally:
                 asyncio.get_running_loop().call_later(
                     IDLE_SECONDS + 1, workers.close_idle, IDLE_SECONDS

@@ -9,11 +9,12 @@ import contextlib
 import functools
 import inspect
 import io
+import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rljax import redaction
@@ -31,13 +32,6 @@ class ToolResult(NamedTuple):
     text: str  # What goes back to the model.
     has_failed: bool = False
     has_timed_out: bool = False
-
-
-class NeedsTrainersProcess(Exception):
-    """The call counts for nothing, and the tool can't run in a worker."""
-
-    def __init__(self, *, has_run: bool) -> None:
-        self.has_run = has_run
 
 
 def time_out(seconds: float) -> TimeoutError:
@@ -70,7 +64,24 @@ class _Request(NamedTuple):
 class _Reply(NamedTuple):
     result: ToolResult | None  # None if the tool couldn't be loaded.
     printed: str = ""
-    has_changed_data: bool = False
+    logged: Sequence[dict[str, Any]] = ()
+
+
+class _LogCollector(logging.Handler):
+    """Keeps the fields of a call's log records, as values that can be pickled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[dict[str, Any]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(Exception):  # A malformed message doesn't fail the call.
+            fields = vars(record) | {"msg": self.format(record)}
+            fields |= dict.fromkeys(["args", "exc_info", "exc_text", "stack_info"])
+            for name, value in fields.items():
+                if not isinstance(value, int | float | None):
+                    fields[name] = str(value)
+            self.records.append(fields)
 
 
 class ToolWorkers:
@@ -85,7 +96,7 @@ class ToolWorkers:
     def call(
         self, tool: Callable, arguments: Mapping[str, Any], timeout: float, owner: object
     ) -> ToolResult | None:
-        """Makes a call, or returns None if the tool reaches state. Start-up isn't timed."""
+        """Makes a call, or returns None without running the tool. Start-up isn't timed."""
         pickled = stateless.dumps(tool, arguments)
         if pickled is None:
             return None
@@ -105,8 +116,10 @@ class ToolWorkers:
             self._discard(worker)
             return result_of(error=time_out(timeout) if isinstance(failure, TimedOut) else failure)
         self._release(worker)
-        if reply.result is None or reply.has_changed_data:
-            raise NeedsTrainersProcess(has_run=reply.has_changed_data)
+        for record in map(logging.makeLogRecord, reply.logged):
+            logger = logging.getLogger(record.name)
+            if logger.isEnabledFor(record.levelno):
+                logger.handle(record)
         if reply.printed:
             print(reply.printed, end="")  # A notebook shows only what this process prints.
         return reply.result
@@ -185,18 +198,19 @@ def _answer(request: _Request) -> _Reply:
     try:
         with owners_clock_stopped():
             tool = stateless.loads(request.pickled_tool)
-        data_before = tool.data_as_text()
     except Exception:
         return _Reply(None)
+    log = _LogCollector()
+    logging.basicConfig(level=logging.NOTSET, format="%(message)s", handlers=[log], force=True)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
-            value = tool.function(**request.arguments)
+            value = tool(**request.arguments)
             if inspect.isawaitable(value):
                 value = asyncio.run(_within(request.timeout, value))
             result = result_of(value)
         except BaseException as error:
             result = result_of(error=error)
-    return _Reply(result, printed.getvalue(), tool.data_as_text() != data_before)
+    return _Reply(result, printed.getvalue(), log.records)
 
 
 async def _within(seconds: float, awaitable: Any) -> Any:

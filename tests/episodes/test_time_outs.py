@@ -20,7 +20,8 @@ from tests.episodes.test_calls import PATIENCE, as_tool
 
 BACKTRACKING = re.compile(r"(a+)+$")
 MINUTES_TO_MATCH = "a" * 32 + "b"
-PAGES = [{"text": "aaa"}, {"text": MINUTES_TO_MATCH}]
+PAGES = ("aaa", MINUTES_TO_MATCH)
+LOGGER = logging.getLogger("tool")
 GREETING = "Hello"
 
 
@@ -44,13 +45,15 @@ def from_a_notebook(source):
 def matching(pattern):
     hits = []
     for page in PAGES:
-        if re.match(pattern, page["text"]):
-            hits.append(page["text"])
+        if re.match(pattern, page):
+            hits.append(page)
     return hits
 
 
 @as_tool
 def search(text):
+    print(text)
+    LOGGER.info("Searching for %s", text)
     return matching(text)
 
 
@@ -88,25 +91,23 @@ def test_a_tool_that_holds_the_gil_times_out_and_the_next_call_works(stage):
 def test_a_tool_in_a_worker_sees_current_values_and_keeps_its_files_and_output(
     stage, tmp_path, monkeypatch, capsys
 ):
-    def greet(text: str, marks: dict) -> str:
+    def greet(text: str, mark: str) -> str:
         """Greets.
 
         Args:
             text: Whom.
-            marks: The punctuation.
+            mark: The punctuation.
         """
         with open("visits", "a") as file:
             file.write(text)
         print("Saw", text)
-        return f"{GREETING} {text}{marks['end']} {os.getpid()}"
+        return f"{GREETING} {text}{mark} {os.getpid()}"
 
-    marks = {"end": "."}
-    own = stage([call("greet", text="Ada"), "Done."], tools=[functools.partial(greet, marks=marks)])
+    own = stage([call("greet", text="Ada"), "Done."], tools=[functools.partial(greet, mark=".")])
     monkeypatch.chdir(tmp_path)
     first, process = results(own.play())[0].rsplit(" ", 1)
     monkeypatch.setitem(globals(), "GREETING", "Bye")
-    marks["end"] = "!"
-    assert first == "Hello Ada." and results(own.play())[0].startswith("Bye Ada!")
+    assert first == "Hello Ada." and results(own.play())[0].startswith("Bye Ada.")
     assert (tmp_path / "visits").read_text() == "AdaAda"
     assert capsys.readouterr().out == "Saw Ada\n" * 2
     assert int(process) != os.getpid()
@@ -138,7 +139,6 @@ STATEFUL = {
 }
 
 
-@pytest.mark.filterwarnings("error:The tool")
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_a_tool_with_state_keeps_it(stage, kind):
     tool = from_a_notebook(STATEFUL[kind])
@@ -148,31 +148,41 @@ def test_a_tool_with_state_keeps_it(stage, kind):
     assert play(stage, tool, ["next(n)"] * 2) == ["1", "2"]
 
 
-def test_a_change_that_the_code_hides_is_found_and_not_lost(stage):
-    accounts = [{"total": 0}]
+@pytest.mark.parametrize(
+    ("data", "change", "text", "expected"),
+    [
+        ("[{'n': 0}]", "for row in DATA: row['n'] += 1", "", [{"n": 2}]),
+        ("(('a', [0]),)", "for _, row in DATA: row[0] += 1", "", (("a", [2]),)),
+        ("[1, 2, 3]", "heapq.heappop(DATA)", "", [3]),
+        ("bytearray(1)", "alias = DATA; alias[0] += 1", "", bytearray([2])),
+        ("{'n': [0]}", "exec(text, {}, DATA)", "n[0] += 1", {"n": [2]}),
+        ("[0]", "eval(text)", "DATA.append(1)", [0, 1, 1]),
+        ("[0]; CODE = 'DATA.append(1)'", "eval(CODE)", "", [0, 1, 1]),
+        ("0", "exec(text)", "global DATA; DATA += 1", 2),
+    ],
+)
+def test_a_call_runs_once_and_its_changes_stay(stage, tmp_path, data, change, text, expected):
+    path = tmp_path / "calls"
+    tool = from_a_notebook(
+        f"import heapq\nDATA = {data}\ndef tool(text):\n"
+        f" with open({str(path)!r}, 'a') as file: file.write('x')\n {change}"
+    )
+    assert play(stage, tool, [text] * 2) == ["None"] * 2
+    assert path.read_text() == "xx"
+    assert tool.__globals__["DATA"] == expected
 
-    @as_tool
-    def deposit(text):
-        for account in accounts:
-            account["total"] += int(text)
-        return accounts[0]["total"]
 
-    with pytest.warns(UserWarning, match="made again in the trainer's process"):
-        assert play(stage, deposit, ["1", "2"]) == ["1", "3"]
-    assert accounts == [{"total": 3}]
-
-
-def test_a_tool_that_logs_or_is_marked_shares_the_process(stage, caplog):
-    @as_tool
-    def logs(text):
-        logging.getLogger("tool").warning(text)
-
+def test_a_worker_logs_to_the_trainer_and_a_marked_tool_shares_its_process(stage, caplog):
     @as_tool
     def process(text):
+        LOGGER.debug("Below the level.")
+        logging.getLogger("tool").info("Called %s.", text, extra={"match": re.match("", "")})
         return os.getpid()
 
-    play(stage, logs, ["Called."])
-    assert caplog.messages == ["Called."]
+    caplog.set_level(logging.INFO, "tool")
+    caplog.handler.setLevel(logging.NOTSET)
+    assert int(*play(stage, process, ["once"])) != os.getpid()
+    assert caplog.messages == ["Called once."]
     assert play(stage, in_process(process), [""]) == [str(os.getpid())]
 
 
