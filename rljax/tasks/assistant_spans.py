@@ -22,7 +22,6 @@ from rljax.tasks.rendering import OTHER_TEMPLATE, MarkedConversation, Place, Ren
 _CACHE_SIZE = 10_000
 _QUESTION = {"role": "user", "content": "?"}
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
-_THINKING_TAG = re.compile("</?think>")
 _OPENED_TWICE = re.compile(r"</?think>\s*<think>\s*\Z")
 
 
@@ -225,7 +224,7 @@ class SpanFinder:
         asked = self._tokenizer.chat_text([_QUESTION], arguments, add_generation_prompt=True)
         closed = self._tokenizer.chat_text([_QUESTION], arguments, add_generation_prompt=False)
         header = asked[_shared_length(closed, asked) :]
-        role_header = _THINKING_TAG.split(header)[0].rstrip()
+        role_header = rendering.THINKING_TAG.split(header)[0].rstrip()
         if not role_header or role_header not in gap:
             return None
         start = gap.rindex(role_header)
@@ -242,6 +241,10 @@ class SpanFinder:
         if not is_last:
             ending = self._text_after(
                 last, turns[: index + 1], arguments, add_generation_prompt=False
+            )
+        if ending is None:  # Qwen3.5's template refuses turns with no question among them.
+            ending = self._text_after(
+                last, [_QUESTION, turns[index]], arguments, add_generation_prompt=False
             )
         if ending is None:
             raise _unclear_turn(conversation.text)

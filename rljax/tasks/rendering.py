@@ -25,6 +25,11 @@ _MARK = "90417356281"
 _NUMBERED_MARK = re.compile(_MARK + r"([0-9]{7})")
 # Templates look for these in a message, and move or remove them, so they stay outside the marks.
 _SIGNAL = re.compile(r"(</?think>|</?tool_response>|/no_?think|/think|/system_override)")
+THINKING_TAG = re.compile("</?think>")
+# With no <think> before it, the tag closes thinking if it begins a line or is joined to a sentence.
+_CLOSING_ALONE = re.compile(
+    r"\A\s*</think>\n|\n[ \t]*</think>|(?<=[\w.!?$*)\]}。！？])</think>(?![.,;:)\]'])"
+)
 # Keys of a message that only some templates read, and whose text the model needs all the same.
 _OTHER_KEYS = ("function_calls", "functions", "tools", "tool_plan", "refusal")
 
@@ -74,11 +79,15 @@ class MarkedConversation:
         content = turn["content"]
         if turn.get("reasoning_content"):
             marked["reasoning_content"] = self._marked(turn["reasoning_content"], index, THINKING)
-        answer = content.rpartition("</think>")[2] if is_assistants(turn) else content
-        thinking = content.removesuffix(answer)
+        thinking = content[: _thinking_length(content)] if is_assistants(turn) else ""
+        answer = content.removeprefix(thinking)
         marked["content"] = self._marked_text(thinking, index, THINKING, 0)
         part_count = len(self.parts)
-        marked["content"] += self._marked_text(answer, index, TEXT, len(thinking))
+        # A tag that the answer quotes stays inside the marks, so that a change to it is seen.
+        quotes_tag = is_assistants(turn) and bool(THINKING_TAG.search(answer.lstrip(), 1))
+        marked["content"] += self._marked_text(
+            answer, index, TEXT, len(thinking), as_one_part=quotes_tag
+        )
         if is_trained and len(self.parts) == part_count and not turn.get("tool_calls"):
             marked["content"] += self._add(Part(index, TEXT, "", len(content)))
         if turn.get("tool_calls"):
@@ -103,11 +112,13 @@ class MarkedConversation:
             return [self._marked(item, index, kind) for item in value]
         return value
 
-    def _marked_text(self, text: str, index: int, kind: str, offset: int | None) -> str:
+    def _marked_text(
+        self, text: str, index: int, kind: str, offset: int | None, *, as_one_part: bool = False
+    ) -> str:
         """White space stays outside the marks, where a template can trim it."""
         marked = []
         position = 0
-        for piece in _SIGNAL.split(text):
+        for piece in [text] if as_one_part else _SIGNAL.split(text):
             core = piece.strip()
             if core and not _SIGNAL.fullmatch(piece):
                 before, _, after = piece.partition(core)
@@ -123,6 +134,20 @@ class MarkedConversation:
         number = 2 * len(self.parts)
         self.parts.append(part)
         return f"{_MARK}{number:07d}{part.text}{_MARK}{number + 1:07d}"
+
+
+def _thinking_length(content: str) -> int:
+    """Returns where the thinking in an assistant's content ends, or 0 if there is none."""
+    is_opened = content.lstrip().startswith("<think>")
+    tags = list(re.finditer("</think>" if is_opened else _CLOSING_ALONE, content))
+    for tag in tags:
+        before = content[: content.index("</think>", tag.start())]
+        line = before.rpartition("\n")[2]
+        is_quoted = line.count('"') % 2 or line.count("`") % 2 or line.endswith("'")
+        is_example = not is_opened and ("<think>" in before or before.count("```") % 2)
+        if not is_quoted and not is_example:
+            return len(before + "</think>")
+    return tags[0].end() if is_opened and tags else 0
 
 
 def located(marked_text: str) -> Rendering:
@@ -174,6 +199,12 @@ def is_written(conversation: MarkedConversation, number: int, rendering: Renderi
 def dropped(conversation: MarkedConversation, part: Part, text: str) -> ConversationError:
     """Returns the error for a part that the template left out of `text`."""
     turn = conversation.original[part.turn]
+    if part.kind == TEXT and THINKING_TAG.search(part.text):
+        return ConversationError(
+            f"the chat template takes a tag in the assistant's text {part.text!r:.60} for the edge "
+            f"of its thinking, and cuts the text there. {OTHER_TEMPLATE}, or remove the row. If "
+            "that is thinking, begin the turn with <think>."
+        )
     if part.kind == THINKING:
         fix = f"{OTHER_TEMPLATE}, turn thinking on in model.template_kwargs, or remove the thinking"
     elif part.kind == TEXT and turn.get("tool_calls"):
@@ -192,6 +223,8 @@ def _is_whole(text: str, written: str) -> bool:
     """A template may escape a text or change its spacing, but every letter and digit must stay."""
     if written == text or written == json.dumps(text)[1:-1]:
         return True
+    if THINKING_TAG.search(text):  # New spacing around a quoted tag makes it a real one.
+        return False
     remaining = iter(written.lower())
     return all(character in remaining for character in text.lower() if character.isalnum())
 

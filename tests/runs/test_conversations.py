@@ -325,6 +325,41 @@ def test_the_last_turns_reasoning_is_trained(trained, template, expected):
     assert trained(turns, template).endswith(f"assistant: {expected}")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Use text.split("</think>") here.',
+        "The </think> tag ends it.",
+        'Match r"(.*)</think>(.*)".',
+        "Like this:\n```\n</think>\n```",
+        "Write <think>a</think>b.",
+        "<think>a</think>Use `</think>` here.",
+    ],
+)
+def test_a_quoted_tag_is_kept_or_refused(trained, text):
+    turns = [user("a"), assistant(text), user("b"), assistant("c")]
+    assert f"«{text}</s>»" in trained(turns, CALLS)
+    spaces_the_tag = CALLS.replace("m.content", "m.content.replace('</think>', ' </think> ')")
+    for template in (STRIPS_THINKING, spaces_the_tag):
+        for count in (2, 4):
+            with pytest.raises(rljax.RljaxError, match="takes a tag in the assistant's text"):
+                trained(turns[:count], template)
+
+
+@pytest.mark.parametrize(
+    "thinking", ["x\n</think>", "So x.</think>", "<think> x </think>", "<think>`</think>`</think>"]
+)
+def test_an_earlier_turns_thinking_may_be_stripped(trained, thinking):
+    turns = [user("a"), assistant(thinking + "b"), user("c"), assistant("d")]
+    assert "«b</s>»" in trained(turns, STRIPS_THINKING)
+
+
+def test_a_greeting_is_trained_where_the_template_needs_a_question(trained):
+    check = "{% if 'user' not in messages|map(attribute='role') %}{{ raise_exception('No.') }}"
+    turns = [{"role": "system", "content": "a"}, assistant("b"), user("c"), assistant("d")]
+    assert trained(turns, check + "{% endif %}" + CALLS) == trained(turns, CALLS)
+
+
 def test_a_call_follows_thinking_that_the_template_would_strip(trained):
     turns = [user("a"), assistant("<think>b</think>c", tool_calls=[call("f")])]
     assert trained(turns, STRIPS_THINKING).endswith("<think>\n«b</think>c[f {}]</s>»")

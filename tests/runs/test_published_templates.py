@@ -20,7 +20,7 @@ from tokenizers import decoders, models, pre_tokenizers
 import rljax
 from rljax.models import hub
 from rljax.models.tokenizer import Tokenizer
-from tests.runs.imitation import assistant, call, result, schema, trained_texts
+from tests.runs.imitation import assistant, call, result, schema, trained_texts, user
 
 pytestmark = pytest.mark.slow
 
@@ -264,3 +264,22 @@ def test_the_cases_under_published_templates(name, case, expected, tmp_path):
     tokenizer, _ = open_template(path, tmp_path)
     (marked,) = trained_texts(tokenizer, CASES / f"{case}.jsonl")
     assert re.findall("«(.*?)»", marked, re.DOTALL) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill"])
+def test_a_greeting_a_quoted_tag_and_thinking_with_only_its_closing_tag(name, tmp_path):
+    (path,) = [path for path in TEMPLATES if path.stem == name]
+    tokenizer, (end,) = open_template(path, tmp_path)
+
+    def trained(*messages):
+        return trained_texts(tokenizer, [{"messages": list(messages)}])[0]
+
+    later = [user("More."), assistant("Ok.")]
+    assert f"«Hello!{end}»" in trained(
+        {"role": "system", "content": "S"}, assistant("Hello!"), *later
+    )
+    assert f"{THOUGHT}{end}»" in trained(user("Q"), assistant(THOUGHT))
+    assert "Ponder" not in trained(user("Q"), assistant(THOUGHT), *later)
+    for rest in ([], later):
+        with pytest.raises(rljax.RljaxError, match="takes a tag"):
+            trained(user("Q"), assistant('Use text.split("</think>") here.'), *rest)
