@@ -207,3 +207,53 @@ def test_a_reward_that_stands_in_scores_the_held_out_set_that_has_its_column():
     rows = [*sets["code"], *sets["math"]]
     (task,) = load_tasks(Config(), data=rows, eval_data=sets, rewards=[by_answer, by_tests])
     assert not task.unevaluated
+
+
+@pytest.mark.parametrize("form", ["answer%d", "option%d", "option_%d", "ending%d", "mc_answer%d"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbered_options_are_all_shown(form, first):
+    options = {form % number: text for number, text in enumerate("wxyz", first)}
+    (row,) = data.load([{"question": "Q", "label": 0} | options])
+    assert (row["prompt"], row["answer"]) == ("Q\n\nA. w\nB. x\nC. y\nD. z", "A")
+
+
+def test_no_part_of_a_question_vanishes():
+    row = {"question": "Q", "answer": "B"}
+    for name in ("premises", "narrative", "schema", "dialogue"):
+        assert seen([row | {name: "Ann has 3"}]) == "Ann has 3\n\nQ"
+    assert seen([row | {"sol1": "x", "sol2": "y"}]) == "Q\n\nA. x\nB. y"
+    unplaced = [{name: ["x", "y"]} for name in ("facts", "evidence", "candidates", "picks")]
+    for cells in [*unplaced, {"picks": "['x', 'y']"}, {"alt1": "x", "alt2": "y"}]:
+        with pytest.raises(RljaxError, match=f"won't see the column '{min(cells)}'"):
+            seen([row | cells])
+    assert seen([row | {"tags": ["x", "y"]}]) == "Q"
+    assert seen([row | {"question": "A) 1 B) 2", "steps": ["x", "y"]}])
+
+
+@pytest.mark.parametrize("column", ["text", "context", "hint"])
+@pytest.mark.parametrize("supervised", [False, True])
+def test_a_column_may_repeat_the_prompt_and_the_answer(column, supervised):
+    text = "### Instruction:\nAdd.\n\n### Input:\n1, 2\n\n### Response:\n3"
+    rows = [{"instruction": "Add.", "input": "1, 2", "output": "3", column: text}]
+    assert seen(rows, supervised=supervised) == seen(data.load(rows)) == "Add.\n\n1, 2"
+
+
+@pytest.mark.parametrize("label", ["worksheet_03.pdf", "algebra", "Number theory", ["a.txt"]])
+def test_a_label_is_no_passage(label):
+    with pytest.warns(UserWarning, match="won't see the column 'document'.*label or a file name"):
+        (row,) = data.load([{"question": "Q", "document": label, "answer": "1"}])
+    assert row["prompt"] == "Q"
+
+
+def test_a_short_passage_is_placed():
+    for texts in (["x=3"], ["It rains."], ["下雨了"], ["Paris", "It is in Rome."]):
+        rows = [{"question": "Q", "context": text, "answer": "1"} for text in texts]
+        assert seen(rows) == seen(data.load(rows)) == f"{texts[0]}\n\nQ"
+
+
+def test_math_notation_makes_a_comma_a_list():
+    for other in (r"\frac{1}{2}", "(1,2)", "x^2"):
+        with pytest.warns(UserWarning, match="such as 1,2 were read as lists"):
+            assert data.load(sums("1,2", other))[0]["answer"] == "1,2"
+    with pytest.raises(RljaxError, match="has the answer '1,2'"):
+        data.load(sums("1,2", r"3,5\text{ cm}"))

@@ -13,6 +13,10 @@ _NUMBER_WITH_UNIT = re.compile(
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _DECIMAL_POINT = re.compile(r"(?<![\d.])(?:0?\.\d|\d+\.(?!\d{3}(?!\d))\d)")
 _LIST = re.compile(r"\d, ?-\d|\d, \d|\d,\d{1,2},\d")
+# A pair such as (1,2), or a formula with no decimal comma in it, marks a math data set.
+_MATH = re.compile(
+    r"[(\[]-?\d+,\d+[)\]]|\\\{|^(?!.*\d\{?,\}?\d).*(?:\\(?!text|mathrm)[a-z]|[xyn]\^)"
+)
 
 
 def read_answer(draft: Draft) -> None:
@@ -29,6 +33,7 @@ def read_answer(draft: Draft) -> None:
     number = found["number"]
     if stated is None and "," in number and (is_decimal or not _THOUSANDS.fullmatch(number)):
         draft.comma_reading = "decimal" if is_decimal else "list"
+        draft.comma_answer = str(text)
     if is_decimal:
         draft.answer = re.sub(r"[.\s]", "", number).replace(",", ".") + found["unit"].rstrip()
 
@@ -38,20 +43,20 @@ def is_settled(reading: str, rows: Sequence[Row]) -> bool:
     answers = (str(row.get("answer")) for row in rows)
     if reading == "decimal":
         return not any(map(_LIST.search, answers))
-    return any(_DECIMAL_POINT.search(answer) or _LIST.search(answer) for answer in answers)
+    return any(sign.search(answer) for answer in answers for sign in (_DECIMAL_POINT, _LIST, _MATH))
 
 
-def warning(place: str, reading: str) -> str:
+def warning(place: str, answer: str, reading: str) -> str:
     other_setting = "false" if reading == "decimal" else "true"
     return (
-        f"{place}: answers such as 2,5 were read as {reading}s, as the rest of the file suggests. "
-        f"For the other reading, set data.decimal_comma to {other_setting}."
+        f"{place}: answers such as {answer} were read as {reading}s, as the rest of the file "
+        f"suggests. For the other reading, set data.decimal_comma to {other_setting}."
     )
 
 
-def doubt(place: str) -> Fault:
+def doubt(place: str, answer: str) -> Fault:
     message = (
-        f"{place} has an answer such as 2,5, which may be a decimal or a list, and the other rows "
+        f"{place} has the answer {answer!r}, which may be a decimal or a list, and the other rows "
         "don't tell which. Set data.decimal_comma to true for decimals, or to false for lists."
     )
     return Fault("doubtful reading", message)

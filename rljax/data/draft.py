@@ -21,7 +21,9 @@ class Draft:
     added: Row = field(default_factory=dict)
     joined: list[str] = field(default_factory=list)  # The columns that have reached the prompt.
     options: list[str] = field(default_factory=list)  # Set if the answer is yet to be lettered.
+    metadata: dict[str, str] = field(default_factory=dict)  # Labels where a passage might be.
     comma_reading: str = ""  # "decimal" or "list", for an answer such as 2,5.
+    comma_answer: str = ""  # That answer as it was written.
 
     def get(self, *spellings: str) -> tuple[str, Any]:
         """The first of these columns that has something, other than the prompt's own."""

@@ -11,7 +11,9 @@ from rljax.data.draft import Draft
 from rljax.data.option_text import split_options
 
 LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
-_ONE_EACH = ("{}", "option_{}", "option{}", "choice_{}", "choice{}", "answer{}", "op{}")
+_STEMS = ("option", "choice", "answer", "op", "ending", "sol", "mc_answer")
+_ONE_EACH = ("{}", *(stem + suffix for stem in _STEMS for suffix in ("_{}", "{}")))
+_NUMBERS = [str(number) for number in range(len(LETTERS) + 1)]
 # A record with options has one of these.
 COLUMNS = (*LISTS, *(form.format(first) for form in _ONE_EACH for first in "a1"))
 
@@ -101,7 +103,9 @@ def _from_list(column: str, items: list[Any]) -> _Options:
 
 
 def _from_a_column_each(draft: Draft) -> _Options:
-    for form, labels in itertools.product(_ONE_EACH, (LETTERS[:10], "123456789")):
+    for form, labels in itertools.product(_ONE_EACH, (LETTERS[:10], _NUMBERS)):
+        if not any(form.format(label.lower()) in draft.names for label in labels[:2]):
+            continue
         found = {label: draft.get(form.format(label.lower())) for label in labels}
         filled = {label: cell for label, cell in found.items() if cell[0]}
         columns = [column for column, _ in filled.values()]

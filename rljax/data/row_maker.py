@@ -41,7 +41,9 @@ class RowMaker:
         self._columns = columns
         self._plans: dict[tuple, _Plan] = {}
         self._multiple_choice: list[option_answers.Question] = []
-        self._comma_places: dict[str, str] = {}  # The first place of each reading of a comma.
+        # The first place and answer for each reading of a comma.
+        self._comma_places: dict[str, tuple[str, str]] = {}
+        self._with_metadata: list[tuple[str, Draft, Row]] = []
         self._unseen_places: dict[str, str] = {}  # The first place of each unseen column.
         self.used: Counter[tuple[tuple[str, ...], str]] = Counter()
 
@@ -76,11 +78,12 @@ class RowMaker:
         faults, warnings = option_answers.letter_answers(
             self._multiple_choice, self._columns.option_numbers
         )
-        for reading, place in self._comma_places.items():
+        warnings += self._settle_metadata()
+        for reading, (place, answer) in self._comma_places.items():
             if decimal_commas.is_settled(reading, rows):
-                warnings.append(decimal_commas.warning(place, reading))
+                warnings.append(decimal_commas.warning(place, answer, reading))
             else:
-                faults.append(decimal_commas.doubt(place))
+                faults.append(decimal_commas.doubt(place, answer))
         for column, place in self._unseen_places.items():
             unseen = f"{place}: the model won't see the column {column!r}"
             is_joinable = any(rule.joins and key(column) in rule.columns for rule in RULES)
@@ -95,6 +98,23 @@ class RowMaker:
             faults.append(Fault("unseen column", message))
         return faults, warnings
 
+    def _settle_metadata(self) -> list[str]:
+        """Places a label-like text if its column has passages in other rows, and else warns."""
+        joined = {column for columns, _ in self.used for column in columns[1:]}
+        warnings: dict[str, str] = {}
+        for place, draft, row in self._with_metadata:
+            for column, text in draft.metadata.items():
+                if text and column in joined:
+                    draft.ask(f"{text}\n\n{draft.question}", column)
+                    row["prompt"] = draft.prompt
+                elif text and column not in warnings:
+                    warnings[column] = (
+                        f"{place}: the model won't see the column {column!r}, since {text!r} looks "
+                        f"like a label or a file name. To show it, put {{{column}}} into "
+                        "data.template. To end this warning, name it in data.ignore_columns."
+                    )
+        return list(warnings.values())
+
     def _note(self, draft: Draft, row: Row, plan: _Plan, place: str) -> None:
         self.used[(draft.prompt_column, *draft.joined), draft.answer_column] += 1
         if draft.options:
@@ -103,7 +123,9 @@ class RowMaker:
             )
             self._multiple_choice.append(question)
         if draft.comma_reading:
-            self._comma_places.setdefault(draft.comma_reading, place)
+            self._comma_places.setdefault(draft.comma_reading, (place, draft.comma_answer))
+        if any(draft.metadata.values()):
+            self._with_metadata.append((place, draft, row))
         for column in question_parts.unseen_columns(draft, plan.parts_of_a_question):
             self._unseen_places.setdefault(column, place)
 

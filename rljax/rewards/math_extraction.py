@@ -105,6 +105,25 @@ _WORKS_OUT_A_VALUE = re.compile(
         \s*+[-−$\\(*]*+\d""",
     re.VERBOSE,
 )
+_BOLD = re.compile(r"(?<!\S)\*\*[^*\s][^*\n]*+\*\*")
+# In "5 boxes for 60 eggs", such a word leads from the answer to one of the question's numbers.
+_CIRCUMSTANCE = (
+    r"\b(?:for|from|in|on|at|of|with|by|over|after|before|during|across|among|between|within"
+    r"|using|given|because|since|when|if|to(?= [a-z]))\b"
+)
+_INTRODUCES_A_GIVEN = re.compile(
+    rf"(?:(?<!total ){_CIRCUMSTANCE}|\b(?:the|all|each|every|his|her|their)\b) \Z", re.IGNORECASE
+)
+_OPENING_CLAUSE = re.compile(rf"\A(?:{_CIRCUMSTANCE}|[a-z]+ing\b).*?, ", re.IGNORECASE)
+_ENDS_IN_A_GIVEN = re.compile(
+    rf"(?:{_CIRCUMSTANCE}(?: [a-z]+ing)?|\bto (?!get|give|make|obtain|reach|have|find|yield)[a-z]+"
+    r"|\b(?:because|since|when|if)(?: [a-z]+){1,3})"
+    r"(?: (?:the|all|each|every|his|her|their|its))* \Z"
+)
+_LEADS_TO_A_RESULT = re.compile(
+    r"=|\b(?:so|thus|therefore|hence|then|or|but|(?:giv|mak|leav)ing|total(?:s|l?ing| of)|result\w*"
+    r"|(?:is|equals|(?<!there )are|be)(?= \W{0,2}\d))\b"
+)
 _MOST_WORDS_IN_AN_ANSWER = 6
 _MAX_EXPRESSION_LENGTH = 1000
 _NEAR = 1200  # Characters: more than the longest expression.
@@ -135,7 +154,8 @@ def find_answer(text: str, kind: AnswerKind) -> FinalAnswer:
             return FinalAnswer(sentence)
         if _NO_WORDS.fullmatch(sentence):
             return FinalAnswer(_result_of(sentence))
-        if found := _leading_expressions(near) or _last_expression(marker.rest):
+        found = _leading_expressions(near) or _stated_in_a_sentence(marker.rest)
+        if found := found or _last_expression(marker.rest):
             return found
     if kind != "value":
         return FinalAnswer(_plain(text[: 2 * _NEAR]))
@@ -218,7 +238,7 @@ def _after_fillers(rest: str) -> str:
 
 
 def _first_sentence(text: str) -> str:
-    return re.split(r"\n|\.\s|(?<!\\)!\s++(?=[A-Z])", text, maxsplit=1)[0].strip()
+    return re.split(r"\n|\.\s|。|，(?=因为)|(?<!\\)!\s++(?=[A-Z])", text, maxsplit=1)[0].strip()
 
 
 def _rest_of_sentence(text: str, start: int) -> str:
@@ -270,6 +290,30 @@ def _leading_expressions(text: str) -> FinalAnswer | None:
     if not items:
         return None
     return FinalAnswer(_result_of(", ".join(items)), _rest_of_sentence(text, end))
+
+
+def _stated_in_a_sentence(text: str) -> FinalAnswer | None:
+    """Returns the bold or the main value, if one sentence has all of the text's values."""
+    if len(text) > _NEAR:
+        return None
+    sentences = [part for part in re.split(r"\n|\.\s", text) if _HAS_VALUE.search(part)]
+    if len(sentences) != 1 or re.search(r"\b(?:or|not)\b", sentences[0]):
+        return None
+    bold = [match for match in _BOLD.finditer(sentences[0]) if _HAS_VALUE.search(match[0])]
+    if len(bold) == 1 and (found := _leading_expressions(_plain(sentences[0][bold[0].start() :]))):
+        return found
+    sentence = _OPENING_CLAUSE.sub("", _plain(sentences[0]).strip())
+    values = [match for match in _EXPRESSION.finditer(sentence) if _HAS_VALUE.search(match[0])]
+    if not values or not _ENDS_IN_A_GIVEN.search(sentence[: values[-1].start()]):
+        return None
+    for value in values:
+        if _INTRODUCES_A_GIVEN.search(sentence[: value.start()]):
+            continue
+        cut = re.compile(_CIRCUMSTANCE).search(sentence, value.end())
+        if cut and _HAS_VALUE.search(sentence, cut.end()):
+            goes_on = _LEADS_TO_A_RESULT.search(sentence, value.end())
+            return None if goes_on else _last_expression(sentence[: cut.start()])
+    return None
 
 
 def _last_expression(text: str) -> FinalAnswer | None:

@@ -10,12 +10,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_NEEDLES = ("answer", "Answer", "ANSWER", "option is", "choice is", "####", "A:")
+_NEEDLES = ("answer", "Answer", "ANSWER", "option is", "choice is", "####", "A:", "答案", "故选")
 _MARKER = re.compile(
     r"""(?:
         (?<!\#)\#{4}(?!\ *+(?:[a-z]{2}|\d++[.)]\ ++[a-z]).*+\n\s*+\S)  # But not a heading.
       | (?<=<)answer> | (?<=\n)A: | \AA: | (?<=final\ )answer(?=[*\ ]*+\n)
       | (?<=correct\ )(?:option|choice)\ (?P<option_is>is)\b
+      | (?:答案[是为：:]|故选)[：:\s*]*+(?=[(（]?(?-i:[A-J]++)(?![a-z]))  # Only before an option.
       | \banswer[*\ ]*+(?:(?P<answer_is>is)\b|[:=])
     )(?:[\s:]|\*\*)*+""",
     re.IGNORECASE | re.VERBOSE,

@@ -34,10 +34,11 @@ def math_answer(
     """
     if isinstance(completions, str) or isinstance(answer, str) or len(completions) != len(answer):
         raise RljaxError("math_answer takes a list of completions and a list of as many answers.")
+    prompts = [None] * len(answer) if prompt_texts is None else prompt_texts
     return [
-        float(any(_is_correct(text, each) for each in accepted)) if accepted else None
-        for text, accepted in zip(
-            answers(completions, prompt_texts), map(references, answer), strict=True
+        float(any(_is_correct(text, each, prompt) for each in accepted)) if accepted else None
+        for text, accepted, prompt in zip(
+            answers(completions, prompt_texts), map(references, answer), prompts, strict=True
         )
     ]
 
@@ -70,7 +71,11 @@ def _reference_text(reference: Any) -> str:
     return math_text.tidy(marked_answer(text) or text)
 
 
-def _is_correct(completion: str, reference: str) -> bool:
+def _is_correct(completion: str, reference: str, prompt: str | None = None) -> bool:
+    if letters := _several_options(reference, prompt):
+        chosen = math_text.option_letters(math_text.tidy(find_answer(completion, "words").text))
+        if chosen:
+            return sorted(chosen) == letters
     letter, option_text = math_text.split_option(reference)
     found = find_answer(completion, "option" if letter else _kind_of(reference))
     given = math_text.tidy(found.text)
@@ -84,6 +89,17 @@ def _is_correct(completion: str, reference: str) -> bool:
     return _equal_quantities(given, found.following, letter or reference)
 
 
+def _several_options(reference: str, prompt: str | None) -> list[str]:
+    """Returns the sorted letters of a reference such as "AB", unless it is a segment or product."""
+    letters = math_text.option_letters(reference)
+    if len(letters) < 2:
+        return []
+    in_order = sorted(set(letters))
+    if prompt:
+        return in_order if math_text.lists_options(prompt) and len(in_order) == len(letters) else []
+    return in_order if list(letters) == in_order and "(" not in reference else []
+
+
 def _kind_of(reference: str) -> AnswerKind:
     value = math_units.split_unit(reference, is_reference=True).value
     return "words" if math_text.is_words(value) else "value"
@@ -91,6 +107,9 @@ def _kind_of(reference: str) -> AnswerKind:
 
 def _equal_quantities(given: str, following: str, reference: str) -> bool:
     """Compares two tidy answers, either of which may have a unit. `following` may go on with it."""
+    expected_time = math_units.time_of_day(reference)
+    if expected_time and (actual_time := math_units.time_of_day(given, following)):
+        return actual_time == expected_time
     actual = math_units.split_unit(given)
     expected = math_units.split_unit(reference, is_reference=True)
     if expected.unit_text and not _units_agree(actual, following, expected):
@@ -109,7 +128,9 @@ def _equal_quantities(given: str, following: str, reference: str) -> bool:
 
 
 def _units_agree(actual: Quantity, following: str, expected: Quantity) -> bool:
-    """Returns False only if both answers have a known unit, and the two differ."""
+    """Returns False only if both answers have a known unit or a direction, and the two differ."""
+    if math_units.directions_differ(f"{actual.unit_text} {following}", expected.unit_text):
+        return False
     text = actual.unit_text
     if not text or following.startswith(("/", " per ")):
         text += following

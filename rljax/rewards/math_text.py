@@ -129,6 +129,7 @@ _OPTION = re.compile(
     (?P<value>.*)""",
     re.VERBOSE,
 )
+_TRUTH_VALUES = {"yes": "true", "no": "false"}
 _TIMES = re.compile(r"\\(?:cdot|times)|[ *]")
 _BASE = re.compile(r"([0-9A-F]+)_\{?(\d+)\}?")
 
@@ -182,6 +183,20 @@ def _with_plain_letters(text: str) -> str:
     return text
 
 
+def option_letters(answer: str) -> str:
+    """Returns the letters of a tidy answer such as "A, C" or "CA", or "" for any other answer."""
+    letters = re.sub(rf"{_FONT}|\band\b|\\?[{{}}]|[(),;、和 ]", "", answer[:MAX_ANSWER_LENGTH])
+    return letters if re.fullmatch("[A-J]+", letters) else ""
+
+
+def lists_options(prompt: str) -> bool:
+    """Returns whether a prompt has lettered options, and not only points called A and B."""
+    label = r"(?m)^\W{{0,3}}{0}[.:、．]|(?<![\w(])[(（]?{0}[)）]"
+    if all(re.search(label.format(letter), prompt) for letter in "AB"):
+        return True
+    return re.search(r"\bA[.:] .{1,200} B[.:] .{1,200} C[.:] ", prompt) is not None
+
+
 def is_product(given: str, word: str) -> bool:
     """Whether a reference such as "pq" is a product of the variables that are given."""
     factors = [factor for factor in _TIMES.split(given) if factor]
@@ -198,7 +213,11 @@ def compare(given: str, reference: str) -> bool | None:
     if not given or max(len(given), len(reference)) > MAX_ANSWER_LENGTH:
         return False
     if words := _WORDS.fullmatch(reference):
-        return given.strip("()!").lower() == words[1].lower()
+        actual_words = given.strip("()!").lower()
+        expected_words = words[1].lower()
+        return _TRUTH_VALUES.get(actual_words, actual_words) == _TRUTH_VALUES.get(
+            expected_words, expected_words
+        )
     if numeral := _BASE.fullmatch(reference):  # math-verify would ignore the base.
         other = _BASE.fullmatch(given)
         return other.groups() == numeral.groups() if other else given == numeral[1]

@@ -2,7 +2,7 @@
 
 Units are never converted, so 0.27 m is not 27 cm. They are recognized so that "12 J" equals "12"
 and "12 joules", and differs from "12 N". Other words after a value, such as "marbles", are labels.
-A label is dropped and agrees with any unit.
+A label is dropped and agrees with any unit, unless the two answers name different directions.
 """
 
 import functools
@@ -133,6 +133,30 @@ _PERIODS = {"day", "week", "month", "year"}
 _ABBREVIATED_TEMPERATURES = (("°", "°C"), ("°", "°F"), ("C", "°C"), ("F", "°F"))
 _POWER_WORDS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
 _LONGEST_UNIT = 200
+# Each entry has the directions that exclude each other, with the ways to write each.
+_DIRECTIONS = [
+    re.compile(rf"\b(?:{'|'.join(f'({words})' for words in opposites)})(?:wards?)?\b", re.I)
+    for opposites in [
+        (
+            *("north[- ]?east", "north[- ]?west", "south[- ]?east", "south[- ]?west"),
+            *("north", "south", "east", "west"),
+        ),
+        (
+            "increase[ds]?|rise|gain|profit|growth|surplus|more|greater|higher|larger",
+            "decrease[ds]?|fall|drop|loss|reduction|decline|deficit|less|fewer|lower|smaller",
+        ),
+        ("up|above", "down|below"),
+        ("left", "right"),
+        ("forward", "backward"),
+        ("(?:counter|anti)[- ]?clockwise", "clockwise"),
+        ("before|earlier|early|ago", "after|later|late"),
+        ("faster", "slower"),
+        ("older", "younger"),
+        ("longer|taller", "shorter"),
+        (r"B\.?C(?:\.?E)?", r"A\.?D|C\.?E"),
+    ]
+]
+_TIME_OF_DAY = re.compile(r"0?(1[0-2]|\d)(?::(\d\d))? ?([ap])\.? ?m\b\.?", re.IGNORECASE)
 
 _UPRIGHT = r"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox|operatorname|unit|si) ?\{|\{\\rm\b"
 _UPRIGHT_GROUP = re.compile(rf"(?:{_UPRIGHT})(?:[^{{}}]|\{{[^{{}}]*+\}})*+\}}")
@@ -240,6 +264,25 @@ def units_agree(first: Unit, second: Unit) -> bool:
         {first, second} == {_read_unit(short)[0], _read_unit(full)[0]}
         for short, full in _ABBREVIATED_TEMPERATURES
     )
+
+
+def directions_differ(first: str, second: str) -> bool:
+    """Returns whether two labels name different directions, as "km north" and "km south" do."""
+    for directions in _DIRECTIONS:
+        one = directions.search(first)
+        other = directions.search(second)
+        if one and other and one.lastindex != other.lastindex:
+            return True
+    return False
+
+
+def time_of_day(answer: str, following: str = "") -> str | None:
+    """Returns a tidy answer such as "4 P.M." as "4:00 pm", or None if it is no such time."""
+    text = _plain_text(answer[:_LONGEST_UNIT])
+    time = _TIME_OF_DAY.fullmatch(text)
+    if not time and re.fullmatch(r"[\d:]+", text):
+        time = _TIME_OF_DAY.match(text + _plain_text(tidy(following)))
+    return f"{time[1]}:{time[2] or '00'} {time[3].lower()}m" if time else None
 
 
 def _without_rate(unit: Unit) -> Unit:

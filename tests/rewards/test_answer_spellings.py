@@ -322,3 +322,45 @@ def test_sets_inside_other_answers():
             (r"\boxed{3 < x < 8}", "(3,8)", 1),
         ]
     )
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        (r"\boxed{20\%\text{ increase}}", r"20\%\text{ rise}", r"20\%\text{ decrease}"),
+        (r"\boxed{5\text{ km north}}", r"5\text{ km}", r"5\text{ km south}"),
+        ("The answer is 5 km north.", "5 km north", "5 km north-east"),
+        (r"\boxed{4\text{ AM}}", "4:00 a.m.", r"4\text{ PM}"),
+        (r"\boxed{4:30\text{ PM}}", r"\text{4:30 p.m.}", r"\text{4:30 a.m.}"),
+        ("The answer is 4:30 PM.", r"\text{4:30 p.m.}", r"4:30\text{ AM}"),
+        ("Answer: She needs 5 boxes for 60 eggs.", "5", "60"),
+        ("Answer: She needs 5 boxes to hold 60 eggs.", "5", "60"),
+        ("Answer: After 3 days in town, she has 12 left.", "12", "3"),
+        ("Answer: The 3 boys in the class have 12 pens.", "12", "3"),
+        ("Answer: She pays 5 for each of 3 pens, so 15 in all.", "15", "5"),
+        ("Answer: Buying 5 pens at the shop costs 15.", "15", "5"),
+        ("Answer: Add 3 and 4 to get 7.", "7", "4"),
+        ("Answer: To buy 5 kg of rice, she has to pay $15.", "15", "5"),
+        ("Answer: The sum of 23 and 45 is 68.", "68", "45"),
+        ("**Final Answer:** Janet makes **$18** per day from 9 eggs.", "18", "9"),
+        ("Answer: She has **18** eggs and 9 hens.", "18", "9"),
+        (r"\boxed{A, B}", "AB", "ABC"),
+        (r"\boxed{BA}", "AB", "AC"),
+        ("The answer is A and C.", "A, C", "A"),
+        (r"\boxed{yes}", "true", "false"),
+        (r"\boxed{\text{False}}", "no", "yes"),
+        ("答案是 B", "B", "A"),
+        ("A 不对，所以答案为：B。", "B", "A"),
+    ],
+)
+def test_words_around_an_answer(response, right, wrong):
+    assert_scores([(response, right, 1), (response, wrong, 0)])
+
+
+def test_letters_are_options_only_if_the_prompt_lists_options():
+    responses = [r"\boxed{A, B}", r"\boxed{BA}", r"\boxed{A \text{ or } B}", r"\boxed{AB}"]
+    for prompt, scores in [
+        ("Which are prime?\n\nA. 2\nB. 3\nC. 4", [1, 1, 0, 1]),
+        ("Take matrices A and B. Which product has det(A) det(B) as its trace?", [0, 0, 0, 1]),
+    ]:
+        assert math_answer(responses, ["AB"] * 4, [prompt] * 4) == scores
