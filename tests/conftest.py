@@ -3,6 +3,7 @@ import importlib.metadata
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("RLJAX_TEST_DEVICES", "4")
 _flags = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _flags += " --xla_cpu_use_fusion_emitters=false"  # Later versions have only the slower kind.
+    _flags += " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
     # Programs for GPUs are never run, and what the tests read of them is decided before ptxas.
     _flags += " --xla_gpu_disable_gpuasm_optimizations=true"
 os.environ.setdefault("XLA_FLAGS", _flags)
@@ -23,12 +25,16 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # Tracing makes objects by the million, and Python would search them for cycles every 700.
-gc.set_threshold(50_000)
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
     """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    began = time.monotonic()
+    yield
+    if time.monotonic() - began < 0.05:  # It compiled nothing, and reading the list takes as long.
+        return
     maps = Path("/proc/self/maps")
     if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         sys.modules["jax"].clear_caches()
