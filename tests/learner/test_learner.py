@@ -174,7 +174,7 @@ def test_no_work_is_spent_without_need(model, groups, monkeypatch):
 
 def test_many_rows_are_all_trained(model):
     many = [tiny.group([5, 6], [tiny.response([7] * LIMIT)] * 3)] * 36
-    learner, ones = make_learner(model), np.ones((36, 3))
+    learner, ones = make_learner(model, {"importance_cap": None}), np.ones((36, 3))
     stacks, context = tiny.prepared(learner, many, Credit(ones, ones > 0, ones > 0))
     assert len(stacks) == 3
     assert_allclose(learner.gradient(stacks, context)[1].loss, -1, rtol=1e-5)

@@ -17,6 +17,7 @@ from rljax.learner.learner import Learner
 from rljax.rewards import in_process
 from rljax.storage import checksums
 from rljax.storage.checkpoints import Checkpoints
+from rljax.storage.run_folder import FORMAT_VERSION
 from rljax.storage.saved_config import config_of
 from tests import tiny
 
@@ -196,6 +197,7 @@ def test_groups_in_flight_start_over_if_their_rows_now_read_differently(trainer,
     rows = [row | {"body": "So."} for row in tiny.ROWS]
     with monkeypatch.context() as patch:
         patch.setattr("rljax.data.row_maker.RULES", ())
+        patch.setattr("rljax.data.sources.Loaded.refusing", lambda loaded, faults: loaded)
         list(trainer("run", {"steps": 1}, "sorted_rl", data=rows))
     resumed = trainer("run", {"steps": 2}, "sorted_rl", data=rows)
     list(resumed)
@@ -218,4 +220,5 @@ def test_in_format_1_only_the_number_of_rows_decides(tmp_path, monkeypatch, caps
     else:
         with pytest.raises(rljax.RljaxError, match="rows of the training data"):
             rljax.train(config)
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 1 + same_number
+    version = json.loads(Path("run/run.json").read_text())["format_version"]
+    assert version == (FORMAT_VERSION if same_number else 1)

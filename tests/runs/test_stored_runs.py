@@ -44,7 +44,7 @@ def test_it_exports_and_resumes(tmp_path, monkeypatch, version):
     logged = tiny.read_lines(Path("run/metrics.jsonl"))
     assert cli.main(["train", *flags_that_made("run"), "--config.steps=4"]) == 0
     *earlier, line = tiny.read_lines(Path("run/metrics.jsonl"))
-    assert ("importance_capped_fraction" in line) == (version >= 3)
+    assert config_of("run").loss.importance_cap == (2 if version >= 3 else None)
     assert earlier == logged and line["step"] == 4
     assert line["reprefilled_tokens"] and line["max_staleness"] and line["kl"] > 0
     arrays, state = Checkpoints(Path("run/checkpoints")).load(4, {"optimizer": None})
