@@ -8,7 +8,9 @@ from typing import Any
 from rljax.errors import RljaxError
 
 REDACTED = "<secret>"
-_USERS_FIELDS = ("extra", "settings", "template_kwargs", "api_key_env")
+_USERS_FIELDS = ("extra", "settings", "api_key_env")
+# The model reads these, so they must come back from a run's folder exactly as they were.
+_PROMPT_FIELDS = ("system_prompt", "template", "template_kwargs", "stop")
 
 # Any text under such a name is a secret.
 _SECRET_NAME = re.compile(
@@ -66,6 +68,8 @@ def redacted_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a config, as JSON, without secrets. Only users' own settings are judged by name."""
 
     def field(name: str, value: Any) -> Any:
+        if name in _PROMPT_FIELDS:
+            return value
         if name in _USERS_FIELDS:
             return redacted(value)
         if isinstance(value, Mapping):

@@ -11,7 +11,6 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rljax import redaction
 from rljax.devices import sharding
 from rljax.errors import RljaxError, advice_for, unknown_name
 from rljax.models import hub, peft, weights
@@ -131,7 +130,7 @@ def _describe(model: ModelSource, folder: Path, dtype: str, **notes: str) -> Non
     # transformers loads in the dtype that the config states, under either name.
     for part in (config, config.get("text_config", {})):
         part.update(dict.fromkeys({"dtype", *part.keys() & {"torch_dtype"}}, dtype))
-    settings = redaction.redacted(saved_config.of_prompts(model.settings))
+    settings = saved_config.of_prompts(model.settings)
     files = {
         "config.json": config,
         hub.EXPORT_NOTES: notes | ({"config": settings} if settings else {}),

@@ -64,6 +64,11 @@ def test_other_settings_are_kept():
     assert redaction.redacted(settings) == settings
 
 
+def test_a_prompt_is_saved_as_the_model_reads_it():
+    config = {"data": {"system_prompt": "Explain https://ada@example.org/?key=12 to a child."}}
+    assert redaction.redacted_config(config) == config
+
+
 class Keyed:
     def __init__(self, api_key, factor):
         self.api_key = api_key
