@@ -1,13 +1,14 @@
 """Imports an extra, or a user's function named as `file.py:function` or `module:function`."""
 
 import contextlib
+import dis
 import hashlib
 import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from rljax.errors import RljaxError, unknown_name
@@ -32,6 +33,14 @@ def import_object(entry: str) -> Any:
 def function_name(function: Any) -> str:
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)
+
+
+def instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yields the instructions of the code, and of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from instructions_in(constant)
 
 
 def import_extra(extra: str, needed_by: str) -> Any:

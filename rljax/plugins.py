@@ -17,6 +17,10 @@ class Setting(NamedTuple):
     is_default: bool
     is_assigned: bool = False  # The user has set it, perhaps to its default.
 
+    @property
+    def beats_plug_ins_default(self) -> bool:
+        return self.is_assigned or not self.is_default
+
 
 class Extra(Mapping[str, Any]):
     """`config.extra`. It notes what is read, so that a misspelt flag doesn't go unnoticed."""
@@ -81,7 +85,7 @@ class Plugin:
         # What `functools.partial` has bound stays as it is.
         self.names = frozenset(names.intersection(known) - getattr(function, "keywords", {}).keys())
         stated = {p.name for p in required}
-        stated |= {name for name, x in by_name.items() if x.is_assigned or not x.is_default}
+        stated |= {name for name, setting in by_name.items() if setting.beats_plug_ins_default}
         self._bound = {name: by_name[name].value for name in stated & by_name.keys()}
         self._bound["extra"] = extra
 

@@ -10,7 +10,7 @@ from rljax.episodes.arguments import JSON, Schema, check_plain, resolve_spelling
 # mapping, or a ValueError that says why it can't be read.
 Format = Callable[[str, list], tuple[str, list]]
 
-_THINK_TAG = re.compile(r"</?think>")
+THINK_TAG = re.compile(r"</?think>")
 
 
 class Call(NamedTuple):
@@ -84,8 +84,8 @@ def _think_tags_outside_arguments(text: str, schemas: list, form: Format) -> lis
     def numbered(tag: re.Match[str]) -> str:
         return f"<think-tag-{tag.start()}>"
 
-    calls = str(_read(_THINK_TAG.sub(numbered, text), schemas, form).calls)
-    return [tag for tag in _THINK_TAG.finditer(text) if numbered(tag) not in calls]
+    calls = str(_read(THINK_TAG.sub(numbered, text), schemas, form).calls)
+    return [tag for tag in THINK_TAG.finditer(text) if numbered(tag) not in calls]
 
 
 def _read(text: str, schemas: list, form: Format, *, ignore_errors: bool = False) -> Turn:

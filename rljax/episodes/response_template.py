@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rljax.episodes.arguments import Unquoted, WrittenNumber, map_leaves, read_float
-from rljax.episodes.parsing import Format
+from rljax.episodes.parsing import THINK_TAG, Format
 from rljax.models import hub
 
 Span = tuple[int, int]
@@ -18,7 +18,6 @@ Span = tuple[int, int]
 # A stand-in is a number, so that it can replace a number as well as a part of a string.
 _STAND_IN = re.compile(r"0\.918273\d{6}5")
 _FLOAT = re.compile(r"(?<![\w.])-?(?:0|[1-9]\d*)(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]?\d+)(?![\w.])")
-_THINK_TAG = re.compile(r"</?think>")
 _TAG_AT_THE_END = re.compile(r"</\w+>$")
 
 
@@ -61,7 +60,7 @@ def _misread_spans(text: str, field: Any) -> list[Span]:
         # Only the last closing tag before the next call is the call's own.
         closings = [found.span() for found in field.close_re.finditer(text, start, end)]
         spans += [(left, right) for left, right in closings[:-1] if text[left:right].strip()]
-        spans += [found.span() for found in _THINK_TAG.finditer(text, start, end)]
+        spans += [found.span() for found in THINK_TAG.finditer(text, start, end)]
         for number in _FLOAT.finditer(text, start, end):
             if isinstance(read_float(number[0]), WrittenNumber):
                 spans.append(number.span())

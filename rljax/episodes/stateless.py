@@ -8,7 +8,6 @@ functions, and the libraries below. Each call sends those values as they are the
 import builtins
 import datetime
 import decimal
-import dis
 import fractions
 import functools
 import io
@@ -16,12 +15,13 @@ import logging
 import pathlib
 import pickle
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from rljax.importing import instructions_in
 from rljax.rewards import contract
 
 MOST_BYTES = 2**20
@@ -198,7 +198,7 @@ class _CodeFacts(NamedTuple):
 def _facts_of(code: CodeType) -> _CodeFacts:
     has_state = False
     global_names: set[str] = set()
-    for instruction in _instructions(code):
+    for instruction in instructions_in(code):
         operation = instruction.opname
         name = instruction.argval if isinstance(instruction.argval, str) else ""
         has_state = has_state or _uses_state(operation, name, code)
@@ -216,11 +216,3 @@ def _uses_state(operation: str, name: str, code: CodeType) -> bool:
         return not _is_library(name)
     is_lookup = operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     return is_lookup and name in _PROCESS_NAMES
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yields the instructions of the code, and of the functions and comprehensions inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

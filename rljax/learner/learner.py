@@ -113,9 +113,8 @@ class Learner:
         trained_tokens = sum(example.response.length for example in trained)
         means = {name: float(value) / max(counted, 1) for name, value in total.sums.items()}
         if "importance_capped_fraction" in means:  # A response that was skipped has no weights.
-            means["importance_capped_fraction"] *= counted / max(
-                trained_tokens * settings.epochs, 1
-            )
+            weighted_tokens = max(trained_tokens * settings.epochs, 1)
+            means["importance_capped_fraction"] *= counted / weighted_tokens
         return {
             "loss": float(total.loss) / max(len(norms), 1),
             "grad_norm": sum(norms) / max(len(norms), 1),

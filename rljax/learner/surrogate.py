@@ -84,7 +84,7 @@ class Surrogate:
         arrays = self._made_up_responses()
         traced, shapes = jax.make_jaxpr(both_ways, return_shape=True)(arrays, 1)
         # A loss may print or record what it is given, and these values would mislead its author.
-        silent = [step for step in traced.jaxpr.eqns if step.outvars or not step.effects]
+        silent = [eqn for eqn in traced.jaxpr.eqns if eqn.outvars or not eqn.effects]
         program = traced.jaxpr.replace(eqns=silent)
         run = jax.jit(functools.partial(jax.core.eval_jaxpr, program, traced.consts))
         fault = _RANDOM_NUMBERS if "random_bits" in str(program) else _ACROSS_RESPONSES

@@ -143,11 +143,8 @@ class Parts:
         # Our defaults are the config's, so runs that assign them can still share their programs.
         is_ours = any(part is each for each in ours.values())
         assigned = () if is_ours else self.assigned
-        return (
-            label,
-            part,
-            plug_in_settings.settings_of(self._config, plug_in_settings.FIELDS[kind], assigned),
-        )
+        fields = plug_in_settings.FIELDS[kind]
+        return label, part, plug_in_settings.settings_of(self._config, fields, assigned)
 
     def _warn_of(self, warnings: Iterable[str]) -> None:
         for warning in warnings:

@@ -71,12 +71,10 @@ def _own_settings(
     for kind, part in users_parts(config, given).items():
         for setting in settings_of(config, FIELDS[kind], assigned):
             name = setting.field.partition(".")[2]
-            is_set = setting.is_assigned or not setting.is_default
-            for value in _own_values(part, name, with_defaults=not is_set):
+            annotation = annotations_by_name()[setting.field]
+            for value in _own_values(part, name, with_defaults=not setting.beats_plug_ins_default):
                 with contextlib.suppress(RljaxError):  # The field can't hold a schedule, say.
-                    found[setting.field] = checked(
-                        name, value, annotations_by_name()[setting.field]
-                    )
+                    found[setting.field] = checked(name, value, annotation)
     return found
 
 

@@ -2,20 +2,19 @@
 
 import argparse
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, SimpleNamespace
+from collections.abc import Mapping
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from rljax import redaction
-from rljax.importing import function_name
+from rljax.importing import function_name, instructions_in
 from rljax.rewards import contract
 from rljax.tasks import code_digest
 
@@ -82,11 +81,20 @@ def _as_used(values: dict[str, Any], functions: list[FunctionType]) -> dict[str,
 
     If they change any container, every container may be state, and is left out.
     """
-    steps = [step for function in functions for step in _instructions(function.__code__)]
-    assigned = {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_DEREF")}
-    read = {step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")}
-    changes_containers = read & _MUTATING_METHODS or "STORE_SUBSCR" in (x.opname for x in steps)
-    is_constant = (str, int, float, tuple, frozenset, type(None), np.generic)
+    assigned: set[str] = set()
+    read: set[str] = set()
+    changes_containers = False
+    for function in functions:
+        for instruction in instructions_in(function.__code__):
+            if instruction.opname in ("STORE_ATTR", "STORE_DEREF"):
+                assigned.add(instruction.argval)
+            elif instruction.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+                read.add(instruction.argval)
+            elif instruction.opname == "STORE_SUBSCR":
+                changes_containers = True
+    if read & _MUTATING_METHODS:
+        changes_containers = True
+    constant_types = (str, int, float, tuple, frozenset, type(None), np.generic)
     used = {}
     for name, value in (_global_settings(functions) | values).items():
         if name in assigned:
@@ -96,7 +104,7 @@ def _as_used(values: dict[str, Any], functions: list[FunctionType]) -> dict[str,
             used[name] = {key: fields[key] for key in sorted(fields.keys() & read - assigned)}
             if not fields.keys() & read:
                 used[name] = value
-        elif not changes_containers or isinstance(value, is_constant):
+        elif not changes_containers or isinstance(value, constant_types):
             used[name] = value
     return used
 
@@ -118,13 +126,6 @@ def _fields_of(value: Any) -> dict[str, Any]:
     if isinstance(value, _NAMESPACES):
         return dict(value.items() if isinstance(value, ConfigDict) else vars(value))
     return {}
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
 
 
 def _text(name: str, value: Any, depth: int) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 
+from rljax.config.fields import PLUG_INS
 from rljax.errors import from_python
 from rljax.runs.report.records import Record
 from rljax.runs.report.sweeps import Sweep, differences
@@ -53,5 +54,4 @@ def _notes(run: Record, others: Sequence[Record], differing_fields: Sequence[str
 
 def _method(run: Record) -> list[object]:
     """Returns the values of the fields that name a run's rewards and plug-ins."""
-    fields = ("advantage.estimator", "loss.surrogate", "optimizer.name", "data.curriculum")
-    return [run.config.get(field) for field in (*fields, "rewards")]
+    return [run.config.get(field) for field in (*PLUG_INS.values(), "rewards")]
