@@ -5,12 +5,12 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
 
 # The quick tests that depend most on the versions of Python, JAX, Orbax and transformers.
-VERSION_TESTS := tests/test_advantages.py tests/test_losses.py tests/test_pure_function_traps.py \
-	tests/test_imports.py tests/test_process.py tests/models tests/rollout/test_engine.py \
-	tests/learner tests/scaling/test_buckets.py tests/scaling/test_meshes.py \
-	tests/runs/test_stored_runs.py tests/runs/test_kept_checkpoints.py \
-	tests/runs/test_recorded_settings.py tests/policy/test_loaded_model.py \
-	tests/rewards/test_pool.py tests/rewards/test_code_tests.py tests/episodes/test_calls.py
+VERSION_TESTS := tests/advantages/test_advantages.py tests/test_losses.py tests/test_pure_function_traps.py \
+	tests/test_imports.py tests/devices/test_process.py tests/models tests/rollout/test_engine.py \
+	tests/learner/test_learner.py tests/learner/test_packing.py tests/devices/test_buckets.py tests/devices/test_meshes.py \
+	tests/checkpoints/test_stored_runs.py tests/checkpoints/test_kept_checkpoints.py \
+	tests/checkpoints/test_recorded_settings.py tests/test_loaded_model.py \
+	tests/rewards/test_pool.py tests/rewards/test_code_tests.py tests/tools/test_calls.py
 
 .PHONY: train install test test-all test-versions test-kernels lint
 
@@ -29,7 +29,7 @@ test-versions: install
 	$(PYTEST) -m "not slow" $(VERSION_TESTS)
 
 test-kernels: $(VENV)/installed-compile
-	$(BIN)/python -m pytest tests/scaling/test_gpu_kernels.py $(FLAGS)
+	$(BIN)/python -m pytest tests/devices/test_gpu_kernels.py $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

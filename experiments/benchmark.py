@@ -23,7 +23,7 @@ from experiments.speed import (
     rewards,
     start_up,
 )
-from rljax.check import runner
+from rljax.cli.check import runner
 from rljax.devices import process
 from rljax.errors import RljaxError, unknown_name
 from rljax.models import hub

@@ -26,7 +26,7 @@ from rljax.models.spec import checked, make_spec
 from rljax.models.weights import abstract_params
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
-from rljax.rollout.sampling import Sampling
+from rljax.rollout.sampling import SamplingParams
 from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Prompt
 
@@ -105,7 +105,7 @@ def measure(config: ConfigDict) -> dict[str, Result]:
         name: jax.device_put(rng.normal(0, 0.05, x.shape).astype(x.dtype), x.sharding)
         for name, x in abstract_params(spec.trained, spec.mesh).items()
     }
-    capacity = Capacity(spec, Sampling(), (), slots=32, max_length=16 + 256)
+    capacity = Capacity(spec, SamplingParams(), (), slots=32, max_length=16 + 256)
     first = Engine(capacity, (config.seed,))
     first.load(params)
     first.warm_up(capacity.max_length)

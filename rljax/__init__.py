@@ -7,14 +7,13 @@ from rljax.errors import RljaxError
 
 if TYPE_CHECKING:
     from rljax import advantages, data, diagnostics, losses, rewards, tools
+    from rljax.checkpoints.export import export
     from rljax.config.recipes import recipe
-    from rljax.graders.local_judge import LocalJudge
-    from rljax.graders.reward_model import RewardModel
-    from rljax.policy.loaded_model import load_model
-    from rljax.policy.policy import Policy
-    from rljax.runs.evaluation import evaluate
-    from rljax.runs.trainer import Trainer, train
-    from rljax.storage.export import export
+    from rljax.loaded_model import load_model
+    from rljax.policy import Policy
+    from rljax.tasks.local_graders import LocalJudge, RewardModel
+    from rljax.training.evaluation import evaluate
+    from rljax.training.trainer import Trainer, train
 
 __all__ = [
     "LocalJudge",
@@ -36,15 +35,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LocalJudge": "graders.local_judge",
-    "Policy": "policy.policy",
-    "RewardModel": "graders.reward_model",
-    "Trainer": "runs.trainer",
-    "evaluate": "runs.evaluation",
-    "export": "storage.export",
-    "load_model": "policy.loaded_model",
+    "LocalJudge": "tasks.local_graders",
+    "Policy": "policy",
+    "RewardModel": "tasks.local_graders",
+    "Trainer": "training.trainer",
+    "evaluate": "training.evaluation",
+    "export": "checkpoints.export",
+    "load_model": "loaded_model",
     "recipe": "config.recipes",
-    "train": "runs.trainer",
+    "train": "training.trainer",
 }
 
 

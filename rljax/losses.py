@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from rljax.advantages import moments, shards
+from rljax.advantages import moments
 
 __all__ = ["aggregate", "cispo", "gspo", "kl", "mastered_tokens", "ppo_clip", "value_clip"]
 
@@ -162,7 +162,7 @@ def aggregate(
     denominator: ArrayLike | None = None,
     max_length: int | None = None,
     segment_ids: ArrayLike | None = None,
-    axis_name: shards.AxisName = None,
+    axis_name: moments.AxisName = None,
 ) -> jax.Array:
     """Reduces [B, T] token losses to a scalar.
 
@@ -193,16 +193,18 @@ def aggregate(
         values = values * jnp.where(mask, _per_token(weights, values, "weights"), 0.0)
     lengths = jnp.maximum(_response_sum(mask.astype(jnp.float32), segment_ids), 1)
     if denominator is None:
-        shards.check_named(axis_name)
-        responses = shards.total(jnp.round(jnp.sum(mask / lengths)), axis_name)
+        moments.check_named(axis_name)
+        responses = moments.total(jnp.round(jnp.sum(mask / lengths)), axis_name)
         if mode != "constant":
-            denominator = shards.total(jnp.sum(mask), axis_name) if mode == "token" else responses
+            denominator = moments.total(jnp.sum(mask), axis_name) if mode == "token" else responses
         elif max_length is not None:
             denominator = responses * max_length
         else:
             raise ValueError("mode 'constant' needs max_length")
     divisor = jnp.asarray(denominator, jnp.float32)
-    numerator = shards.total(jnp.sum(values / lengths if mode == "sequence" else values), axis_name)
+    numerator = moments.total(
+        jnp.sum(values / lengths if mode == "sequence" else values), axis_name
+    )
     return numerator / jnp.where(divisor > 0, divisor, 1.0)
 
 

@@ -45,7 +45,7 @@ def test_imports_point_one_way():
     [
         ("rljax.advantages, rljax.losses", {"transformers", "flax", "orbax"}),
         ("rljax.rollout.scheduler, rljax.cli, rljax.data", {"jax", "transformers"}),
-        ("rljax.runs.trainer", {"transformers", "jetstream"}),
+        ("rljax.training.trainer", {"transformers", "jetstream"}),
     ],
 )
 def test_imports_stay_light(modules, unwanted):

@@ -14,15 +14,15 @@ import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import rljax
+from rljax.algorithms.loading import PluginLoader
+from rljax.checkpoints.model_source import ModelSource
 from rljax.config.fields import ModelConfig
 from rljax.devices import hardware, sharding
 from rljax.learner.learner import Learner, Weights, examples_of
-from rljax.methods.parts import Parts
 from rljax.models.architecture import read_architecture
+from rljax.models.layout import weight_table
 from rljax.models.spec import make_spec
-from rljax.models.weight_shapes import weight_table
 from rljax.models.weights import read_params, write_params
-from rljax.storage.model_source import ModelSource
 from rljax.trajectories import Group, Prompt, given
 
 PUBLIC_MODULES = [rljax, rljax.advantages, rljax.losses, rljax.diagnostics]
@@ -178,7 +178,7 @@ def load(folder, mesh=(1, 1, 1), dtype="float32", kernels="auto", **device_chang
 
 
 def learner(spec, config, params, longest_prompt, start=None, **plug_ins):
-    chosen = Parts(config, print, **plug_ins).update_settings()
+    chosen = PluginLoader(config, print, **plug_ins).update_settings()
     return Learner(spec, chosen, Weights.fresh(spec, chosen, params, start), longest_prompt)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from experiments import tables
-from rljax.check import synthetic
+from rljax.checkpoints import store
+from rljax.checkpoints.store import Checkpoints
+from rljax.cli.check import synthetic
 from rljax.errors import unknown_name
 from rljax.models.weights import abstract_params
-from rljax.storage import checksums
-from rljax.storage.checkpoints import Checkpoints
 
 _SIZES = {
     "full": {"vocab": 49152, "width": 576, "mlp": 1536, "layers": 30},  # SmolLM2-135M's.
@@ -24,12 +24,12 @@ def report(size: str) -> None:
     spec = synthetic.spec_for(**_SIZES[size], heads=9, kv_heads=3, head_dim=64, qk_norm=False)
     trees = dict.fromkeys(("params", "mu", "nu"), synthetic.random_params(spec))
     abstract = dict.fromkeys(trees, abstract_params(spec.trained, spec.mesh))
-    checksums.of_tree(trees)  # It compiles once for each shape.
+    store.checksum_of_tree(trees)  # It compiles once for each shape.
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder))
         whole = _seconds(lambda: checkpoints.save(1, trees, {}))
         whole += _seconds(lambda: checkpoints.load(1, abstract))
-    checking = 2 * _seconds(lambda: checksums.of_tree(trees))
+    checking = 2 * _seconds(lambda: store.checksum_of_tree(trees))
     row = [f"{whole - checking:.2f} s", f"{checking:.2f} s", f"{checking / (whole - checking):.0%}"]
     print(tables.markdown(["saving and loading", "both checksums", "which add"], [row]), flush=True)
 

@@ -8,19 +8,19 @@ import numpy as np
 
 from experiments import tables
 from experiments.speed.forced_lengths import ForcedLengths
-from rljax.check import synthetic
+from rljax.cli.check import synthetic
 from rljax.config.fields import Config, RolloutConfig
-from rljax.episodes.partner import partner_for
-from rljax.episodes.toolbox import Toolbox
 from rljax.errors import unknown_name
 from rljax.models import hub
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.batch import sample_all
 from rljax.rollout.capacity import Capacity
-from rljax.rollout.dispatches import Identity
 from rljax.rollout.engine import Engine
-from rljax.rollout.sampling import Sampling
+from rljax.rollout.interfaces import RequestId
+from rljax.rollout.sampling import SamplingParams
 from rljax.tasks.prompts import encode_all
+from rljax.tools.episodes import environment_runner_for
+from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Tokens
 
 _EPISODES, _TURNS, _TURN_TOKENS = 64, 4, 16
@@ -44,7 +44,7 @@ class _ForcedTurns(ForcedLengths):
     """Every turn has the same length, wherever it begins."""
 
     def start(
-        self, slot: int, identity: Identity, prompt: Tokens, so_far: Tokens, max_tokens: int
+        self, slot: int, identity: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
     ) -> int | None:
         self._length_of = lambda _: len(so_far) + _TURN_TOKENS
         return super().start(slot, identity, prompt, so_far, max_tokens)
@@ -68,10 +68,15 @@ def report(model: str, size: str, rounds: int) -> None:
         rows = [{"prompt": "Work.", "sleeps": list(each)} for each in own]
         encoded = encode_all(tokenizer, spec.arch, rows, 0, budget, toolbox)
         longest = encoded.longest + budget
-        engine = Engine(Capacity(spec, Sampling(), (), slots=_EPISODES, max_length=longest), (0,))
+        engine = Engine(
+            Capacity(spec, SamplingParams(), (), slots=_EPISODES, max_length=longest), (0,)
+        )
         engine.load(params)
         engine.warm_up(longest)
-        partner, begun = partner_for(encoded.scripts, rollout, encoded.longest), time.perf_counter()
+        partner, begun = (
+            environment_runner_for(encoded.scripts, rollout, encoded.longest),
+            time.perf_counter(),
+        )
         groups = sample_all(_ForcedTurns(engine, len), rollout, encoded.prompts, partner=partner)
         episodes = [group.responses[0].episode for group in groups]
         assert all(x and x.calls == _TURNS and not x.errors for x in episodes)

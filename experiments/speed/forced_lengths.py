@@ -4,9 +4,9 @@ from collections import deque
 
 import numpy as np
 
-from rljax.check.forced_lengths import ForcedLengths, long_tailed
-from rljax.rollout.dispatches import Decoded, Identity
+from rljax.cli.check.synthetic import ForcedLengths, long_tailed
 from rljax.rollout.forward_passes import DISPATCH_STEPS, rows_to_go_on
+from rljax.rollout.interfaces import Decoded, RequestId
 from rljax.trajectories import Tokens
 
 __all__ = ["ForcedLengths", "SimulatedSampler", "long_tailed"]
@@ -26,7 +26,7 @@ class SimulatedSampler:
         self._last_prompt: int | None = None
 
     def start(
-        self, slot: int, identity: Identity, prompt: Tokens, so_far: Tokens, max_tokens: int
+        self, slot: int, identity: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
     ) -> int | None:
         assert slot not in self._rows
         if self._rows and (self._cached() + len(prompt) + len(so_far)) * 1.25 > self._cache_tokens:
@@ -41,10 +41,10 @@ class SimulatedSampler:
         for queued in self._queued:
             queued.pop(slot, None)
 
-    def park(self, slot: int, identity: Identity, length: int) -> None:
+    def park(self, slot: int, identity: RequestId, length: int) -> None:
         self.stop(slot)
 
-    def forget(self, identity: Identity) -> None:
+    def forget(self, identity: RequestId) -> None:
         """Nothing is kept outside a slot."""
 
     def crowded(self) -> list[int]:

@@ -3,7 +3,7 @@
 from experiments import tables
 from experiments.reference_step import workload
 from experiments.speed.meter import Meter
-from rljax.check import limits, synthetic
+from rljax.cli.check import speed, synthetic
 from rljax.config.fields import RolloutConfig
 from rljax.devices import process
 
@@ -15,7 +15,7 @@ def report(max_new_tokens: int, factor: int = 10) -> None:
     spec = synthetic.spec_for(
         vocab=3328, layers=2, width=576, mlp=1536, heads=9, kv_heads=3, head_dim=64
     )
-    meter, rows, base = Meter(limits.Costs(spec.arch, spec.dtype)), [], None
+    meter, rows, base = Meter(speed.Costs(spec.arch, spec.dtype)), [], None
     process.reuse_freed_memory()
     for name, prompts, limit in (
         ("the reference step's sizes", _PROMPTS, max_new_tokens),

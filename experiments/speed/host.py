@@ -16,21 +16,21 @@ import numpy as np
 
 from experiments import tables
 from experiments.speed.forced_lengths import ForcedLengths, long_tailed
+from rljax.algorithms.loading import PluginLoader
+from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
+from rljax.cli import accelerators
 from rljax.config.fields import Config, RolloutConfig
 from rljax.devices import sharding
 from rljax.errors import unknown_name
 from rljax.learner import packing
-from rljax.methods.parts import Parts
 from rljax.models import rope
 from rljax.models.architecture import Architecture
 from rljax.models.spec import ModelSpec, make_spec
-from rljax.planning import accelerators
 from rljax.rollout import engine
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.forward_passes import DISPATCH_STEPS, Drawn, Rows
-from rljax.rollout.sampling import Sampling
-from rljax.rollout.scheduler import Scheduler, State
-from rljax.storage.checkpoints import Checkpoints, Saved
+from rljax.rollout.sampling import SamplingParams
+from rljax.rollout.scheduler import Scheduler, SchedulerState
 from rljax.trajectories import Group, Prompt, given
 
 _DIVISORS = {"full": 1, "tiny": 64}  # Of the numbers of slots and responses.
@@ -80,7 +80,7 @@ def _prompts() -> Iterator[Prompt]:
 def _sampler(slots: int, limit: int = _LIMIT) -> engine.Engine:
     """Its cache has room for every slot, so that they all run."""
     sizes: dict[str, Any] = {"slots": slots, "max_length": _PROMPT_TOKENS + limit}
-    capacity = Capacity(_spec(), Sampling(), (), cache_tokens=2**40, **sizes)
+    capacity = Capacity(_spec(), SamplingParams(), (), cache_tokens=2**40, **sizes)
     with mock.patch.object(engine, "DeviceState", _NoDevice):
         return engine.Engine(capacity, (0,))
 
@@ -132,7 +132,9 @@ def _packing(responses: int) -> Iterator[list[str]]:
         for n, prompt in zip(range(responses // _GROUP), _prompts(), strict=False)
     ]
     examples = [packing.Example(group, r) for group in groups for r in group.responses]
-    layout = Parts(Config(), print).update_settings().row_shapes(_spec(), _PROMPT_TOKENS + _LIMIT)
+    layout = (
+        PluginLoader(Config(), print).update_settings().row_shapes(_spec(), _PROMPT_TOKENS + _LIMIT)
+    )
     started = time.perf_counter()
     packing.plan_rows(examples, layout)
     yield [
@@ -155,7 +157,7 @@ def _in_flight(responses: int, length: int = 38_100) -> Iterator[list[str]]:
         group.responses.append(given(rng.integers(0, _VOCAB, length), -rng.random(length)))
         group.responses[-1].entropy[:], group.responses[-1].finished = rng.random(length), False
     scheduler = Scheduler(config, sampler, lambda *_: next(prompts))
-    scheduler.restore(State(1, len(groups), groups))
+    scheduler.restore(SchedulerState(1, len(groups), groups))
     resuming = _until_the_first_dispatch(scheduler, sampler, config.prompts)
     started = time.perf_counter()
     scheduler.advance()
@@ -164,5 +166,5 @@ def _in_flight(responses: int, length: int = 38_100) -> Iterator[list[str]]:
     yield [f"ending a step with {tokens}", f"{ended - started:.2f} s", "0.2 s"]
     yield ["queueing their prefill, which the device would overlap", f"{resuming:.2f} s", ""]
     with tempfile.TemporaryDirectory() as folder:
-        Checkpoints(Path(folder)).save_policy(Saved({}, {}, state, {}))
+        Checkpoints(Path(folder)).save_policy(PolicyCheckpoint({}, {}, state, {}))
         yield ["saving them", f"{time.perf_counter() - ended:.1f} s", "10 s"]

@@ -9,12 +9,12 @@ from unittest import mock
 
 import jax
 
-from rljax.check.limits import Costs, Machine, Work
+from rljax.cli.check.speed import Costs, Machine, Work
 from rljax.learner import optimizer
 from rljax.learner.learner import Learner
-from rljax.rollout import cache, forward_passes
+from rljax.rollout import forward_passes, kv_cache
+from rljax.rollout.engine import PrefillQueue
 from rljax.rollout.placement import Placement
-from rljax.rollout.prefill import PrefillQueue
 
 PHASES = ("prefill", "decode", "training", "optimizer", "copies")
 _COMPILING = "/jax/core/compile/"
@@ -56,7 +56,7 @@ class Meter:
             (Learner, "gradient", "training", self._training_work),
             (optimizer, "apply", "optimizer", lambda *_: self._costs.adam()),
             (Placement, "lay_out", "copies", None),
-            *((cache, name, "copies", None) for name in ("copy", "grown")),
+            *((kv_cache, name, "copies", None) for name in ("copy", "grown")),
         ]
         with contextlib.ExitStack() as stack:
             for owner, name, phase, work_of in timed:

@@ -11,11 +11,11 @@ from experiments import tables
 from experiments.reference_step import with_rljax
 from experiments.reference_step.workload import Workload
 from experiments.speed.meter import PHASES, Meter
-from rljax.check import limits
+from rljax.cli.check import speed
 from rljax.devices import process
 from rljax.models import hub
 from rljax.models.architecture import read_architecture
-from rljax.runs.metrics import Metrics, mean
+from rljax.training.metrics import Metrics, mean
 
 _GFPO = {"selection.metric": "shortest", "selection.keep": 4, "rollout.group_size": 16}
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -26,11 +26,11 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 
 def report_phases(work: Workload, steps: int) -> None:
     process.reuse_freed_memory()
-    before = limits.measure("float32")
+    before = speed.measure("float32")
     with _metered(work, steps, {}) as (meter, _):
         seconds = {**meter.seconds, "host": meter.elapsed - sum(meter.seconds.values())}
-    after = limits.measure("float32")
-    machine = limits.Machine(*((a + b) / 2 for a, b in zip(before, after, strict=True)))
+    after = speed.measure("float32")
+    machine = speed.Machine(*((a + b) / 2 for a, b in zip(before, after, strict=True)))
     whole = sum(seconds.values())
 
     def row(phase: str) -> list[str]:
@@ -68,7 +68,7 @@ def _metered(
 ) -> Iterator[tuple[Meter, list[Metrics]]]:
     """Enters after the last step, with the steps after the first on the meter, logging and all."""
     arch = read_architecture(hub.locate(work.model, weights=False))
-    meter = Meter(limits.Costs(arch, "float32"))
+    meter = Meter(speed.Costs(arch, "float32"))
     with contextlib.ExitStack() as stack:
         workdir = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))

@@ -3,7 +3,16 @@
 Under `shard_map`, give those that take statistics of the whole batch the `axis_name` that splits P.
 """
 
-from rljax.advantages.baselines import dr_grpo, grpo, lite_ppo, normalize, reinforce_pp, rloo
+from rljax.advantages.baselines import (
+    dr_grpo,
+    gfpo,
+    grpo,
+    lite_ppo,
+    normalize,
+    reinforce_pp,
+    rloo,
+    select,
+)
 from rljax.advantages.decorrelation import (
     combine,
     gdpo,
@@ -13,7 +22,6 @@ from rljax.advantages.decorrelation import (
     whiten,
     z_scores,
 )
-from rljax.advantages.selection import gfpo, select
 from rljax.advantages.temporal import gae
 
 __all__ = [

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from rljax.advantages import moments, shards
-from rljax.advantages.shards import AxisName
+from rljax.advantages import moments
+from rljax.advantages.moments import AxisName
+
+# Advantages from one scalar reward per response.
 
 _AXES = {"group": 1, "batch": None}
 
@@ -39,12 +41,12 @@ def normalize(
         raise ValueError(f"scale must be 'group', 'batch' or 'none', not {scale!r}")
     rewards = moments.as_float32(rewards, "rewards", "P", "G")
     axis_name = axis_name if "batch" in (center, scale) else ()
-    rewards = shards.whole(rewards, axis_name)
+    rewards = moments.whole(rewards, axis_name)
     centered = moments.deviations(rewards, _AXES[center])
     if scale != "none":
         divisor = moments.std(rewards, _AXES[scale]) + eps
         centered /= jnp.where(divisor > 0, divisor, 1.0)
-    return shards.own(centered, axis_name)
+    return moments.own(centered, axis_name)
 
 
 def grpo(rewards: ArrayLike) -> jax.Array:
@@ -83,5 +85,36 @@ def reinforce_pp(
     lengths = moments.as_float32(lengths, "lengths", "P", "G")
     if lengths.shape != rewards.shape:
         raise ValueError(f"lengths have shape {lengths.shape}, but rewards {rewards.shape}")
-    rewards, lengths = (shards.whole(x, axis_name) for x in (rewards, lengths))
-    return shards.own(moments.standardize(rewards, None, lengths), axis_name)
+    rewards, lengths = (moments.whole(x, axis_name) for x in (rewards, lengths))
+    return moments.own(moments.standardize(rewards, None, lengths), axis_name)
+
+
+# GFPO: sample many responses, and learn from the best few (arXiv 2508.09726).
+
+
+def select(scores: ArrayLike, k: ArrayLike) -> jax.Array:
+    """True at the k highest of each group's [P, G] scores. `k` is an int or [P].
+
+    A NaN is never kept, and a tie goes to the lower index. Source: arXiv 2508.09726.
+    """
+    scores, k = moments.as_float32(scores, "scores", "P", "G"), jnp.asarray(k)
+    if k.shape not in ((), scores.shape[:1]):
+        raise ValueError(f"k must be an int or have shape [{len(scores)}], not {list(k.shape)}")
+    own, other = scores[:, :, None], scores[:, None, :]
+    earlier = jnp.tri(scores.shape[1], k=-1, dtype=bool)
+    rank = jnp.sum((other > own) | ((other == own) & earlier), axis=2)
+    return (rank < k[..., None]) & ~jnp.isnan(scores)
+
+
+def gfpo(rewards: ArrayLike, scores: ArrayLike, k: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """GRPO within the k best-scoring responses that have a reward. The others get 0.
+
+    Rewards and scores are [P, G]: pass −length to keep the shortest, or reward / length for token
+    efficiency. Returns the advantages and the kept mask, both [P, G]. Source: arXiv 2508.09726.
+    """
+    rewards = moments.as_float32(rewards, "rewards", "P", "G")
+    scores = moments.as_float32(scores, "scores", "P", "G")
+    if scores.shape != rewards.shape:
+        raise ValueError(f"scores have shape {scores.shape}, but rewards {rewards.shape}")
+    keep = select(jnp.where(jnp.isnan(rewards), jnp.nan, scores), k)
+    return grpo(jnp.where(keep, rewards, jnp.nan)), keep

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from rljax.advantages import moments, shards
-from rljax.advantages.shards import AxisName
+from rljax.advantages import moments
+from rljax.advantages.moments import AxisName
 
 _SMALLEST_EIGENVALUE = 1e-2
 
@@ -48,7 +48,7 @@ def maq(
     below = jnp.max(jnp.where(other < own, other, -jnp.inf), axis=2)
     earlier = jnp.tri(rewards.shape[1], k=-1, dtype=bool)[..., None]
     has_gap = jnp.isfinite(below) & ~jnp.any((other == own) & earlier, axis=2)
-    scale = beta * _batch_scale(shards.whole(rewards, axis_name))
+    scale = beta * _batch_scale(moments.whole(rewards, axis_name))
     gaps = jnp.log1p(jnp.where(has_gap, rewards - below, 0.0) / scale)
     total = jnp.sum(gaps, axis=1, keepdims=True)
     u = jnp.sum(jnp.where(other <= own, gaps[:, None], 0.0), axis=2) / jnp.where(
@@ -87,7 +87,7 @@ def whiten(
     size = values.shape[2]
     if state.covariance.shape != (size, size):
         raise ValueError(f"the state is for {len(state.covariance)} rewards, not {size}")
-    values = shards.whole(values, axis_name)
+    values = moments.whole(values, axis_name)
     flat = moments.unsharded(values).reshape(-1, size)
     batch, _, pairs = moments.pairwise(jax.lax.stop_gradient(flat))
     blended = jnp.where(state.estimated, (1 - alpha) * state.covariance + alpha * batch, batch)
@@ -103,7 +103,7 @@ def whiten(
         roots = _inverse_roots(covariance, present)
     whitened = jnp.sum(roots * jnp.where(present, flat, 0.0)[:, None], axis=2)
     whitened = jnp.where(present & (state.calls > warmup), whitened, flat)
-    return shards.own(whitened.reshape(values.shape), axis_name), state
+    return moments.own(whitened.reshape(values.shape), axis_name), state
 
 
 def rdpo(
@@ -158,7 +158,7 @@ def combine(
     """
     terms = _weighted(moments.as_float32(components, "components", "P", "G", "R"), weights)
     sums = jnp.where(jnp.all(jnp.isnan(terms), axis=2), jnp.nan, jnp.nansum(terms, axis=2))
-    return shards.own(moments.standardize(shards.whole(sums, axis_name), None), axis_name)
+    return moments.own(moments.standardize(moments.whole(sums, axis_name), None), axis_name)
 
 
 def _batch_scale(rewards: jax.Array) -> jax.Array:

@@ -12,13 +12,13 @@ from ml_collections import ConfigDict
 
 import rljax
 from rljax.cli import flags
-from rljax.config import unused
-from rljax.config.annotations import annotations_by_name
+from rljax.config import validation
+from rljax.config.conversion import annotations_by_name
 from rljax.config.fields import Config
 from rljax.config.recipes import RECIPES
 from rljax.config.validation import validate
 from rljax.data import sources
-from rljax.data.columns import Columns
+from rljax.data.rows import Columns
 from rljax.errors import RljaxError, advice_for, printable
 
 _TRIES_PER_PROMPT = 8
@@ -50,7 +50,7 @@ def _train(options: argparse.Namespace, rest: list[str]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.runs.evaluation import evaluate_with
+    from rljax.training.evaluation import evaluate_with
 
     config = validate(_config_for(options.source, rest))
     _warn_of_flags("eval", rest)
@@ -58,7 +58,7 @@ def _evaluate(options: argparse.Namespace, rest: list[str]) -> None:
 
 
 def _generate(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.cli import chat
+    from rljax.cli import generate as chat
 
     prompts, rest = flags.apart(rest)
     if len(prompts) > 1:
@@ -69,13 +69,13 @@ def _generate(options: argparse.Namespace, rest: list[str]) -> None:
 
 
 def _warn_of_flags(command: str, rest: list[str]) -> None:
-    for warning in unused.among_flags(command, flags.fields_in(rest)):
+    for warning in validation.unused_flag_warnings(command, flags.fields_in(rest)):
         print(printable(f"Warning: {warning}"), file=sys.stderr)
 
 
 def _config_for(source: str, rest: list[str]) -> ConfigDict:
     """A run's own config, or another with its prompt settings. Flags change either."""
-    from rljax.storage import saved_config
+    from rljax.checkpoints import saved_config
 
     return flags.parse(
         rest, saved_config.config_of(source), lambda x: saved_config.prompted_as(x, source)
@@ -83,14 +83,14 @@ def _config_for(source: str, rest: list[str]) -> ConfigDict:
 
 
 def _serve(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.cli import serving
+    from rljax.cli import serve as serving
 
     values = _config_for(options.source, rest)
     serving.serve(options.source, values, options.step, options.host, options.port)
 
 
 def _plan(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.planning.report import plan
+    from rljax.cli.plan import plan
 
     checked, wanted = validate(flags.parse(rest)), (options.accelerator, options.count)
     for part in plan(checked, *wanted, compiles=options.compile, hlo=options.hlo):
@@ -98,7 +98,7 @@ def _plan(options: argparse.Namespace, rest: list[str]) -> None:
 
 
 def _check(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.check import runner
+    from rljax.cli.check import runner
 
     if not runner.run(options.output, options.only, options.seconds):
         advice = "post that file" if options.output else "run it with --output=FILE, and post that"
@@ -117,7 +117,7 @@ def _export(options: argparse.Namespace, rest: list[str]) -> None:
 
 
 def _report(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.runs.report import page
+    from rljax.training import report as page
 
     print(f"Wrote {page.write(options.runs, options.output)}")
 
@@ -136,13 +136,13 @@ def _show_data(options: argparse.Namespace, rest: list[str]) -> None:
 
 
 def _profile(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.curation import commands
+    from rljax.cli import data as commands
 
     print(commands.profile(options.model, options.source, options.output, _curation_config(rest)))
 
 
 def _clean(options: argparse.Namespace, rest: list[str]) -> None:
-    from rljax.curation import commands
+    from rljax.cli import data as commands
 
     chosen = {name: getattr(options, name) for name in ("solver", "voters", "max_answer_chars")}
     print(commands.clean(options.source, options.output, _curation_config(rest), **chosen))

@@ -11,8 +11,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rljax.config import hints
-from rljax.config.annotations import annotations_by_name, assign, checked
+from rljax.config import conversion
+from rljax.config.conversion import annotations_by_name, assign, checked
 from rljax.config.fields import Location, Locations, Strings, Users
 from rljax.config.recipes import recipe
 from rljax.errors import RljaxError, unknown_name
@@ -114,7 +114,7 @@ def _literal(text: str) -> Any:
 def _unknown_flag(flag: str, names: list[str]) -> RljaxError:
     if inside := [name for name in names if (_PREFIX + name).startswith(f"{flag}.")]:
         return RljaxError(f"{flag} is a section. Set one of its fields: {', '.join(inside)}.")
-    if alike := [_PREFIX + name for name in hints.meant(flag, names)]:
+    if alike := [_PREFIX + name for name in conversion.field_meant_by(flag, names)]:
         return RljaxError(f"Unknown flag {flag!r}. Did you mean {' or '.join(alike)}?")
     error = unknown_name("flag", flag, ["--config", *(_PREFIX + name for name in names)])
     if "Did you mean" in str(error):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rljax.config.annotations import defaults
+from rljax.config.conversion import defaults
 from rljax.config.fields import Config
 from rljax.errors import unknown_name
 

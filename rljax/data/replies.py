@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data import values
-from rljax.data.columns import CONVERSATIONS, WORKED, key
-from rljax.data.draft import Row
+from rljax.data import rows as values
 from rljax.data.messages import Message, as_messages, as_turns, is_assistants, is_conversation
+from rljax.data.rows import CONVERSATIONS, WORKED, Row, key
 from rljax.errors import ConversationError, RljaxError, listing, naming_row
 
 # A turn that the prompt began has this key, with the number of characters that the prompt gave.

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data import decimal_commas, limits, option_answers, question_parts, values
-from rljax.data.columns import ANSWERS, PROMPTS, Columns, key
-from rljax.data.draft import Draft, Row
-from rljax.data.faults import Fault
-from rljax.data.layout_rules import RULES, Rule
+from rljax.data import layouts, multiple_choice, tables
+from rljax.data import rows as limits
+from rljax.data import rows as values
+from rljax.data.layouts import RULES, Rule
 from rljax.data.messages import as_messages, is_conversation
+from rljax.data.rows import ANSWERS, PROMPTS, Columns, Draft, Fault, Row, key
 from rljax.errors import RljaxError
 
 # A table can hold these only as text.
@@ -40,7 +40,7 @@ class RowMaker:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
         self._plans: dict[tuple, _Plan] = {}
-        self._multiple_choice: list[option_answers.Question] = []
+        self._multiple_choice: list[multiple_choice.Question] = []
         # The first place and answer for each reading of a comma.
         self._comma_places: dict[str, tuple[str, str]] = {}
         self._with_metadata: list[tuple[str, Draft, Row]] = []
@@ -75,15 +75,15 @@ class RowMaker:
 
     def finish(self, rows: Sequence[Row]) -> tuple[list[Fault], list[str]]:
         """Settles what only the whole of the data can. Returns the faults and the warnings."""
-        faults, warnings = option_answers.letter_answers(
+        faults, warnings = multiple_choice.letter_answers(
             self._multiple_choice, self._columns.option_numbers
         )
         warnings += self._settle_metadata()
         for reading, (place, answer) in self._comma_places.items():
-            if decimal_commas.is_settled(reading, rows):
-                warnings.append(decimal_commas.warning(place, answer, reading))
+            if tables.is_settled(reading, rows):
+                warnings.append(tables.warning(place, answer, reading))
             else:
-                faults.append(decimal_commas.doubt(place, answer))
+                faults.append(tables.doubt(place, answer))
         for column, place in self._unseen_places.items():
             unseen = f"{place}: the model won't see the column {column!r}"
             is_joinable = any(rule.joins and key(column) in rule.columns for rule in RULES)
@@ -118,7 +118,7 @@ class RowMaker:
     def _note(self, draft: Draft, row: Row, plan: _Plan, place: str) -> None:
         self.used[(draft.prompt_column, *draft.joined), draft.answer_column] += 1
         if draft.options:
-            question = option_answers.Question(
+            question = multiple_choice.Question(
                 place=place, row=row, options=draft.options, answer_column=draft.answer_column
             )
             self._multiple_choice.append(question)
@@ -126,7 +126,7 @@ class RowMaker:
             self._comma_places.setdefault(draft.comma_reading, (place, draft.comma_answer))
         if any(draft.metadata.values()):
             self._with_metadata.append((place, draft, row))
-        for column in question_parts.unseen_columns(draft, plan.parts_of_a_question):
+        for column in layouts.unseen_columns(draft, plan.parts_of_a_question):
             self._unseen_places.setdefault(column, place)
 
     def _as_mapping(self, record: Any, place: str) -> Mapping[str, Any]:
@@ -178,7 +178,7 @@ class RowMaker:
             answers=answers[: own + 1],
             structured=present(_STRUCTURED),
             rules=rules,
-            parts_of_a_question=list(filter(question_parts.looks_like_a_part, usable.values())),
+            parts_of_a_question=list(filter(layouts.looks_like_a_part, usable.values())),
         )
 
 

@@ -4,19 +4,28 @@ Every host runs the same code and makes the same decisions. What only one of the
 reward or a signal, goes through here. Each host must call these functions in the same order.
 """
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rljax import ladders
+from rljax import buckets
 from rljax.config.fields import HostsConfig
 from rljax.devices import process
 from rljax.errors import RljaxError
+
+# Several hosts, through jax.distributed.
+#
+# Every host runs the same code and makes the same decisions. What only one of them knows, such as a
+# reward or a signal, goes through here. Each host must call these functions in the same order.
 
 _JOINING_SECONDS = 300  # Hosts start at their own pace.
 
@@ -96,7 +105,7 @@ def share(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    padded = text.ljust(ladders.doubled_to(4096, largest(len(text))))
+    padded = text.ljust(buckets.round_up_by_doubling(4096, largest(len(text))))
     gathered = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
     return [json.loads(row.tobytes()) for row in gathered]
 
@@ -117,3 +126,68 @@ def together(work: Callable[[], Any]) -> list[Any]:
 def fetch(arrays: Any) -> Any:
     """Whole NumPy arrays on every host, however they are sharded."""
     return multihost_utils.process_allgather(arrays, tiled=True)
+
+
+# Turns Ctrl-C and SIGTERM into a request to stop at the next point where the run can be saved.
+
+
+_POLL_SECONDS = 0.2
+
+
+class Interrupted(BaseException):
+    """No `except Exception` in a reward function can catch it."""
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._signal, self._raises = 0, False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {s: signal.signal(s, self._receive) for s in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def check(self) -> None:
+        """A signal to one host stops them all."""
+        if number := largest(self._signal):
+            self._signal = number
+            raise Interrupted
+
+    def wait_for(self, futures: Collection[Future]) -> None:
+        """Returns once they are done on every host, or one has raised on each."""
+
+        def is_waiting() -> bool:
+            done, others = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+            return bool(others) and not any(future.exception() for future in done)
+
+        while largest(is_waiting()):
+            self.check()
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """A signal raises wherever the code is, unless other hosts would be left waiting."""
+        self._raises = jax.process_count() == 1
+        try:
+            if self._raises:
+                self.check()
+            yield
+        finally:
+            self._raises = False
+
+    def exception(self) -> BaseException:
+        """What the signal would have raised, or meant, without us."""
+        return KeyboardInterrupt() if self._signal == signal.SIGINT else SystemExit(143)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if self._signal == number == signal.SIGINT:  # A second Ctrl-C doesn't wait.
+            raise KeyboardInterrupt
+        self._signal = number
+        if self._raises:
+            raise Interrupted

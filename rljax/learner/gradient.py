@@ -10,8 +10,8 @@ from rljax.learner.objective import Arrays, Context, Stats
 from rljax.learner.packing import Batch
 from rljax.learner.settings import AnyObjective
 from rljax.models.decoder import constrain_params
+from rljax.models.layout import UNSTACKED
 from rljax.models.spec import ModelSpec
-from rljax.models.weight_shapes import UNSTACKED
 from rljax.models.weights import Params, abstract_params
 
 

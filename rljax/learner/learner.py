@@ -21,7 +21,7 @@ from rljax.trajectories import Group, Response
 _BAD_UPDATES_TO_STOP = 3
 
 
-class Credit(NamedTuple):
+class TrainingTargets(NamedTuple):
     """Each is indexed by group and response. An advantage is a number, or one for each token."""
 
     advantages: Any
@@ -85,7 +85,7 @@ class Learner:
         ]
         process.compile_together(self._lowered(stacks, self.context(1.0, 1), self._starts(stacks)))
 
-    def update(self, groups: Sequence[Group], credit: Credit, step: int) -> dict[str, Any]:
+    def update(self, groups: Sequence[Group], credit: TrainingTargets, step: int) -> dict[str, Any]:
         """All the updates of one step, which counts from 1. Returns their metrics."""
         settings, examples = self._settings.updates, list(examples_of(groups, credit))
         if step <= (idle := self._settings.idle_steps):
@@ -222,7 +222,7 @@ class Learner:
         )
 
 
-def examples_of(groups: Sequence[Group], credit: Credit) -> Iterator[list[Example]]:
+def examples_of(groups: Sequence[Group], credit: TrainingTargets) -> Iterator[list[Example]]:
     """Each group's counted responses, with their columns under the names that a loss knows."""
     for group, *own in zip(groups, *credit[:3], strict=True):
         yield [

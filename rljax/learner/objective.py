@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rljax import losses
 from rljax.config.fields import LossConfig
-from rljax.learner import response_rows
+from rljax.learner import packing
 from rljax.learner.packing import Batch
 from rljax.learner.surrogate import ARRAYS, Surrogate
 from rljax.models.decoder import Decoder
 from rljax.models.logprobs import token_logprobs
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params
+
+# The gradient of one packed micro-batch: the surrogate, and the terms that the config adds.
 
 Arrays = dict[str, jax.Array]
 
@@ -112,13 +115,13 @@ class Objective:
         # The number of turns is known only as it runs, so each takes its own gradient.
         def add_turn(turn: jax.Array, sums: tuple[Arrays, Stats]) -> tuple[Arrays, Stats]:
             def loss(scores: Arrays) -> tuple[jax.Array, Stats]:
-                arrays = response_rows.unpack(batch, fixed | scores, turn, self.width)
+                arrays = packing.unpack_responses(batch, fixed | scores, turn, self.width)
                 return self._loss(context, arrays)
 
             return jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(scores))
 
         zeros = jax.tree.map(jnp.zeros_like, scores), Stats.filled(self.metrics, jnp.float32(0))
-        turns = response_rows.turns(batch, self.width)
+        turns = packing.response_chunks(batch, self.width)
         to_scores, stats = jax.lax.fori_loop(0, turns, add_turn, zeros)
         fresh = fixed["mask"] & (fixed["versions"] == context.step - 1)
         gap = jnp.max(jnp.abs(start - sampled), where=fresh, initial=0.0)
@@ -155,3 +158,42 @@ class Objective:
             loss -= config.entropy_weight * aggregate(entropy)
         sums = {name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in metrics.items()}
         return loss, Stats(loss, jnp.float32(0), sums)
+
+
+# A critic's values for one packed micro-batch, and the gradient of their loss.
+
+
+@dataclass(frozen=True)
+class ValueObjective:
+    spec: ModelSpec
+    clip: float | None
+    remat: bool
+    scores = ("values",)
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return {"mask": np.bool_, "values": np.float32, "returns": np.float32}
+
+    @property
+    def metrics(self) -> list[str]:
+        return []
+
+    def score(self, params: Params, batch: Batch, totals: Params | None = None) -> Arrays:
+        """A place's value belongs to its target, so it is read before that token is seen."""
+        decoder = Decoder(self.spec, params, totals=totals)
+        states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=self.remat)
+        return {"values": jnp.sum(states * params["head"][0], axis=-1, dtype=jnp.float32)}
+
+    def gradient(
+        self, params: Params, context: Context, batch: Batch, start: object, totals: Params
+    ) -> tuple[Params, Stats]:
+        mask, old, returns = (batch.columns[name] for name in ("mask", "values", "returns"))
+        clip = jnp.inf if self.clip is None else self.clip
+
+        def loss(own: Params) -> jax.Array:
+            values = self.score(context.frozen | own, batch, totals)["values"]
+            per_token = losses.value_clip(values, old, returns, clip=clip)
+            return losses.aggregate(per_token, mask, "token", denominator=context.denominator)
+
+        value, grads = jax.value_and_grad(loss)(params)
+        return grads, Stats(value, jnp.float32(0), {})

@@ -11,10 +11,17 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rljax import ladders
+from rljax import buckets
 from rljax.trajectories import Group, Response
+
+# Packs responses into rows of a fixed length, with each prompt once per row.
+#
+# A row holds a prompt less its last token, and then its responses. Each response begins with that
+# last token, so every input of a response has a target, and no output of the prompt is needed.
 
 STACK_DEPTH = 16
 _NONE: Mapping[str, Any] = MappingProxyType({})
@@ -78,9 +85,10 @@ class Row:
 def row_lengths(shortest: int, longest_example: int, unit: int) -> list[int]:
     """They double, but the last is no longer than it must be: it sets the peak of memory."""
     needed = min(
-        ladders.round_up(longest_example, unit), ladders.doubled_to(shortest, longest_example)
+        buckets.round_up(longest_example, unit),
+        buckets.round_up_by_doubling(shortest, longest_example),
     )
-    return ladders.ladder(shortest, max(shortest, needed))
+    return buckets.bucket_sizes(shortest, max(shortest, needed))
 
 
 def pack(
@@ -89,7 +97,7 @@ def pack(
     by_length = defaultdict(list)
     lengths = sorted([*shapes.short_rows, *shapes.lengths])
     for row in plan_rows(examples, shapes):
-        by_length[ladders.fit(lengths, row.used)].append(row)
+        by_length[buckets.bucket_for(lengths, row.used)].append(row)
     step = STACK_DEPTH * shapes.rows_per_batch
     return [
         write_stack(rows[start : start + step], length, shapes.rows_per_batch, columns)
@@ -119,7 +127,7 @@ def plan_rows(examples: Sequence[Example], shapes: RowShapes) -> list[Row]:
                 index = by_room.pop(place)[1] if place < len(by_room) else len(rows)
                 if index == len(rows):
                     needed = longest if shapes.one_length else cost
-                    rows.append(Row(ladders.fit(shapes.lengths, needed)))
+                    rows.append(Row(buckets.bucket_for(shapes.lengths, needed)))
                 own[index] = []
                 rows[index].parts.append(own[index])
             own[index].append(example)
@@ -155,4 +163,40 @@ def write_stack(
                     column[*where, span] = example.columns[name]
                 places.append((example, (*where, span)))
             row.ends[shared] = end
-    return Stack(batch, ladders.ceil_div(len(rows), rows_per_batch), places)
+    return Stack(batch, buckets.ceil_div(len(rows), rows_per_batch), places)
+
+
+# Takes the responses out of packed rows, a few at a time, each into a row of its own.
+
+
+PLACES_PER_TOKEN = 8  # It bounds the memory, however many responses a row holds.
+
+
+def responses_per_chunk(batch: Batch, width: int) -> int:
+    """How many of each packed row's responses are taken out at once."""
+    length = batch.tokens.shape[-1]
+    return min(max(PLACES_PER_TOKEN * length // width, 1), length)
+
+
+def response_chunks(batch: Batch, width: int) -> jax.Array:
+    return -(-batch.response_ids.max() // responses_per_chunk(batch, width))
+
+
+def unpack_responses(
+    batch: Batch, arrays: dict[str, jax.Array], turn: jax.Array, width: int
+) -> dict[str, jax.Array]:
+    """[rows, T] → [rows × per_turn, width]. Each response starts at 0, and zeros follow it."""
+    count, rows = responses_per_chunk(batch, width), len(batch.tokens)
+    indices = turn * count + jnp.arange(count)
+    places = jnp.take(batch.starts, indices, axis=1, mode="clip")[..., None] + jnp.arange(width)
+
+    def gathered(x: jax.Array) -> jax.Array:
+        flat = jnp.take_along_axis(x, places.reshape(rows, -1), axis=1, mode="clip")
+        return flat.reshape(places.shape)
+
+    is_own = gathered(batch.response_ids) == indices[:, None] + 1
+    is_own &= places < batch.tokens.shape[-1]
+    return {
+        name: jnp.where(is_own, gathered(x), jnp.zeros((), x.dtype)).reshape(-1, width)
+        for name, x in arrays.items()
+    }

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from rljax.config.fields import LearnerConfig, LossConfig, OptimizerConfig
 from rljax.devices import sharding
 from rljax.learner import packing
-from rljax.learner.objective import Objective
+from rljax.learner.objective import Objective, ValueObjective
 from rljax.learner.optimizer import Optimizer
 from rljax.learner.surrogate import Surrogate
-from rljax.learner.value_objective import ValueObjective
 from rljax.models.spec import ModelSpec
 
 AnyObjective = Objective | ValueObjective

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rljax import metric_names
+from rljax import plugins
 from rljax.errors import RljaxError
 from rljax.plugins import Plugin, check_shape, split_metrics
 
@@ -121,7 +121,7 @@ class Surrogate:
         label, shape = self.label, arrays["mask"].shape
         losses, metrics = split_metrics(label, self.plugin(**arrays, step=step))
         check_shape(label, "each token's loss", losses, "[B, T]", shape)
-        metric_names.check_free(label, metrics.keys() - metric_names.OF_SURROGATES)
+        plugins.check_free(label, metrics.keys() - plugins.OF_SURROGATES)
         for name, values in metrics.items():
             check_shape(label, f"the metric {name!r}", values, "[B, T]", shape)
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (losses, metrics))

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from rljax.errors import RljaxError
 from rljax.models import hub, rope
-from rljax.models.families import FAMILIES, Family
-from rljax.models.layer_kinds import Experts, Kind, Recurrence
+from rljax.models.families import FAMILIES, Experts, Family, Kind, Recurrence
 from rljax.models.rope import Rope
 
 

@@ -7,15 +7,106 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh, PartitionSpec
 
 from rljax.devices import sharding
-from rljax.models import accumulation
 from rljax.models.blocks import Block, Context, RmsNorm
-from rljax.models.layer_kinds import Kind
-from rljax.models.ops import delta_rule, embedding, products, recurrent
+from rljax.models.families import Kind
+from rljax.models.kernels import delta_rule, dispatch, products
+from rljax.models.kernels.dispatch import on_each_device
+from rljax.models.layout import UNSTACKED, is_joined, place_among
 from rljax.models.spec import ModelSpec
-from rljax.models.weight_shapes import UNSTACKED, is_joined, place_among
 from rljax.models.weights import Params
+
+# Adds each layer's gradient into running totals as the backward pass reaches it.
+#
+# Autodiff would build a whole new stack of gradients for every micro-batch, which is one more copy of
+# the weights in memory. Here the stacked weights pass through the scan as its carry, so their
+# cotangent does too: `start_from` makes it the totals so far, and `take` adds one layer to it.
+
+
+@jax.custom_vjp
+def take(stacked: Any, layer: Any, index: jax.Array) -> tuple[Any, Any]:
+    """The identity. `layer` is `stacked[index]`, and its gradient goes to that place."""
+    return stacked, layer
+
+
+def _take_backward(index: jax.Array, cotangents: tuple[Any, Any]) -> tuple:
+    def add(total: jax.Array, new: jax.Array) -> jax.Array:
+        # With the layers' axis kept, XLA fuses the three operations into one that works in place.
+        layer_total = jax.lax.dynamic_slice_in_dim(total, index, 1)
+        return jax.lax.dynamic_update_slice_in_dim(total, layer_total + new[None], index, 0)
+
+    return jax.tree.map(add, *cotangents), None, None
+
+
+take.defvjp(lambda stacked, layer, index: ((stacked, layer), index), _take_backward)
+
+
+@jax.custom_vjp
+def start_from(totals: Any, stacked: Any, x: jax.Array) -> jax.Array:
+    """Returns `x`. The gradient of `stacked` starts from `totals`, and not from zero."""
+    return x
+
+
+start_from.defvjp(lambda totals, stacked, x: (x, totals), lambda totals, dx: (None, totals, dx))
+
+
+# An embedding lookup whose gradient is the same, bit for bit, at every run on a GPU.
+#
+# The usual gradient is a scatter-add, and a GPU adds to a repeated token's row in no fixed order.
+# Here each token's occurrences are summed first, so that no row is written twice.
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def lookup(mesh: Mesh, table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """[V, width] and [B, T] → [B, T, width]."""
+    return table[tokens]
+
+
+def _backward(mesh: Mesh, saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple:
+    table, tokens = saved
+    table_spec = sharding.spec_of(mesh, table, ("vocab", "embed"))
+    vocab_axes = sharding.mesh_axes(table_spec, 0)
+    width_axes = sharding.mesh_axes(table_spec, 1)
+    batch_axes = sharding.mesh_axes(sharding.spec_of(mesh, tokens, ("batch", None)), 0)
+    # A device that has some of the table's columns needs those columns of its peers' tokens.
+    replica_axes = tuple(name for name in batch_axes if name not in width_axes)
+
+    def local(tokens: jax.Array, dy: jax.Array) -> jax.Array:
+        rows = len(table) // jax.lax.axis_size(vocab_axes)
+        first = rows * jax.lax.axis_index(vocab_axes) if vocab_axes else 0
+        sums = _sum_by_index(tokens.ravel() - first, jax.lax.collapse(dy, 0, 2), rows)
+        return jax.lax.psum(sums, replica_axes)
+
+    batch = replica_axes or None
+    in_specs = PartitionSpec(batch), PartitionSpec(batch, None, table_spec[1])
+    return on_each_device(local, mesh, in_specs, table_spec)(tokens, dy), None
+
+
+lookup.defvjp(lambda mesh, table, tokens: (table[tokens], (table, tokens)), _backward)
+
+
+def _sum_by_index(indices: jax.Array, values: jax.Array, rows: int) -> jax.Array:
+    """[N] and [N, width] → [rows, width]. An index outside the rows adds nothing."""
+    order = jnp.argsort(indices)
+    indices = indices[order]
+    places = jnp.arange(len(indices))
+
+    def add_earlier(level: jax.Array, sums: jax.Array) -> jax.Array:
+        """Afterwards each place has the sum of up to 2^(level + 1) values of its index."""
+        earlier = places - (1 << level)
+        is_same = (earlier >= 0) & (indices[earlier] == indices)
+        return sums + jnp.where(is_same[:, None], sums[earlier], 0)
+
+    sums = jax.lax.fori_loop(0, (len(indices) - 1).bit_length(), add_earlier, values[order])
+    is_last = jnp.append(indices[1:] != indices[:-1], True)
+    targets = jnp.where(is_last & (indices >= 0) & (indices < rows), indices, rows + places)
+    zeros = jnp.zeros((rows, values.shape[1]), values.dtype)
+    return zeros.at[targets].set(sums, mode="drop", unique_indices=True)
+
+
+# The transformer. Training, prefill and decoding differ only in the context they pass in.
 
 # What the backward pass keeps of a layer. The rest is cheaper to redo than to store and fetch.
 _KEPT = jax.checkpoint_policies.save_from_both_policies(
@@ -41,7 +132,7 @@ class _Packed(NamedTuple):
     def recur(self, filters: jax.Array, new: delta_rule.Tokens, *_: Any) -> tuple[jax.Array, None]:
         sizes = self.spec.arch.recurrence
         assert sizes
-        return recurrent.packed(self.spec.mesh, sizes, filters, new, self.positions), None
+        return dispatch.packed_delta_rule(self.spec.mesh, sizes, filters, new, self.positions), None
 
 
 class Decoder(nnx.Module):
@@ -98,7 +189,7 @@ class Decoder(nnx.Module):
                 place = place_among(table[name].layers, index)
                 if name in summed:
                     own = jax.lax.stop_gradient(self.stacked[name])[place]
-                    summed[name], layer[name] = accumulation.take(summed[name], own, place)
+                    summed[name], layer[name] = take(summed[name], own, place)
                 else:
                     layer[name] = self.stacked[name][place]
                 if spec.mesh.shape["fsdp"] > 1:  # Or the whole stack is gathered.
@@ -131,7 +222,7 @@ class Decoder(nnx.Module):
             names = () if caches else self.totals or self.stacked
             carry = x, new, {name: self.stacked[name] for name in names}
             x, new, summed = _loop(step, carry, list(map(arch.kind, range(arch.layers))))
-            x = accumulation.start_from(self.totals, summed, x) if self.totals else x
+            x = start_from(self.totals, summed, x) if self.totals else x
         return self.final_norm(x), tuple(new)
 
     def packed(
@@ -161,7 +252,7 @@ class Decoder(nnx.Module):
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         if self.spec.hardware.platform == "gpu":
-            return embedding.lookup(self.spec.mesh, self.embedding[...], tokens)
+            return lookup(self.spec.mesh, self.embedding[...], tokens)
         return self.embedding[...][tokens]
 
 

@@ -10,10 +10,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from rljax import ladders
+from rljax import buckets
 from rljax.devices import sharding
 from rljax.models.decoder import Decoder
-from rljax.models.ops.products import MASKED, contract
+from rljax.models.kernels.products import MASKED, contract
 from rljax.models.spec import ModelSpec
 
 VOCAB_TILES = 16
@@ -68,7 +68,7 @@ def _tile(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """A tile's first row in each shard, its weights, its ids, and its [shards, size, N] logits."""
     shards, per_shard, _ = head.shape
-    size = ladders.ceil_div(per_shard, VOCAB_TILES)
+    size = buckets.ceil_div(per_shard, VOCAB_TILES)
     first = jnp.minimum(index * size, per_shard - size)  # The last may overlap the one before.
     weights = jax.lax.dynamic_slice_in_dim(head, first, size, axis=1)
     places = first + jnp.arange(size)[:, None]

@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 
 from rljax.config.fields import LoraConfig
 from rljax.errors import RljaxError
-from rljax.models import hub, lora, peft, weights
+from rljax.models import hub, lora, weights
 from rljax.models.architecture import Architecture
-from rljax.models.weight_shapes import weight_table
+from rljax.models.layout import weight_table
 
 OWN_BASE = "base"  # The folder in which an exported adapter has a base that isn't on the Hub.
 OWN_BASE_NAME = f"./{OWN_BASE}"  # As the adapter names it. No model on the Hub has such a name.
@@ -90,7 +90,7 @@ class Pretrained(NamedTuple):
         base, adapter = self.folders(weights=True)
         if not adapter:
             return weights.checksum(base)
-        return f"{weights.checksum(base)}+{peft.checksum(adapter)}"
+        return f"{weights.checksum(base)}+{lora.peft_checksum(adapter)}"
 
     def warnings(self, arch: Architecture) -> list[str]:
         return weights.unused(self.folders(weights=True)[0], arch)
@@ -108,13 +108,13 @@ class Pretrained(NamedTuple):
 
     def _adapters(self, base: Path, adapter: Path, arch: Architecture) -> dict:
         """An export of ours knows its base's weights. Of any other adapter there is only a name."""
-        adapters, notes = peft.read(adapter, arch), adapter / hub.EXPORT_NOTES
+        adapters, notes = lora.read_peft_adapter(adapter, arch), adapter / hub.EXPORT_NOTES
         known = hub.read_json(notes).get("base") if notes.exists() else None
         if known and known != weights.fingerprint(base, arch):
-            raise peft.another_base(adapter, "the weights differ")
+            raise lora.wrong_base_error(adapter, "the weights differ")
         stated = hub.read_json(adapter / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
         if self.adapter and stated and not known and Path(stated).name != Path(self.name).name:
-            raise peft.another_base(adapter, f"it doesn't name {self.name}")
+            raise lora.wrong_base_error(adapter, f"it doesn't name {self.name}")
         return adapters
 
 

@@ -12,9 +12,9 @@ from rljax.devices.hardware import Hardware
 from rljax.errors import RljaxError
 from rljax.models import lora
 from rljax.models.architecture import Architecture
-from rljax.models.ops import checks, tiles
-from rljax.models.ops.kernels import Kernels
-from rljax.models.weight_shapes import Weight, weight_table
+from rljax.models.kernels import checks, tiles
+from rljax.models.kernels.dispatch import Kernels
+from rljax.models.layout import Weight, weight_table
 
 _DEFAULTS = ModelConfig()
 

@@ -3,19 +3,120 @@
 import copy
 import datetime
 import functools
+import hashlib
 import itertools
 import json
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rljax.data.messages import as_turns
-from rljax.data.tool_calls import function_of
+from rljax.data.messages import as_turns, function_of, read_schemas
+from rljax.data.rows import PROMPTS, key
 from rljax.errors import ConversationError, RljaxError
-from rljax.models import hub, template_file
-from rljax.models.wording import Prompt, Row, Turns, Wording
+from rljax.models import hub
+
+# A chat template in place of a model's own: a user's file, or ours for tools.
+
+BUILT_IN = "tools"
+
+
+def read_chat_template(name: str, own: str | dict | None) -> str:
+    """Its text. A run or an export keeps a marked copy as its `own`, so the file may be gone."""
+    mark = f"{{# rljax: model.template_file {hashlib.sha256(name.encode()).hexdigest()[:8]} #}}"
+    path = Path(__file__).with_name("tools.jinja") if name == BUILT_IN else Path(name).expanduser()
+    if isinstance(own, str) and own.endswith(mark) and (name == BUILT_IN or not path.exists()):
+        return own
+    try:
+        # Jinja would drop a file's last line break.
+        return path.read_text(encoding="utf-8-sig").removesuffix("\n") + mark
+    except (OSError, ValueError) as error:
+        raise RljaxError(
+            f"Can't read model.template_file ({error}). Name a Jinja file, or {BUILT_IN!r}."
+        ) from error
+
+
+# How a row is put to the model: a system prompt, a text template and chat-template arguments.
+
+Turns = Sequence[Mapping[str, Any]]
+Prompt = str | Turns
+Row = Mapping[str, Any]
+
+# The braces of a LaTeX command are text, as in \boxed{answer}, unless they hold the prompt.
+_PLACE = re.compile(r"\\[a-zA-Z]{2,}(?:\{(?!prompt\})[^{}]*\})+|\{([^{}]+)\}")
+ROW_ARGUMENTS = ("chat_template_kwargs", "template_kwargs")
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """A row's own system turn, template and arguments come before these."""
+
+    system_prompt: str = ""
+    template: str = ""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tools: Callable[[Row], list[dict[str, Any]]] | None = None  # In place of a row's own.
+
+    def prompt(self, row: Row) -> Prompt:
+        """The template is put around the last turn of the user's."""
+        prompt, own = row["prompt"], row.get("template")
+        template = own if isinstance(own, str) and "{prompt}" in own else self.template
+        if isinstance(prompt, str) and not self.system_prompt:
+            return filled(template, row, prompt)
+        turns = as_turns(prompt)
+        for index in [i for i, turn in enumerate(turns) if turn["role"] == "user"][-1:]:
+            turns[index] = {
+                **turns[index],
+                "content": filled(template, row, turns[index]["content"]),
+            }
+        if self.system_prompt and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": self.system_prompt})
+        return turns
+
+    def for_bare_prompts(self) -> "PromptFormat":
+        """A template may name the column that the prompts came from, such as {question}."""
+        named = {place[1] for place in _PLACE.finditer(self.template) if key(place[1]) in PROMPTS}
+        if len(named) != 1:
+            return self
+        return replace(self, template=self.template.replace(f"{{{min(named)}}}", "{prompt}"))
+
+    def arguments(self, row: Row) -> dict[str, Any]:
+        """What the chat template is given, besides the messages."""
+        arguments = dict(self.template_kwargs)
+        for column in ROW_ARGUMENTS:
+            given = row.get(column)
+            if isinstance(given, Mapping):
+                arguments |= {name: value for name, value in given.items() if value is not None}
+        tools = self.tools(row) if self.tools else []
+        if tools := tools or read_schemas(row.get("tools")):
+            arguments["tools"] = tools
+        return arguments
+
+
+def filled(template: str, row: Row, prompt: str) -> str:
+    """In one pass, so that braces in a row's own text stay as they are."""
+    values, used = {**row, "prompt": prompt}, []
+
+    def fill(place: re.Match[str]) -> str:
+        if (name := place[1]) in values:
+            used.append(name)
+            return "" if values[name] is None else str(values[name])
+        if name and name.isidentifier():
+            raise RljaxError(
+                f"data.template names {{{name}}}, but the row {prompt[:40]!r} has only the columns "
+                f"{', '.join(map(str, values))}. Name one of those, or write {{ {name} }} for text."
+            )
+        return place[0]
+
+    text = _PLACE.sub(fill, template or "{prompt}")
+    if not used:
+        raise RljaxError("data.template would make every prompt the same. Put {prompt} into it.")
+    return text
+
+
+# Prompts to token ids, and sampled ids to text.
+
 
 # An export's chat template has the run's wording between these, for other libraries.
 ADDITION = ("{# Added by rljax #}", "{# End of rljax's addition #}")
@@ -42,13 +143,16 @@ class Tokenizer:
         if isinstance(stated := self._inner.chat_template, str):
             added_part = ".*?".join(map(re.escape, ADDITION))
             self._inner.chat_template = re.sub(added_part, "", stated, flags=re.S) or None
-        self.given_template = template and template_file.read(template, self._inner.chat_template)
+        self.given_template = template and read_chat_template(template, self._inner.chat_template)
         self._inner.chat_template = self.given_template or self._inner.chat_template
         # Sanitizing changes a tokenizer's settings for a moment, and other threads use this one.
         self._spare = functools.cache(functools.partial(copy.deepcopy, self._inner))
         self._spare_lock = threading.Lock()
         self.chat_template: str | dict | None = self._inner.chat_template
-        self.wording, self.now = Wording(), datetime.datetime.now().isoformat(timespec="seconds")
+        self.wording, self.now = (
+            PromptFormat(),
+            datetime.datetime.now().isoformat(timespec="seconds"),
+        )
         self._has_template = chat_template and bool(self._inner.chat_template)
         # Whether the chat template has a place for a turn's thinking, apart from its content.
         self.reads_reasoning = self._has_template and bool(
@@ -64,7 +168,7 @@ class Tokenizer:
         self.unknown: int | None = self._inner.unk_token_id
         self.response_template: dict | None = getattr(self._inner, "response_template", None)
 
-    def worded(self, wording: Wording) -> "Tokenizer":
+    def worded(self, wording: PromptFormat) -> "Tokenizer":
         """A copy that puts prompts in that way."""
         if unread := self.unread(wording.template_kwargs):
             reason = "never reads it" if self._has_template else "isn't in use"

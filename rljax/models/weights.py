@@ -22,7 +22,7 @@ from rljax.devices import sharding
 from rljax.errors import RljaxError
 from rljax.models import hub
 from rljax.models.architecture import Architecture, read_architecture
-from rljax.models.weight_shapes import ALWAYS_FLOAT32, Weight, weight_table
+from rljax.models.layout import ALWAYS_FLOAT32, Weight, weight_table
 
 Params = dict[str, jax.Array]
 

@@ -4,15 +4,13 @@ Worker processes import this package, so it must stay free of JAX and other slow
 """
 
 from rljax.rewards.code_tests import python_tests
-from rljax.rewards.contract import in_process
+from rljax.rewards.contract import in_process, think_format
 from rljax.rewards.endpoint import EndpointJudge
-from rljax.rewards.gym import reasoning_gym
 from rljax.rewards.instructions import ifeval
-from rljax.rewards.judged_rewards import generative_verifier, rubrics
-from rljax.rewards.knights import knights_and_knaves
+from rljax.rewards.judges import generative_verifier, rubrics
 from rljax.rewards.length_and_repetition import cosine_length, length_reward, repetition
 from rljax.rewards.math_reward import math_answer
-from rljax.rewards.thinking import think_format
+from rljax.rewards.puzzles import knights_and_knaves, reasoning_gym
 
 __all__ = [
     "EndpointJudge",

@@ -1,19 +1,68 @@
 """How a reward function is called, and what it may return."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
 import math
+import re
 import reprlib
 import threading
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 from rljax.errors import RljaxError
-from rljax.rewards import judge_tally
-from rljax.rewards.judge_tally import JudgeTally
+
+# Counts the questions that judges answer and fail to answer, so that an outage is noticed.
+#
+# A reward's scores can't show that: `generative_verifier` scores some responses without its judge,
+# and a missing score may only mean that a row has no rubric.
+
+
+class JudgeTally(NamedTuple):
+    answered: int = 0
+    unanswered: int = 0
+    cause: str = ""  # Why the last unanswered question got no answer.
+
+
+_recorded: ContextVar[list[JudgeTally] | None] = ContextVar("judge_tallies", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[JudgeTally]]:
+    """Yields a list that receives every tally recorded in the block. An outer block gets none."""
+    tallies: list[JudgeTally] = []
+    token = _recorded.set(tallies)
+    try:
+        yield tallies
+    finally:
+        _recorded.reset(token)
+
+
+def record(tally: JudgeTally) -> None:
+    """Adds the tally to the innermost `collecting` block, if there is one."""
+    tallies = _recorded.get()
+    if tallies is not None:
+        tallies.append(tally)
+
+
+def total(tallies: Iterable[JudgeTally]) -> JudgeTally:
+    """Returns the sums of the counts, with the last cause."""
+    result = JudgeTally()
+    for tally in tallies:
+        result = JudgeTally(
+            answered=result.answered + tally.answered,
+            unanswered=result.unanswered + tally.unanswered,
+            cause=tally.cause or result.cause,
+        )
+    return result
+
+
+# How a reward function is called, and what it may return.
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -92,7 +141,7 @@ def wanted_arguments(function: Callable, arguments: Mapping[str, list]) -> dict[
 
 def call(name: str, function: Callable, arguments: Mapping[str, list], count: int) -> ScoreList:
     """Scores `count` responses, with NaN for missing. A broken contract is an RljaxError."""
-    with judge_tally.collecting() as tallies:
+    with collecting() as tallies:
         result = function(**{key: list(column) for key, column in arguments.items()})
         if inspect.isawaitable(result):
             result = _wait_for(result)
@@ -103,7 +152,7 @@ def call(name: str, function: Callable, arguments: Mapping[str, list], count: in
             f"responses, but returned {reprlib.repr(scores)}."
         )
     checked = ScoreList(as_score(name, score) for score in scores)
-    checked.judge = judge_tally.total(tallies)
+    checked.judge = total(tallies)
     return checked
 
 
@@ -154,3 +203,59 @@ def _loop_is_running() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+# Responses that reason between think tags before they answer.
+
+
+PromptTexts = Sequence[str | None] | None
+
+_TAG = re.compile(r"(</?(?:think|answer)>)")
+_TAGGED = ["<think>", "text", "</think>", "<answer>", "text", "</answer>"]
+_PLAIN = ["<think>", "text", "</think>", "text"]
+
+
+def opens_thinking(prompt_text: str | None) -> bool:
+    """Whether the prompt, as the model saw it, ends inside its reasoning."""
+    before, opened, rest = (prompt_text or "").rpartition("<think>")
+    # A tag that is only mentioned in the question has the end of that turn after it.
+    stands_apart = rest.startswith("\n") or before.endswith(("\n", ">", ":", ": "))
+    is_begun = stands_apart and "<" not in rest and "assistant" not in rest.lower()
+    return bool(opened) and (is_begun or not rest.strip())
+
+
+def after_thinking(text: str, prompt_text: str | None = None) -> str:
+    """What follows the reasoning: all of a text that has none, and nothing if it never ends."""
+    _, closed, answer = text.rpartition("</think>")
+    if "<think>" in answer or (not closed and opens_thinking(prompt_text)):
+        return ""
+    return answer.lstrip() if closed else text
+
+
+def answers(completions: Sequence[Any], prompt_texts: PromptTexts) -> list[str]:
+    """The part of each response that a reward may read."""
+    prompts = [None] * len(completions) if prompt_texts is None else prompt_texts
+    return [after_thinking(text_of(c), p) for c, p in zip(completions, prompts, strict=True)]
+
+
+def think_format(
+    completions: Sequence[Any],
+    prompt_texts: PromptTexts = None,
+    *,
+    require_answer_tags: bool = False,
+) -> list[float]:
+    """1 for `<think>reasoning</think>` followed by an answer, and 0 for anything else.
+
+    Neither part may be blank, and no tag may repeat. The answer is plain text or
+    `<answer>text</answer>`; `require_answer_tags` accepts only the second. Where the rendered
+    prompt in `prompt_texts` ends in `<think>`, that is the response's opening tag.
+    """
+    layouts = [_TAGGED] if require_answer_tags else [_TAGGED, _PLAIN]
+    prompts = [None] * len(completions) if prompt_texts is None else prompt_texts
+    scores = []
+    for completion, prompt in zip(completions, prompts, strict=True):
+        opening = "<think>" if opens_thinking(prompt) else ""
+        pieces = _TAG.split(opening + text_of(completion))
+        layout = [piece if _TAG.fullmatch(piece) else "text" for piece in pieces if piece.strip()]
+        scores.append(float(layout in layouts))
+    return scores

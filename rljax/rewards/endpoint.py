@@ -1,9 +1,11 @@
 """A judge behind an OpenAI-compatible chat endpoint."""
 
 import dataclasses
+import email.utils
 import http.client
 import json
 import logging
+import math
 import os
 import random
 import re
@@ -12,14 +14,58 @@ import urllib.parse
 import urllib.request
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from email.message import Message
 from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError, printable
-from rljax.rewards import judge_tally
-from rljax.rewards.execution.worker import owners_clock_stopped
-from rljax.rewards.judge_tally import JudgeTally
-from rljax.rewards.judged_rewards import CutOff
-from rljax.rewards.retry_after import seconds_to_wait
+from rljax.rewards import contract
+from rljax.rewards.contract import JudgeTally
+from rljax.rewards.judges import CutOff
+from rljax.rewards.workers import owners_clock_stopped
+
+# Reads how long an HTTP server asks its client to wait.
+
+# OpenAI and Azure send these. They come first, because Retry-After is rounded beside them.
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms")
+
+
+def seconds_to_wait(headers: Message) -> float:
+    """Returns the wait that a response's headers ask for, or 0 if they ask for none."""
+    for name in _MILLISECOND_HEADERS:
+        milliseconds = _parse_number(headers.get(name, ""))
+        if milliseconds is not None:
+            return milliseconds / 1000
+    retry_after = headers.get("Retry-After", "")
+    seconds = _parse_number(retry_after)
+    if seconds is not None:
+        return seconds
+    retry_at = _parse_date(retry_after)
+    if retry_at is None:
+        return 0.0
+    # The date is by the server's clock, which may differ from this machine's.
+    now = _parse_date(headers.get("Date", "")) or datetime.now(UTC)
+    return max((retry_at - now).total_seconds(), 0.0)
+
+
+def _parse_number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None
+
+
+def _parse_date(text: str) -> datetime | None:
+    try:
+        date = email.utils.parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return date if date.tzinfo else date.replace(tzinfo=UTC)
+
+
+# A judge behind an OpenAI-compatible chat endpoint.
+
 
 _logger = logging.getLogger(__name__)
 _MAX_REPLY_BYTES = 2**22
@@ -118,9 +164,9 @@ class EndpointJudge:
             threads.shutdown(wait=False)  # After a signal, the run is saved without waiting.
         for outcome in outcomes:
             if outcome.reply is None:
-                judge_tally.record(JudgeTally(unanswered=1, cause=outcome.failure))
+                contract.record(JudgeTally(unanswered=1, cause=outcome.failure))
             else:
-                judge_tally.record(JudgeTally(answered=1))
+                contract.record(JudgeTally(answered=1))
         return [outcome.reply for outcome in outcomes]
 
     def _ask(self, messages: Sequence[Mapping[str, str]]) -> _Outcome:

@@ -2,12 +2,200 @@
 
 import functools
 import inspect
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from langdetect import LangDetectException, detector_factory
+
 from rljax.errors import RljaxError, unknown_name
-from rljax.rewards.instruction_checks import CHECKS, RELATIONS, language_detectors
-from rljax.rewards.thinking import PromptTexts, answers
+from rljax.rewards.contract import PromptTexts, answers
+
+# The 25 instruction types of IFEval (Zhou et al., 2023, arXiv 2311.07911).
+#
+# A check takes the response, then its arguments under the names that the data set gives them.
+# Where a description leaves room, the reading is the one behind the benchmark's strict verdicts,
+# so that scores compare with published ones.
+
+RELATIONS = ("less than", "at least")
+
+_SENTENCE_END = re.compile(r"""(?<![.!?])[.!?]++["'”’)\]*]*+(?=\s|$)|[。！？।]+""")
+# A full stop after a title, an initial or a list's number ends no sentence.
+_FALSE_STOP = re.compile(
+    r"\b(?:Mrs?|Ms|Dr|Prof|St|Jr|Sr|vs|e\.g|i\.e|[A-HJ-Z])\.|^[ \t]*\d+\.(?= )|\.\.\.(?= [a-z])",
+    re.MULTILINE,
+)
+
+
+def _compare(count: int, relation: str, bound: int) -> bool:
+    return count < bound if relation == "less than" else count >= bound
+
+
+@functools.cache
+def language_detectors() -> detector_factory.DetectorFactory:
+    """A seeded factory of our own: langdetect's shared one gives random answers."""
+    # Sorted, because the order of a folder's files differs between machines.
+    profiles = sorted(Path(detector_factory.PROFILES_DIRECTORY).iterdir())
+    factory = detector_factory.DetectorFactory()
+    factory.load_json_profile([path.read_text(encoding="utf-8") for path in profiles])
+    factory.set_seed(0)
+    return factory
+
+
+def _in_language(text: str, language: str) -> bool:
+    detector = language_detectors().create()
+    # The detector passes over words in capitals.
+    detector.append(text.lower())
+    try:
+        detected = detector.detect()
+    except LangDetectException:  # No letters at all, which must not be a way to full marks.
+        return False
+    return language in (detected, detected.partition("-")[0])
+
+
+def _parts(text: str, divider: str) -> list[str] | None:
+    """The text between dividers, or None if two dividers have nothing between them."""
+    parts = [part.strip() for part in text.split(divider)]
+    return [part for part in parts if part] if all(parts[1:-1]) else None
+
+
+def _has_keywords(text: str, keywords: Sequence[str]) -> bool:
+    return all(keyword.lower() in text.lower() for keyword in keywords)
+
+
+def _keyword_frequency(text: str, keyword: str, relation: str, frequency: int) -> bool:
+    return _compare(text.lower().count(keyword.strip().lower()), relation, frequency)
+
+
+def _avoids_words(text: str, forbidden_words: Sequence[str]) -> bool:
+    patterns = (rf"(?<!\w){re.escape(word)}(?!\w)" for word in forbidden_words)
+    return not any(re.search(pattern, text, re.IGNORECASE) for pattern in patterns)
+
+
+def _letter_frequency(text: str, letter: str, let_relation: str, let_frequency: int) -> bool:
+    return _keyword_frequency(text, letter, let_relation, let_frequency)
+
+
+def _sentence_count(text: str, relation: str, num_sentences: int) -> bool:
+    pieces = _SENTENCE_END.split(_FALSE_STOP.sub("_", text))
+    return _compare(sum(any(map(str.isalnum, piece)) for piece in pieces), relation, num_sentences)
+
+
+def _paragraph_count(text: str, num_paragraphs: int) -> bool:
+    paragraphs = _parts(text, "***")
+    return paragraphs is not None and len(paragraphs) == num_paragraphs
+
+
+def _word_count(text: str, relation: str, num_words: int) -> bool:
+    return _compare(len(re.findall(r"\w+", text)), relation, num_words)
+
+
+def _paragraph_starts(text: str, num_paragraphs: int, nth_paragraph: int, first_word: str) -> bool:
+    paragraphs = [part for part in text.split("\n\n") if part.strip()]
+    if len(paragraphs) != num_paragraphs or not 1 <= nth_paragraph <= num_paragraphs:
+        return False
+    opening = paragraphs[int(nth_paragraph) - 1].split()[0].lstrip("'\"")
+    return re.split(r"""[.,?!'"]""", opening)[0].lower() == first_word.lower()
+
+
+def _placeholder_count(text: str, num_placeholders: int) -> bool:
+    return len(re.findall(r"\[[^\[\]\n]*\]", text)) >= num_placeholders
+
+
+def _has_postscript(text: str, postscript_marker: str) -> bool:
+    def tighten(words: str) -> str:  # "P. S." is "P.S."
+        return words.lower().replace(". ", ".")
+
+    return tighten(postscript_marker.strip()) in tighten(text)
+
+
+def _bullet_count(text: str, num_bullets: int) -> bool:
+    return sum(bool(re.match(r"\s*(-|\*[^*])", line)) for line in text.split("\n")) == num_bullets
+
+
+def _gives_fixed_answer(text: str) -> bool:
+    return any(f"My answer is {option}." in text for option in ("yes", "no", "maybe"))
+
+
+def _highlight_count(text: str, num_highlights: int) -> bool:
+    spans = [
+        span for mark in (r"\*", r"\*\*") for span in re.findall(rf"{mark}([^*\n]*){mark}", text)
+    ]
+    return sum(bool(span.strip()) for span in spans) >= num_highlights
+
+
+def _section_count(text: str, section_spliter: str, num_sections: int) -> bool:
+    return len(re.findall(rf"{re.escape(section_spliter.strip())}\s?\d+", text)) >= num_sections
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(re.sub(r"\A```(json)?|```\Z", "", text.strip(), flags=re.IGNORECASE))
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _has_title(text: str) -> bool:
+    titles = (line.partition("<<")[2].rpartition(">>")[0] for line in text.split("\n"))
+    return any(title.strip("<> \t") for title in titles)
+
+
+def _two_responses(text: str) -> bool:
+    responses = _parts(text, "******")
+    return responses is not None and len(responses) == len(set(responses)) == 2
+
+
+def _repeats_prompt(text: str, prompt_to_repeat: str) -> bool:
+    return text.strip().lower().startswith(prompt_to_repeat.strip().lower())
+
+
+def _ends_with(text: str, end_phrase: str) -> bool:
+    # The closing quote may be there for another instruction of the same prompt.
+    return text.strip().strip('"').lower().endswith(end_phrase.strip().lower())
+
+
+def _is_quoted(text: str) -> bool:
+    return re.fullmatch(r'".*"', text.strip(), re.DOTALL) is not None
+
+
+def _capital_word_count(text: str, capital_relation: str, capital_frequency: int) -> bool:
+    words = re.findall(r"\w+(?:[-./]\w+)*", re.sub(r"(?<=\w)['’]\w+", "", text))
+    return _compare(sum(word.isupper() for word in words), capital_relation, capital_frequency)
+
+
+CHECKS: dict[str, Callable[..., bool]] = {
+    "change_case:capital_word_frequency": _capital_word_count,
+    "change_case:english_capital": lambda text: text.isupper() and _in_language(text, "en"),
+    "change_case:english_lowercase": lambda text: text.islower() and _in_language(text, "en"),
+    "combination:repeat_prompt": _repeats_prompt,
+    "combination:two_responses": _two_responses,
+    "detectable_content:number_placeholders": _placeholder_count,
+    "detectable_content:postscript": _has_postscript,
+    "detectable_format:constrained_response": _gives_fixed_answer,
+    "detectable_format:json_format": _is_json,
+    "detectable_format:multiple_sections": _section_count,
+    "detectable_format:number_bullet_lists": _bullet_count,
+    "detectable_format:number_highlighted_sections": _highlight_count,
+    "detectable_format:title": _has_title,
+    "keywords:existence": _has_keywords,
+    "keywords:forbidden_words": _avoids_words,
+    "keywords:frequency": _keyword_frequency,
+    "keywords:letter_frequency": _letter_frequency,
+    "language:response_language": _in_language,
+    "length_constraints:nth_paragraph_first_word": _paragraph_starts,
+    "length_constraints:number_paragraphs": _paragraph_count,
+    "length_constraints:number_sentences": _sentence_count,
+    "length_constraints:number_words": _word_count,
+    "punctuation:no_comma": lambda text: "," not in text,
+    "startend:end_checker": _ends_with,
+    "startend:quotation": _is_quoted,
+}
+
+
+# The instruction-following reward.
 
 Arguments = Mapping[str, Any] | None
 _MODES = ("all", "share")

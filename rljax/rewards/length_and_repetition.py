@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rljax.errors import RljaxError
+from rljax.rewards.contract import PromptTexts
 from rljax.rewards.math_reward import math_answer
-from rljax.rewards.thinking import PromptTexts
 
 _HASH_BASE = 0x9E3779B97F4A7C15
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from rljax.errors import RljaxError
 from rljax.rewards import math_text, math_units
-from rljax.rewards.execution.worker import CallFailed, Worker
+from rljax.rewards.contract import PromptTexts, after_thinking, answers
 from rljax.rewards.math_extraction import AnswerKind, find_answer, marked_answer
 from rljax.rewards.math_units import Quantity
-from rljax.rewards.thinking import PromptTexts, after_thinking, answers
+from rljax.rewards.workers import CallFailed, Worker
 
 COMPARISON_SECONDS = 3.0
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")

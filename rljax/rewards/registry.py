@@ -9,17 +9,9 @@ from typing import Any
 
 from rljax.errors import RljaxError, unknown_name
 from rljax.importing import import_function
-from rljax.rewards import (
-    code_tests,
-    contract,
-    gym,
-    instructions,
-    judged_rewards,
-    knights,
-    length_and_repetition,
-)
+from rljax.rewards import code_tests, contract, instructions, judges, length_and_repetition, puzzles
+from rljax.rewards.contract import think_format
 from rljax.rewards.math_reward import math_answer, references
-from rljax.rewards.thinking import think_format
 
 _MOST_WORDS = 20
 
@@ -29,10 +21,10 @@ BUILT_IN: dict[str, Callable] = {
     "math": math_answer,
     "code": code_tests.python_tests,
     "ifeval": instructions.ifeval,
-    "rubrics": judged_rewards.rubrics,
-    "generative_verifier": judged_rewards.generative_verifier,
-    "knights": knights.knights_and_knaves,
-    "reasoning_gym": gym.reasoning_gym,
+    "rubrics": judges.rubrics,
+    "generative_verifier": judges.generative_verifier,
+    "knights": puzzles.knights_and_knaves,
+    "reasoning_gym": puzzles.reasoning_gym,
     "length": length_and_repetition.length_reward,
     "cosine_length": length_and_repetition.cosine_length,
     "repetition": length_and_repetition.repetition,
@@ -123,7 +115,7 @@ _ROW_CHECKS: dict[str, RowCheck] = {
     "ifeval": lambda row: instructions.check_instructions(
         row.get("instruction_id_list"), row.get("kwargs")
     ),
-    "rubrics": lambda row: judged_rewards.check_rubric(row.get("rubrics")),
-    "knights": lambda row: knights.check_roles(row.get("answer")),
+    "rubrics": lambda row: judges.check_rubric(row.get("rubrics")),
+    "knights": lambda row: puzzles.check_roles(row.get("answer")),
     "length": lambda row: length_and_repetition.length_reward([[]], [row.get("reference_length")]),
 }

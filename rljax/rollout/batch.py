@@ -4,24 +4,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rljax.config.fields import RolloutConfig
-from rljax.rollout.dispatches import Dispatches
-from rljax.rollout.scheduler import Counters, Scheduler, State
-from rljax.rollout.stop_strings import Detokenize
-from rljax.rollout.turns import Partner
+from rljax.rollout.interfaces import EngineInterface, EnvironmentRunner
+from rljax.rollout.recorder import Detokenize
+from rljax.rollout.scheduler import RolloutCounters, Scheduler, SchedulerState
 from rljax.trajectories import Group, Prompt
 
 
 def sample_all(
-    engine: Dispatches,
+    engine: EngineInterface,
     rollout: RolloutConfig,
     prompts: Sequence[Prompt],
     *,
     detokenize: Detokenize | None = None,
-    partner: Partner | None = None,
+    partner: EnvironmentRunner | None = None,
     version: int = 0,
     first_number: int = 0,
     on_finished: Callable[[Group], None] = lambda group: None,
-    on_dispatch: Callable[[Counters], None] = lambda counters: None,
+    on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None,
     on_growth: Callable[[list[Group]], None] | None = None,
 ) -> list[Group]:
     """A group for each prompt, in order. The engine must have its weights.
@@ -39,7 +38,7 @@ def sample_all(
         on_dispatch=on_dispatch,
     )
     scheduler.on_growth = on_growth
-    scheduler.restore(State(version, first_number, []))
+    scheduler.restore(SchedulerState(version, first_number, []))
     try:
         return scheduler.take(len(prompts))
     finally:

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from rljax import ladders
+from rljax import buckets
 from rljax.devices import sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
 from rljax.models.spec import ModelSpec
-from rljax.rollout import cache, placement
+from rljax.rollout import kv_cache, placement
 from rljax.rollout.forward_passes import DISPATCH_STEPS, Blocks, Decoding, Rows
-from rljax.rollout.sampling import Sampling
+from rljax.rollout.sampling import SamplingParams
 
 COPIES_PER_CALL = 16  # For each replica.
 _CPU_CACHE_SHARE = 0.2  # Of the memory, which a CPU shares with every other program.
@@ -25,7 +25,7 @@ class Capacity:
     def __init__(
         self,
         spec: ModelSpec,
-        sampling: Sampling,
+        sampling: SamplingParams,
         end_tokens: tuple[int, ...],
         *,
         slots: int,
@@ -59,7 +59,7 @@ class Capacity:
         self.spec, self.decoding = self.placement.spec, Decoding(sampling, end_tokens, steps)
         self.slots, self.max_length, self.page_tokens = slots, max_length, devices.page_tokens
         self.replicas = sharding.shard_count(self.spec.mesh, "batch")
-        self.table_width = ladders.ceil_div(max_length, self.page_tokens)
+        self.table_width = buckets.ceil_div(max_length, self.page_tokens)
         if 0 < cache_tokens < max_length:
             raise RljaxError(
                 f"rollout.cache_tokens is {cache_tokens}, but one sequence of full length needs "
@@ -71,22 +71,22 @@ class Capacity:
         sharers = self.spec.mesh.shape["fsdp"] if spec.arch.experts else 1
         self.block_rungs = sorted({max(n // sharers, 1) for n in devices.prefill_pages})
         # It may go a little past its share of the slots, to keep a group with its prompt.
-        share, waiting = (ladders.ceil_div(n, self.replicas) for n in (slots, parked))
+        share, waiting = (buckets.ceil_div(n, self.replicas) for n in (slots, parked))
         self.most_rows = rows = min(share + share // 64 * 8, slots)
         room = free - self.placement.copied_bytes - self.working_bytes
         room = _CPU_CACHE_SHARE * devices.memory_bytes if devices.is_cpu else room / caches
         room = min(room, most_cache_bytes)
 
         # Each row has a cell, and so has each prompt that is being prefilled.
-        cell_bytes = sharding.device_bytes(cache.abstract(self.placement, 0, 1))
+        cell_bytes = sharding.device_bytes(kv_cache.abstract(self.placement, 0, 1))
         self.has_states, self.cells = bool(cell_bytes), 2 * rows + waiting + 1
         if self.has_states:
-            wanted = rows + waiting + ladders.ceil_div(rows, 8)
+            wanted = rows + waiting + buckets.ceil_div(rows, 8)
             self.cells = max(min(wanted, int(_STATES_SHARE * room / cell_bytes)), 2)
             self.most_rows = rows = min(rows, self.cells - 1)
         # Its rows double, but for one more rung where most decode steps are spent.
         share = min(share, rows)
-        rungs = ladders.ladder(max(8, share // 8), share)
+        rungs = buckets.bucket_sizes(max(8, share // 8), share)
         self.row_rungs = sorted({*rungs, max(share * 3 // 32 * 8, rungs[0]), rows})
 
         pages = int((room - self.cache_bytes(0)) / (self.cache_bytes(1) - self.cache_bytes(0)))
@@ -97,9 +97,9 @@ class Capacity:
         most = (rows + waiting) * longest
         self.pages = min(max(pages, longest), most)
         self.never_fills = self.pages >= rows * longest  # With running sequences.
-        first = rows * ladders.ceil_div(_FIRST_TOKENS_PER_ROW, self.page_tokens)
+        first = rows * buckets.ceil_div(_FIRST_TOKENS_PER_ROW, self.page_tokens)
         grows = grows or devices.is_cpu
-        self.pool_rungs = ladders.ladder(first, self.pages) if grows else [self.pages]
+        self.pool_rungs = buckets.bucket_sizes(first, self.pages) if grows else [self.pages]
 
     @property
     def warnings(self) -> list[str]:
@@ -120,7 +120,7 @@ class Capacity:
 
     def cache_bytes(self, pages: int) -> int:
         """On each device."""
-        return sharding.device_bytes(cache.abstract(self.placement, pages, self.cells))
+        return sharding.device_bytes(kv_cache.abstract(self.placement, pages, self.cells))
 
     @property
     def own_bytes(self) -> int:

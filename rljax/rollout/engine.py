@@ -1,23 +1,174 @@
 """The generation engine: which sequence is where, and what has been asked for."""
 
+import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from rljax import ladders
-from rljax.devices import process
+from rljax import buckets
+from rljax.devices import process, sharding
 from rljax.errors import RljaxError
 from rljax.models.weights import Params
-from rljax.rollout.capacity import Capacity
-from rljax.rollout.device import DeviceState
-from rljax.rollout.dispatches import Decoded
-from rljax.rollout.forward_passes import ON_DEVICE, Drawn
-from rljax.rollout.pages import Holding, PageTables
-from rljax.rollout.prefill import NO_MOVE, PrefillQueue
+from rljax.rollout import forward_passes, kv_cache
+from rljax.rollout.capacity import COPIES_PER_CALL, Capacity
+from rljax.rollout.forward_passes import ON_DEVICE, Blocks, Drawn, Rows
+from rljax.rollout.interfaces import Decoded
+from rljax.rollout.kv_cache import Allocation, PageAllocator
+from rljax.rollout.placement import RolloutWeights
 from rljax.trajectories import Tokens
+
+# What an engine keeps on the devices. Each method only queues work there.
+
+
+class DeviceState:
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity, self._placement = capacity, capacity.placement
+        self._newest = sharding.zeros(
+            sharding.abstract(capacity.spec.mesh, (capacity.slots,), "int32")
+        )
+        self.weights = RolloutWeights({})
+        self.pool: kv_cache.Pool = ()
+        self.pages = 0  # In each replica's pool.
+
+    def load(self, params: Params) -> None:
+        self.weights = self._placement.lay_out(params)
+
+    def unload(self, *, keep_pool: bool) -> None:
+        self.weights = RolloutWeights({})
+        if not keep_pool:
+            self.pool, self.pages = (), 0
+
+    def reserve(self, pages: int) -> None:
+        """Makes the pool, or grows it, so that each replica has that many pages."""
+        rungs = self._capacity.pool_rungs
+        if not self.pool:
+            self.pool, self.pages = (
+                sharding.zeros(kv_cache.abstract(self._placement, rungs[0], self._capacity.cells)),
+                rungs[0],
+            )
+        while self.pages < pages:
+            self.pages = buckets.bucket_for(rungs, self.pages + 1)
+            self.pool = kv_cache.grown(self._placement, self.pool, self.pages)
+            process.return_freed_memory()
+
+    def lowered(self, pages: int) -> Iterator[jax.stages.Lowered]:
+        """Yields every decode and prefill program for a pool of that many pages."""
+        capacity = self._capacity
+        pool = kv_cache.abstract(self._placement, pages, capacity.cells)
+        for count in capacity.row_rungs:
+            rows = capacity.idle_rows(count)
+            yield forward_passes.decode.lower(
+                self._placement, capacity.decoding, self.weights, pool, self._newest, rows
+            )
+        for count in capacity.block_rungs:
+            blocks = capacity.idle_blocks(count)
+            yield forward_passes.prefill.lower(self._placement, self.weights, pool, blocks)
+
+    def prefill(self, blocks: Blocks) -> None:
+        self.pool = forward_passes.prefill(self._placement, self.weights, self.pool, blocks)
+
+    def copy(self, moves: np.ndarray) -> None:
+        self.pool = kv_cache.copy(self._placement, self.pool, moves)
+
+    def decode(self, rows: Rows) -> Drawn:
+        self.pool, self._newest, drawn = forward_passes.decode(
+            self._placement, self._capacity.decoding, self.weights, self.pool, self._newest, rows
+        )
+        return jax.copy_to_host_async(drawn)
+
+
+# Gathers the prefills of many sequences, to run them in batches.
+
+Move = tuple[int, int]  # A source and a target.
+NO_MOVE = (-1, -1)
+
+
+class _Sequence(NamedTuple):
+    tokens: np.ndarray
+    cached: int  # The tokens that the cache has already.
+    holding: Allocation
+
+
+class PrefillQueue:
+    """The prompts run first, then the copies of them, and then what goes on from those."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._clear()
+
+    def __bool__(self) -> bool:
+        return any(self._prompts) or any(self._moves) or any(self._sequels)
+
+    def add(self, holding: Allocation, tokens: np.ndarray, *, cached: int | None = None) -> None:
+        """Fills the cache of a prompt, or of a sequence whose first tokens are `cached`."""
+        queue = self._prompts if cached is None else self._sequels
+        if len(tokens) > (cached or 0):
+            queue[holding.replica].append(_Sequence(tokens, cached or 0, holding))
+
+    def copy(self, replica: int, page: Move, cell: Move) -> None:
+        self._moves[replica].append((page, cell))
+
+    def run(self, device: DeviceState) -> None:
+        self._prefill(device, self._prompts)
+        for first in range(0, max(map(len, self._moves)), COPIES_PER_CALL):
+            padded = self._capacity.idle_moves()
+            for own, moves in zip(np.split(padded, len(self._moves)), self._moves, strict=True):
+                if part := moves[first : first + COPIES_PER_CALL]:
+                    own[: len(part)] = part
+            device.copy(padded)
+        self._prefill(device, self._sequels)
+        self._clear()
+
+    def _prefill(self, device: DeviceState, by_replica: list[list[_Sequence]]) -> None:
+        rungs = self._capacity.block_rungs
+        chunks = [self._in_chunks(sequences, rungs[-1]) for sequences in by_replica]
+        for parts in itertools.zip_longest(*chunks):
+            size = buckets.bucket_for(rungs, max(len(part.starts) for part in parts if part))
+            batch = self._capacity.idle_blocks(size)
+            for replica, part in enumerate(parts):
+                for column, values in zip(batch, part or (), strict=False):
+                    column[replica * size :][: len(values)] = values
+            device.prefill(batch)
+
+    def _in_chunks(self, sequences: list[_Sequence], most_blocks: int) -> Iterator[Blocks]:
+        """Cuts one replica's sequences into blocks of a page, and yields them a few at a time."""
+        if not sequences:
+            return
+        page_tokens = self._capacity.page_tokens
+        tables = np.zeros((len(sequences), self._capacity.table_width), np.int32)
+        tokens, starts = [], []
+        for table, (token_ids, cached, holding) in zip(tables, sequences, strict=True):
+            table[: len(holding.pages)] = holding.pages
+            first = cached - cached % page_tokens
+            padded = np.pad(token_ids[first:], (0, -len(token_ids) % page_tokens))
+            tokens.append(padded.reshape(-1, page_tokens))
+            starts.append(np.maximum(np.arange(first, len(token_ids), page_tokens), cached))
+        owners = np.repeat(np.arange(len(sequences)), [len(x) for x in starts])
+        all_tokens = np.concatenate(tokens)
+        all_starts = np.concatenate(starts)
+        stops = np.array([len(sequence.tokens) for sequence in sequences])
+        cells = np.array([sequence.holding.cell for sequence in sequences])
+        for first in range(0, len(owners), most_blocks):
+            chunk = slice(first, first + most_blocks)
+            yield Blocks(
+                tokens=all_tokens[chunk],
+                starts=all_starts[chunk],
+                stops=stops[owners[chunk]],
+                tables=tables[owners[chunk]],
+                cells=cells[owners[chunk]],
+            )
+
+    def _clear(self) -> None:
+        replicas = range(self._capacity.replicas)
+        self._prompts: list[list[_Sequence]] = [[] for _ in replicas]
+        self._moves: list[list[tuple[Move, Move]]] = [[] for _ in replicas]
+        self._sequels: list[list[_Sequence]] = [[] for _ in replicas]
+
+
+# The generation engine: which sequence is where, and what has been asked for.
 
 _WARM_UP_TOKENS = 1024
 
@@ -26,13 +177,13 @@ class _Prefix(NamedTuple):
     """A prefilled prompt. Its last token is left for decoding, so it serves every response."""
 
     prompt: tuple[int, ...]
-    holding: Holding
+    holding: Allocation
 
 
 class _Parked(NamedTuple):
     """The cache of a response that has no slot while it waits for an answer."""
 
-    holding: Holding
+    holding: Allocation
     tokens: int
 
 
@@ -137,7 +288,7 @@ class Engine:
         slots = slots[np.lexsort((-self._positions[slots], self._pages.replicas[slots]))]
         replicas = self._pages.replicas[slots]
         ranks = np.arange(len(slots)) - np.searchsorted(replicas, replicas)
-        size = ladders.fit(capacity.row_rungs, ranks.max(initial=0) + 1)
+        size = buckets.bucket_for(capacity.row_rungs, ranks.max(initial=0) + 1)
         places, rows, drawn = replicas * size + ranks, capacity.idle_rows(size), None
         columns: list[np.ndarray] = [
             np.arange(self.slots),
@@ -178,7 +329,7 @@ class Engine:
         self._remaining[slots] = np.where(ended, 0, self._remaining[slots] + undone)
         return Decoded(slots, *drawn, ended)
 
-    def _vacate(self, slot: int, kept_pages: int = 0) -> Holding:
+    def _vacate(self, slot: int, kept_pages: int = 0) -> Allocation:
         self._run_prefills()  # None may write to a page after it has changed hands.
         self._remaining[slot], self._ended_at[slot] = 0, -1
         self._turns[slot] += 1
@@ -236,12 +387,14 @@ class Engine:
             self.forget(max(own))
         return True
 
-    def _new_tables(self) -> PageTables:
+    def _new_tables(self) -> PageAllocator:
         sizes = self.capacity
-        return PageTables(sizes.slots, sizes.table_width, sizes.replicas, sizes.pages, sizes.cells)
+        return PageAllocator(
+            sizes.slots, sizes.table_width, sizes.replicas, sizes.pages, sizes.cells
+        )
 
     def _pages_for(self, tokens: int) -> int:
-        return ladders.ceil_div(tokens, self.capacity.page_tokens)
+        return buckets.ceil_div(tokens, self.capacity.page_tokens)
 
     def _has_room(self, replica: int, pages: int) -> bool:
         """Asking for room to grow keeps a response from being paused as soon as it has started."""
@@ -259,7 +412,7 @@ class Engine:
         held = self._pages.counts * self.capacity.page_tokens
         return np.flatnonzero((budgets > 0) & (self._positions + budgets > held))
 
-    def _prefill_prompt(self, prompt: tuple[int, ...], replica: int) -> Holding:
+    def _prefill_prompt(self, prompt: tuple[int, ...], replica: int) -> Allocation:
         if self._pages.free(replica) <= self.capacity.table_width:
             self._run_prefills()
         holding = self._pages.new(replica, self._pages_for(len(prompt) - 1))

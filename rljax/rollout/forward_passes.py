@@ -9,12 +9,12 @@ from jax.sharding import PartitionSpec
 
 from rljax.devices import sharding
 from rljax.models.decoder import Decoder
-from rljax.models.ops import recurrent
-from rljax.models.ops.delta_rule import States, Tokens
-from rljax.models.ops.kernels import Pages, on_each_device
-from rljax.rollout.cache import Pool, constrained, layers_per_part
-from rljax.rollout.placement import Placement, Weights
-from rljax.rollout.sampling import Sampling, sample
+from rljax.models.kernels import dispatch
+from rljax.models.kernels.delta_rule import States, Tokens
+from rljax.models.kernels.dispatch import Pages, on_each_device
+from rljax.rollout.kv_cache import Pool, constrained, layers_per_part
+from rljax.rollout.placement import Placement, RolloutWeights
+from rljax.rollout.sampling import SamplingParams, sample
 
 DISPATCH_STEPS = 16  # The most tokens per row in one call. No more than a page holds.
 ON_DEVICE = -1  # In place of a token that the host hasn't read.
@@ -50,7 +50,7 @@ class Drawn(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    sampling: Sampling
+    sampling: SamplingParams
     end_tokens: tuple[int, ...]
     steps: int
 
@@ -61,7 +61,7 @@ def rows_to_go_on(live: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
-def prefill(placement: Placement, weights: Weights, pool: Pool, blocks: Blocks) -> Pool:
+def prefill(placement: Placement, weights: RolloutWeights, pool: Pool, blocks: Blocks) -> Pool:
     """A layer stores every block before it attends, so one sequence's may share a batch."""
     return _forward(placement, weights, pool, blocks)[1]
 
@@ -70,7 +70,7 @@ def prefill(placement: Placement, weights: Weights, pool: Pool, blocks: Blocks) 
 def decode(
     placement: Placement,
     decoding: Decoding,
-    weights: Weights,
+    weights: RolloutWeights,
     pool: Pool,
     newest: jax.Array,
     rows: Rows,
@@ -134,13 +134,13 @@ class _Cached(NamedTuple):
         is_new = (blocks.starts[:, None] <= positions) & (positions < blocks.stops[:, None])
         sizes = spec.arch.recurrence
         assert sizes
-        return recurrent.cached(
+        return dispatch.cached_delta_rule(
             spec.mesh, spec.kernels, sizes, filters, new, cache, cells, positions, is_new
         )
 
 
 def _forward(
-    placement: Placement, weights: Weights, pool: Pool, blocks: Blocks
+    placement: Placement, weights: RolloutWeights, pool: Pool, blocks: Blocks
 ) -> tuple[jax.Array, Pool]:
     spec, size = placement.spec, blocks.tokens.shape[1]
     positions = (blocks.starts - blocks.starts % size)[:, None] + jnp.arange(size)
@@ -150,7 +150,7 @@ def _forward(
 
 
 def _sample(
-    placement: Placement, sampling: Sampling, logits: jax.Array, *per_row: jax.Array
+    placement: Placement, sampling: SamplingParams, logits: jax.Array, *per_row: jax.Array
 ) -> tuple[jax.Array, ...]:
     mesh = placement.spec.mesh
     split = sharding.spec_of(mesh, logits, ("batch", "vocab"))

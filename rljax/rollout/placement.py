@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from rljax.devices import sharding
+from rljax.models.layout import JOINED, UNSTACKED, Weight, joined_name, place_among
 from rljax.models.spec import ModelSpec
-from rljax.models.weight_shapes import JOINED, UNSTACKED, Weight, joined_name, place_among
 from rljax.models.weights import Params, abstract_params
 
 _WEIGHTS_SHARE = (
@@ -23,7 +23,7 @@ _MOST_SHARE = 0.95  # The same, with one sequence's cache, if the other choice i
 _SPARE_COPY_SHARE = 0.25  # The same, for a copy that decoding could do without.
 
 
-class Weights(NamedTuple):
+class RolloutWeights(NamedTuple):
     """Matrices are in the compute dtype. With no `layers`, `shared` has them all, stacked."""
 
     shared: dict[str, Any]
@@ -36,14 +36,16 @@ class Placement:
     unstacked: bool  # Otherwise each layer is copied out of its stack, at every token.
     is_copy: bool = True  # If not, the weights are used as they are given.
 
-    def abstract(self) -> Weights:
+    def abstract(self) -> RolloutWeights:
         spec = self.spec
         if not self.unstacked:
-            return Weights(abstract_params(spec.weights, spec.mesh, spec.dtype))
+            return RolloutWeights(abstract_params(spec.weights, spec.mesh, spec.dtype))
         arch = spec.arch
         shared = abstract_params(_tables(spec, False)[0], spec.mesh, spec.dtype)
         sorts = [abstract_params(_tables(spec, x)[1], spec.mesh, spec.dtype) for x in (False, True)]
-        return Weights(shared, tuple(sorts[arch.kind(n).recurrent] for n in range(arch.layers)))
+        return RolloutWeights(
+            shared, tuple(sorts[arch.kind(n).recurrent] for n in range(arch.layers))
+        )
 
     @property
     def copied_bytes(self) -> int:
@@ -59,7 +61,7 @@ class Placement:
         """Whether every token fetches the weights from other devices."""
         return self.spec.mesh.shape["fsdp"] > 1 and not self.spec.arch.experts
 
-    def lay_out(self, params: Params) -> Weights:
+    def lay_out(self, params: Params) -> RolloutWeights:
         """One layer at a time, so that there is never a third copy of the model."""
         wanted = self.abstract()
 
@@ -72,7 +74,7 @@ class Placement:
             place(_layer(self.spec, self.spec.arch.kind(index).recurrent, stacked, index), like)
             for index, like in enumerate(wanted.layers)
         )
-        return Weights(place(params, wanted.shared), tuple(layers))
+        return RolloutWeights(place(params, wanted.shared), tuple(layers))
 
 
 def choose(spec: ModelSpec, free_bytes: float, max_length: int, *, is_cast: bool) -> Placement:

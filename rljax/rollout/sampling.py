@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from rljax import ladders
-from rljax.models.ops.products import MASKED, pad_to
+from rljax import buckets
+from rljax.models.kernels.products import MASKED, pad_to
 
 _BLOCK = 256
 
@@ -14,14 +14,14 @@ MeshAxes = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = 0  # 0 is off.
     top_p: float = 1.0
 
 
 def sample(
-    logits: jax.Array, keys: jax.Array, settings: Sampling, across: MeshAxes = ()
+    logits: jax.Array, keys: jax.Array, settings: SamplingParams, across: MeshAxes = ()
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """[B, V] logits and [B] keys → tokens, their log-probs and the entropy, each [B].
 
@@ -74,10 +74,10 @@ def _draw(
         return jax.random.categorical(key, jnp.maximum(jnp.log(weights), MASKED), mode="high")
 
     rows, size = weights.shape
-    aligned = pad_to(weights, ladders.round_up(size, _BLOCK))
+    aligned = pad_to(weights, buckets.round_up(size, _BLOCK))
     if across:  # A device's span may begin inside a block.
         aligned = jnp.roll(pad_to(aligned, aligned.shape[1] + _BLOCK), first % _BLOCK, axis=1)
-    blocks = jnp.arange(ladders.ceil_div(size * jax.lax.axis_size(across), _BLOCK))[None]
+    blocks = jnp.arange(buckets.ceil_div(size * jax.lax.axis_size(across), _BLOCK))[None]
     sums = _pick(aligned.reshape(rows, -1, _BLOCK).sum(-1), blocks - first // _BLOCK, across)
     block_keys, token_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
     starts = choose(block_keys, sums) * _BLOCK
@@ -90,7 +90,7 @@ def _kth_largest(masses: jax.Array, k: int, across: MeshAxes) -> jax.Array:
 
     It is no less than the k-th largest of the blocks' maxima, and fewer than k blocks exceed that.
     """
-    blocks = pad_to(masses, ladders.round_up(masses.shape[1], _BLOCK))
+    blocks = pad_to(masses, buckets.round_up(masses.shape[1], _BLOCK))
     blocks = blocks.reshape(len(masses), -1, _BLOCK)
     maxima = blocks.max(-1)
     floor = _threshold(maxima, k, across)

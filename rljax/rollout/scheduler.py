@@ -8,24 +8,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rljax.config.fields import RolloutConfig
-from rljax.rollout.dispatches import Dispatches, Identity
-from rljax.rollout.recorder import Recorder
+from rljax.rollout.interfaces import EngineInterface, EnvironmentRunner, PendingToolCalls, RequestId
+from rljax.rollout.recorder import Detokenize, Recorder, StopStrings
 from rljax.rollout.schedules import SCHEDULES
-from rljax.rollout.stop_strings import Detokenize, StopStrings
-from rljax.rollout.turns import Partner, WaitingRoom
 from rljax.trajectories import Group, Prompt, Response
 
 _POLL_SECONDS = 0.1  # While every episode waits, this often a run can be stopped.
 
 
-class State(NamedTuple):
+class SchedulerState(NamedTuple):
     version: int
     next_number: int
     groups: list[Group]
 
 
 @dataclass
-class Counters:
+class RolloutCounters:
     decode_steps: int = 0
     generated_tokens: int = 0
     discarded_tokens: int = 0
@@ -38,13 +36,13 @@ class Scheduler:
     def __init__(
         self,
         config: RolloutConfig,
-        engine: Dispatches,
+        engine: EngineInterface,
         draw: Callable[[int, int], Prompt],
         *,
         detokenize: Detokenize | None = None,
-        partner: Partner | None = None,
+        partner: EnvironmentRunner | None = None,
         on_finished: Callable[[Group], None] = lambda group: None,
-        on_dispatch: Callable[[Counters], None] = lambda counters: None,
+        on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None,
     ) -> None:
         """`draw` is given a new group's number, and the step that is under way.
 
@@ -57,10 +55,10 @@ class Scheduler:
         self.on_growth: Callable[[list[Group]], None] | None = None  # It costs a copy per slot.
         self._schedule = SCHEDULES[config.schedule](config)
         self._next_number = 0
-        self._waiting: list[Identity] = []  # A heap: the oldest group goes first.
-        self._running: dict[int, Identity] = {}
-        self._partner, self._away = partner, WaitingRoom()
-        self._answered: deque[Identity] = deque()  # They have a cache, so they go first.
+        self._waiting: list[RequestId] = []  # A heap: the oldest group goes first.
+        self._running: dict[int, RequestId] = {}
+        self._partner, self._away = partner, PendingToolCalls()
+        self._answered: deque[RequestId] = deque()  # They have a cache, so they go first.
         self._free_slots = list(range(engine.slots))  # A heap too.
         self._recorder = Recorder(engine.slots, stops)
         self._queued_steps: deque[int] = deque()
@@ -68,7 +66,7 @@ class Scheduler:
         self._ready: dict[int, int] = {}  # Each finished group's tokens.
         self.groups: dict[int, Group] = {}
         self.version = 0  # Of the weights that the engine has.
-        self.counters = Counters()
+        self.counters = RolloutCounters()
 
     def take(self, count: int) -> list[Group]:
         """Decodes until `count` groups can train, and hands them over in the order drawn."""
@@ -104,7 +102,7 @@ class Scheduler:
             self._away.clear()
             self._partner.close(list(self.groups.values()))
 
-    def advance(self) -> Counters:
+    def advance(self) -> RolloutCounters:
         """Ends a step, after which the weights change. Returns the step's counters."""
         self.version += 1
         self.pause()
@@ -113,14 +111,16 @@ class Scheduler:
             for group in self.groups.values():
                 self._discard(group)
         self._reindex()  # As a resume would: a group paused before its first token hasn't begun.
-        counters, self.counters = self.counters, Counters()
+        counters, self.counters = self.counters, RolloutCounters()
         return counters
 
-    def state(self) -> State:
+    def state(self) -> SchedulerState:
         """Call it between steps. Later steps don't change it."""
-        return State(self.version, self._next_number, [g.snapshot() for g in self.groups.values()])
+        return SchedulerState(
+            self.version, self._next_number, [g.snapshot() for g in self.groups.values()]
+        )
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: SchedulerState) -> None:
         self.version, self._next_number = state.version, state.next_number
         self.groups = {group.number: group.snapshot() for group in state.groups}
         for group in self.groups.values():
@@ -206,7 +206,7 @@ class Scheduler:
                 return
             self._deadlines.setdefault(number, self.version + self._config.max_staleness)
 
-    def _start(self, identity: Identity) -> bool:
+    def _start(self, identity: RequestId) -> bool:
         slot, response = self._free_slots[0], self._response(identity)
         limit = response.episode.limit if response.episode else self._config.max_new_tokens
         prompt, allowed = self.groups[identity[0]].prompt.token_ids, limit - len(response)
@@ -218,7 +218,7 @@ class Scheduler:
         self.counters.reprefilled_tokens += prefilled if response.written.any() else 0
         return True
 
-    def _ask(self, identity: Identity) -> None:
+    def _ask(self, identity: RequestId) -> None:
         assert self._partner
         future = self._partner.answer(self.groups[identity[0]], self._response(identity))
         self._away.add(future, [identity])
@@ -292,10 +292,10 @@ class Scheduler:
         self._engine.stop(slot)
         heapq.heappush(self._waiting, self._release(slot))
 
-    def _release(self, slot: int) -> Identity:
+    def _release(self, slot: int) -> RequestId:
         self._recorder.close(slot)
         heapq.heappush(self._free_slots, slot)
         return self._running.pop(slot)
 
-    def _response(self, identity: Identity) -> Response:
+    def _response(self, identity: RequestId) -> Response:
         return self.groups[identity[0]].responses[identity[1]]

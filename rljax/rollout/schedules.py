@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from rljax.buckets import ceil_div, round_up
 from rljax.config.fields import RolloutConfig
-from rljax.ladders import ceil_div, round_up
 
 
 class Decodes(Protocol):

@@ -10,12 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rljax.data.draft import Row
 from rljax.data.messages import as_turns, is_trained
 from rljax.data.replies import PREFILL_LENGTH
+from rljax.data.rows import Row
 from rljax.errors import ConversationError, RljaxError
-from rljax.models.tokenizer import Tokenizer
-from rljax.models.wording import Prompt, Turns
+from rljax.models.tokenizer import Prompt, Tokenizer, Turns
 from rljax.tasks import rendering
 from rljax.tasks.rendering import OTHER_TEMPLATE, MarkedConversation, Place, Rendering
 

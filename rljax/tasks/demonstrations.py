@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rljax.data.draft import Row
+from rljax.data.rows import Row
 from rljax.errors import ConversationError, RljaxError, listing, naming_row
 from rljax.models.tokenizer import Tokenizer
 from rljax.tasks.assistant_spans import SpanFinder, TrainedText
-from rljax.tasks.prompts import Encoded, Reply
+from rljax.tasks.prompts import EncodedPrompts, Reply
 from rljax.tasks.task import Task
 from rljax.trajectories import Group, Prompt, given
 
@@ -32,7 +32,7 @@ def encode_split(
     split: str,
     limits: Limits,
     warn: Callable[[str], None],
-) -> Encoded:
+) -> EncodedPrompts:
     """`split` is "train" or "eval". A row over a limit is dropped and reported, never cut."""
     prompts = []
     replies = {}
@@ -59,10 +59,10 @@ def encode_split(
                 f"Dropped {len(dropped)} of {len(rows)} rows of {source} for being {advice}: "
                 f"{listing(dropped)}."
             )
-    return Encoded(prompts, [getattr(task, split) for task in tasks], replies)
+    return EncodedPrompts(prompts, [getattr(task, split) for task in tasks], replies)
 
 
-def group_of(encoded: Encoded, prompt: Prompt, number: int = 0) -> Group:
+def group_of(encoded: EncodedPrompts, prompt: Prompt, number: int = 0) -> Group:
     reply = encoded.replies[prompt.task, prompt.row]
     response = given(reply.token_ids)
     response.written[:] = reply.written

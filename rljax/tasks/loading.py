@@ -2,32 +2,99 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rljax.config.annotations import build
+from ml_collections import ConfigDict
+
+from rljax.config.conversion import build
 from rljax.config.fields import SELECTION_METRICS, Config, DataConfig, Positive, Users
 from rljax.config.recipes import is_preset
-from rljax.data import sources
-from rljax.data.columns import Columns
-from rljax.episodes.calling import Caller
-from rljax.episodes.toolbox import Toolbox
-from rljax.errors import RljaxError, unknown_name
+from rljax.data import replies, sources
+from rljax.data.rows import Columns, FaultKind
+from rljax.errors import RljaxError, check_not_from_python, unknown_name
 from rljax.importing import import_function
-from rljax.models.wording import Wording
+from rljax.models.tokenizer import PromptFormat
 from rljax.rewards import contract
-from rljax.tasks import splits
-from rljax.tasks.reward_entries import (
+from rljax.tasks.task import (
     OF_ENVIRONMENTS,
     OWN_REWARD,
     RUN_ARGUMENTS,
     Reward,
     RewardLoader,
+    Task,
     check_rows,
     reads_environments,
 )
-from rljax.tasks.task import Task
+from rljax.tools.calling import Caller
+from rljax.tools.toolbox import Toolbox
+
+# A task's training rows and its held-out sets, from whatever names them.
+
+_FROM_ENVIRONMENT = "environment"  # As a source of data: prompts that are empty until the reset.
+_SEEDS = {"train": range(10_000), "test": range(10_000, 10_064)}
+
+
+def read_split(
+    config: Config,
+    columns: Columns,
+    toolbox: Toolbox | None,
+    allows_faults: bool,
+    source: Any,
+    name: str,
+    split: str,
+) -> sources.LoadedRows:
+    """Reads one split. With `allows_faults`, what a new run would refuse is only a warning."""
+    check_not_from_python(source, name)
+    if not _is_from_environment(source):
+        loaded = sources.read(source, columns, split, hashes=split == "train")
+    elif toolbox and toolbox.has_environment:
+        seeded = [{"prompt": "", "seed": seed} for seed in _SEEDS[split]]
+        loaded = sources.LoadedRows(seeded, f"{name}: the prompts are the environment's own.")
+    else:
+        raise RljaxError(f"{name} is {source!r}, but there is no environment. Set one.")
+    if toolbox:
+        toolbox.check_rows(loaded.rows, name)
+    if config.data.supervised:  # A reply to imitate may be any text.
+        faults = (fault for fault in loaded.faults if fault.kind != "answer among no options")
+        loaded = loaded._replace(faults=tuple(faults))
+    loaded = loaded.refusing([] if allows_faults else _refused_faults(toolbox))
+    rows = loaded.rows[: config.eval.prompts or None] if split == "test" else loaded.rows
+    if not config.data.supervised:
+        return loaded._replace(rows=rows)
+    rows, summary = replies.completed(rows, columns.answer, name)
+    return loaded._replace(rows=rows, summary=f"{loaded.summary}\n{summary}")
+
+
+def _refused_faults(toolbox: Toolbox | None) -> list[FaultKind]:
+    kinds: list[FaultKind] = ["media", "doubtful reading", "answer among no options"]
+    if not (toolbox and toolbox.has_environment):  # Its reset gets every column, and may show it.
+        kinds.append("unseen column")
+    return kinds
+
+
+def _is_from_environment(source: Any) -> bool:
+    return isinstance(source, str) and source.removesuffix(sources.HELD_OUT) == _FROM_ENVIRONMENT
+
+
+def held_out_sources(train: Any, given: Any) -> dict[str, Any]:
+    """By name. A single one has the name ""."""
+    if isinstance(given, Mapping | ConfigDict):
+        if not all(isinstance(name, str) and name for name in given):
+            raise RljaxError("Each held-out set needs a name, which is text.")
+        if {"prompt", "messages", "question"} & set(given):
+            raise RljaxError(
+                "Held-out data is a list of rows, or a mapping from names to such lists."
+            )
+        return dict(sorted(given.items()))  # As a ConfigDict would.
+    if given is not None and not (isinstance(given, str) and not given):
+        return {"": given}
+    is_generated = sources.is_generated(train) or _is_from_environment(train)
+    return {"": train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT} if is_generated else {}
+
+
+# Tasks: data with its rewards, read and checked before any weights load.
 
 
 @dataclass(frozen=True)
@@ -105,14 +172,14 @@ def _load_task(
 ) -> Task:
     fields = build(_TaskFields, values, prefix)
     train_name, eval_name = (f"{prefix or 'data.'}{split}" for split in ("train", "eval"))
-    held_out = splits.held_out_sources(fields.train, fields.eval)
+    held_out = held_out_sources(fields.train, fields.eval)
     if training and fields.train is None and not held_out:
         raise RljaxError(f"The task {fields.name!r} has no data. Set its `train`.")
     columns = Columns.of(config.data, fields.prompt_column, fields.answer_column, fields.template)
     toolbox, metric = toolbox_of(fields), config.selection.metric
-    read = functools.partial(splits.read, config, columns, toolbox)
+    read = functools.partial(read_split, config, columns, toolbox)
     is_trained = training and fields.train is not None
-    train = sources.Loaded([], "")
+    train = sources.LoadedRows([], "")
     if is_trained:
         train = read(resumes, fields.train, train_name, "train")
     # Only an earlier release can have started a run on faulty rows, and such a run may finish.
@@ -147,7 +214,7 @@ def _load_task(
         warnings=tuple(warning for part in parts for warning in part.warnings),
         fingerprint=train.fingerprint,
         main=names.index(main) if main else 0,
-        wording=Wording(
+        wording=PromptFormat(
             config.data.system_prompt if fields.system_prompt is None else fields.system_prompt,
             config.data.template if fields.template is None else fields.template,
             config.model.template_kwargs | fields.template_kwargs,

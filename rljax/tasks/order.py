@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rljax import plain_state
-from rljax.data.draft import Row
+from rljax import plugin_state
+from rljax.data.rows import Row
 from rljax.errors import RljaxError
-from rljax.plugin_attributes import Attributes
+from rljax.plugin_state import Attributes
 from rljax.plugins import Extra, Plugin, Setting, warnings_of
-from rljax.tasks.prompts import Encoded
+from rljax.tasks.prompts import EncodedPrompts
 from rljax.trajectories import Group, Prompt
 
 _MADE_WITH = ("rows", "seed", "task")
@@ -96,12 +96,12 @@ class Curriculum:
         self._observe(**scored)
 
     def state(self) -> Any:
-        return plain_state.encode(getattr(self._part, "state", None), self._first, self._label)
+        return plugin_state.encode(getattr(self._part, "state", None), self._first, self._label)
 
     def restore(self, saved: Any) -> None:
         if hasattr(self._part, "state"):
-            self._part.state = plain_state.into(
-                self._part.state, plain_state.decode(saved, self._first)
+            self._part.state = plugin_state.into(
+                self._part.state, plugin_state.decode(saved, self._first)
             )
 
 
@@ -120,7 +120,7 @@ class PromptStream:
     def __init__(
         self,
         prompts: Sequence[Sequence[Prompt]],
-        encoded: Encoded,
+        encoded: EncodedPrompts,
         weights: Sequence[float],
         curricula: Sequence[Curriculum],
     ) -> None:

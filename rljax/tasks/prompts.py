@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rljax import ladders
-from rljax.data.draft import Row
-from rljax.episodes.partner import Scripts
-from rljax.episodes.script import Script
-from rljax.episodes.toolbox import Toolbox
+from rljax import buckets
+from rljax.data.rows import Row
 from rljax.errors import RljaxError, listing, naming_row
 from rljax.models.architecture import Architecture
 from rljax.models.tokenizer import Tokenizer
 from rljax.tasks.rendering import PromptChecker
 from rljax.tasks.task import Task
+from rljax.tools.episodes import EpisodeProtocol, TaskProtocols
+from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Prompt
 
 _ENCODE_ROWS = 4096
@@ -29,11 +28,11 @@ class Reply(NamedTuple):
     written: np.ndarray
 
 
-class Encoded(NamedTuple):
+class EncodedPrompts(NamedTuple):
     prompts: list[Prompt]
     rows: Sequence[Sequence[Row]]  # By task. Those of dropped prompts are there too.
     replies: Mapping[tuple[int, int], Reply] = MappingProxyType({})  # To imitate, by task and row.
-    scripts: Scripts = ()
+    scripts: TaskProtocols = ()
     room: int = 0  # For the text that environments add.
 
     @property
@@ -43,11 +42,13 @@ class Encoded(NamedTuple):
     def row_of(self, prompt: Prompt) -> Row:
         return self.rows[prompt.task][prompt.row]
 
-    def with_scripts(self, scripts: Scripts, limit: int, *, is_stated: bool) -> "Encoded":
+    def with_scripts(
+        self, scripts: TaskProtocols, limit: int, *, is_stated: bool
+    ) -> "EncodedPrompts":
         """Unless the limit is stated, a reset may add twice what it did when it was tried."""
         own = [script for script in scripts if script and script.toolbox.has_environment]
         tried = max((2 * script.opening_tokens + 1 for script in own), default=0)
-        wanted = limit if is_stated and own else ladders.round_up(tried, _ROOM_UNIT)
+        wanted = limit if is_stated and own else buckets.round_up(tried, _ROOM_UNIT)
         return self._replace(scripts=scripts, room=min(wanted, limit - self.longest))
 
 
@@ -77,12 +78,12 @@ def encode_all(
     stated: int,
     new_tokens: int,
     toolbox: Toolbox | None = None,
-) -> Encoded:
+) -> EncodedPrompts:
     """A prompt over the limit is an error, since the caller expects a result for each."""
     if toolbox:
         toolbox.check_rows(rows, "the prompts")
         tokenizer = tokenizer.worded(replace(tokenizer.wording, tools=toolbox.schemas_for))
-    script = Script(toolbox, tokenizer, rows) if toolbox else None
+    script = EpisodeProtocol(toolbox, tokenizer, rows) if toolbox else None
     prompts, limit = (
         _encode(tokenizer, arch, 0, rows, "the prompts"),
         prompt_limit(arch, stated, new_tokens),
@@ -92,7 +93,7 @@ def encode_all(
             f"A prompt may have {limit} tokens, and there are more in {listing(long)}. "
             "Raise data.max_prompt_tokens, or lower max_new_tokens to leave room in the context."
         )
-    return Encoded(prompts, [rows]).with_scripts([script], limit, is_stated=bool(stated))
+    return EncodedPrompts(prompts, [rows]).with_scripts([script], limit, is_stated=bool(stated))
 
 
 def encode_split(
@@ -103,12 +104,12 @@ def encode_split(
     stated: int,
     new_tokens: int,
     warn: Callable[[str], None],
-) -> Encoded:
+) -> EncodedPrompts:
     """`split` is "train" or "eval". A prompt over the limit is dropped and reported, never cut."""
     kept, rows = [], [getattr(task, split) for task in tasks]
     limit = prompt_limit(arch, stated, new_tokens)
     scripts = [
-        Script(task.toolbox, tokenizer.worded(task.wording), own, task.reads_environments)
+        EpisodeProtocol(task.toolbox, tokenizer.worded(task.wording), own, task.reads_environments)
         if task.toolbox and own
         else None
         for task, own in zip(tasks, rows, strict=True)
@@ -129,7 +130,7 @@ def encode_split(
                 f"{limit} tokens: {listing(dropped)}."
             )
         kept += [prompt for prompt in prompts if len(prompt.token_ids) <= limit]
-    return Encoded(kept, rows).with_scripts(scripts, limit, is_stated=bool(stated))
+    return EncodedPrompts(kept, rows).with_scripts(scripts, limit, is_stated=bool(stated))
 
 
 def _encode(

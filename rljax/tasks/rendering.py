@@ -9,13 +9,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rljax.data.draft import Row
-from rljax.data.messages import as_turns, is_assistants
-from rljax.data.tool_calls import function_of
+from rljax.data.messages import as_turns, function_of, is_assistants
+from rljax.data.rows import Row
 from rljax.errors import ConversationError
-from rljax.models.template_file import BUILT_IN
-from rljax.models.tokenizer import Tokenizer
-from rljax.models.wording import Prompt, Turns
+from rljax.models.tokenizer import BUILT_IN, Prompt, Tokenizer, Turns
 
 TEXT, THINKING, CALL_NAME, ARGUMENT = "text", "thinking", "tool call", "argument"
 OTHER_TEMPLATE = f"Set model.template_file to {BUILT_IN!r} or to a template of your own"

@@ -12,20 +12,65 @@ import numpy as np
 
 from rljax.config.fields import ScoringConfig
 from rljax.devices import hosts
-from rljax.devices.interruption import StopRequest
-from rljax.episodes.script import with_opening
+from rljax.devices.hosts import StopRequest
 from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
-from rljax.rewards.execution.pool import RewardPool, Scores
-from rljax.rewards.judge_tally import JudgeTally
-from rljax.tasks.judge_outage import OutageDetector
+from rljax.rewards import contract
+from rljax.rewards.contract import JudgeTally
+from rljax.rewards.workers import RewardPool, Scores
 from rljax.tasks.task import Task
+from rljax.tools.episodes import with_opening
 from rljax.trajectories import Group
+
+# Stops a run or an evaluation whose judge has stopped giving verdicts.
+
+# One prompt may be too long for a judge that works, and a few of its replies may be unreadable.
+_GROUPS_TO_STOP = 2
+_QUESTIONS_TO_STOP = 4
+# An evaluation has no next batch that would show whether the judge is down.
+_SHARE_OF_AN_EVALUATION_TO_STOP = 0.1
+# A judge that gave verdicts earlier in the same batch needs more evidence against it.
+_LAST_GROUPS_TO_STOP = 8
+
+
+class OutageDetector:
+    """Follows each reward's judge from one batch of groups to the next."""
+
+    def __init__(self, *, evaluation: bool) -> None:
+        self._evaluation = evaluation
+        # By reward, the tally of each group that went unanswered since the judge's last verdict.
+        self._unanswered: defaultdict[str, list[JudgeTally]] = defaultdict(list)
+
+    def check(self, reward: str, tallies: Sequence[JudgeTally]) -> None:
+        """Raises RljaxError if the reward's judge is down. `tallies` has one for each group."""
+        groups = self._unanswered[reward]
+        for tally in tallies:
+            if tally.answered:
+                groups.clear()
+            elif tally.unanswered:
+                groups.append(tally)
+        outage = contract.total(groups)
+        if any(tally.answered for tally in tallies):
+            is_down = len(groups) >= _LAST_GROUPS_TO_STOP
+        elif not any(tally.unanswered for tally in tallies):
+            is_down = False  # The judge wasn't asked.
+        elif self._evaluation and len(groups) >= _SHARE_OF_AN_EVALUATION_TO_STOP * len(tallies):
+            is_down = True
+        else:
+            is_down = len(groups) >= _GROUPS_TO_STOP and outage.unanswered >= _QUESTIONS_TO_STOP
+        if is_down:
+            raise RljaxError(
+                f"The judge of the reward {reward!r} answered none of its last "
+                f"{outage.unanswered} questions. {outage.cause}"
+            )
+
+
+# Hands finished groups to the reward functions, and collects their scores.
 
 _FAILED_BATCHES_TO_STOP = 3
 
 
-class Scored(NamedTuple):
+class ScoredGroup(NamedTuple):
     group: Group
     texts: list[str]
     scores: np.ndarray  # [G, the task's rewards], with NaN for a missing one.
@@ -137,7 +182,7 @@ class Scorer:
             for submitted in pending
         ]
 
-    def collect(self, groups: Sequence[Group]) -> list[Scored]:
+    def collect(self, groups: Sequence[Group]) -> list[ScoredGroup]:
         """Waits for the scores. A function that keeps failing ends the run, as does its judge."""
         scored, errors, worked = [], {}, set()
         judge_tallies = defaultdict(list)
@@ -182,7 +227,7 @@ def _as_scores(fields: Sequence[Any]) -> Scores:
     return scores._replace(judge=JudgeTally(*scores.judge))
 
 
-def _scored(task: Task, group: Group, texts: list[str], results: Sequence[Scores]) -> Scored:
+def _scored(task: Task, group: Group, texts: list[str], results: Sequence[Scores]) -> ScoredGroup:
     columns = np.array([result.values for result in results], np.float32).reshape(-1, len(texts)).T
     scores, metric = np.hsplit(columns, [len(task.rewards)])
     group.rewards = {
@@ -195,4 +240,4 @@ def _scored(task: Task, group: Group, texts: list[str], results: Sequence[Scores
         if results[i].failures or results[i].judge.unanswered or not np.isnan(scores[:, i]).all()
     )
     failures = sum(result.failures for result in results)
-    return Scored(group, texts, scores, failures, metric.ravel(), next(applying, task.main))
+    return ScoredGroup(group, texts, scores, failures, metric.ravel(), next(applying, task.main))

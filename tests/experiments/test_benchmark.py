@@ -13,7 +13,7 @@ from experiments.reference_step import comparison, workload
 from experiments.speed import episodes, phases, start_up
 from experiments.speed.meter import Meter
 from rljax import RljaxError
-from rljax.check import limits, runner, synthetic
+from rljax.cli.check import runner, speed, synthetic
 from rljax.config.fields import RolloutConfig
 
 SIZES = {"vocab": 256, "width": 32, "mlp": 64, "layers": 1, "heads": 2, "kv_heads": 1}
@@ -29,7 +29,7 @@ def run(name, *flags):
 @pytest.fixture
 def meter():
     spec = synthetic.spec_for(**SIZES, head_dim=16, qk_norm=True)
-    return spec, Meter(limits.Costs(spec.arch, "float32"))
+    return spec, Meter(speed.Costs(spec.arch, "float32"))
 
 
 @pytest.mark.slow

@@ -9,17 +9,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from rljax import RljaxError
+from rljax.algorithms.loading import PluginLoader
 from rljax.config.fields import Config, LearnerConfig, LossConfig, OptimizerConfig, RolloutConfig
 from rljax.learner import objective, packing
-from rljax.learner.learner import Credit, Learner, Weights
-from rljax.methods.parts import Parts
-from rljax.models.weight_shapes import weight_table
+from rljax.learner.learner import Learner, TrainingTargets, Weights
+from rljax.models.layout import weight_table
 from rljax.models.weights import abstract_params
 from tests import tiny
 from tests.plain import PlainModel
 
 TEMPERATURE, LIMIT, PADDED = 0.5, 40, 64
-CREDIT = Credit(
+CREDIT = TrainingTargets(
     advantages=np.array([[1, -0.5, 0], [0.3, 2, -1], [-1, 0.7, 0.2]], np.float32),
     counted=np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], bool),
     positive=np.array([[1, 0, 0], [0, 1, 0], [0, 1, 1]], bool),
@@ -153,7 +153,10 @@ def test_several_updates_equal_optax_on_the_padded_loss(model, groups):
     adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2 / 4, weight_decay=0.1))
     tensors, state = plain.tensors, adamw.init(plain.tensors)
     parts = [slice(0, 2), slice(2, 3)]
-    losses = [padded_loss(plain, groups[p], Credit(*(x[p] for x in CREDIT[:3])), {}) for p in parts]
+    losses = [
+        padded_loss(plain, groups[p], TrainingTargets(*(x[p] for x in CREDIT[:3])), {})
+        for p in parts
+    ]
     for loss in losses * 2:
         updates, state = jax.jit(adamw.update)(loss(tensors)[1], state, tensors)
         tensors = optax.apply_updates(tensors, updates)
@@ -175,7 +178,7 @@ def test_no_work_is_spent_without_need(model, groups, monkeypatch):
 def test_many_rows_are_all_trained(model):
     many = [tiny.group([5, 6], [tiny.response([7] * LIMIT)] * 3)] * 36
     learner, ones = make_learner(model, {"importance_cap": None}), np.ones((36, 3))
-    stacks, context = tiny.prepared(learner, many, Credit(ones, ones > 0, ones > 0))
+    stacks, context = tiny.prepared(learner, many, TrainingTargets(ones, ones > 0, ones > 0))
     assert len(stacks) == 3
     assert_allclose(learner.gradient(stacks, context)[1].loss, -1, rtol=1e-5)
 
@@ -208,10 +211,10 @@ def test_the_full_logits_never_exist(model):
         loss=LossConfig(entropy_weight=0.01),
         learner=LearnerConfig(remat=True),
     )
-    learner = Learner(spec, Parts(config, print).update_settings(), Weights({}, {}), 1)
+    learner = Learner(spec, PluginLoader(config, print).update_settings(), Weights({}, {}), 1)
     for row, rows in ((512, 4), (2048, 1)):
         learner.row_shapes = packing.RowShapes([row], rows)
-        (stack,), context = tiny.prepared(learner, [group], Credit(*np.ones((3, 1, 4))))
+        (stack,), context = tiny.prepared(learner, [group], TrainingTargets(*np.ones((3, 1, 4))))
         compiled = (
             jax.jit(objective.Objective.gradient, static_argnums=0)
             .lower(

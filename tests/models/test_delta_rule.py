@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rljax.models.layer_kinds import Recurrence
-from rljax.models.ops import delta_rule
-from rljax.models.ops.delta_rule import States, Tokens
-from rljax.models.ops.kernels import Kernels
+from rljax.models.families import Recurrence
+from rljax.models.kernels import delta_rule
+from rljax.models.kernels.delta_rule import States, Tokens
+from rljax.models.kernels.dispatch import Kernels
 
 SIZES = Recurrence(key_heads=2, value_heads=6, key_dim=8, value_dim=4, taps=4)
 FILTERS = np.random.default_rng(1).normal(size=(4, 2, SIZES.channels)).astype("f4")

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from rljax.devices import sharding
-from rljax.models.ops import embedding
+from rljax.models import decoder
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 2, 1), (1, 2, 2), None])
@@ -17,7 +17,7 @@ def test_the_gradient_sums_each_tokens_occurrences(sizes):
 
     @jax.jit
     def both(table, tokens):
-        rows, backward = jax.vjp(lambda table: embedding.lookup(mesh, table, tokens), table)
+        rows, backward = jax.vjp(lambda table: decoder.lookup(mesh, table, tokens), table)
         return rows, *backward(dy)
 
     expected = np.zeros_like(table)

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from rljax.devices import sharding
-from rljax.models import experts
-from rljax.models.ops.kernels import Kernels
+from rljax.models import blocks
+from rljax.models.kernels.dispatch import Kernels
 
 
 def dense(x, shares, chosen, weights):
@@ -35,11 +35,13 @@ def test_values_and_gradients_match_a_dense_mixture(mesh, count, skew, kernels, 
     weights = tuple(
         rng.normal(size=(count, *shape)).astype("f4") for shape in ((4, 5), (4, 5), (5, 4))
     )
-    shares, chosen = experts.route(
+    shares, chosen = blocks.route_tokens(
         rng.normal(size=(2, 37, count)) + skew * np.arange(count), 2, normalize=False
     )
     results = []
-    sparse = partial(experts.mix, sharding.make_mesh(*mesh), kernels, moves_tokens=moves_tokens)
+    sparse = partial(
+        blocks.mix_experts, sharding.make_mesh(*mesh), kernels, moves_tokens=moves_tokens
+    )
     for mix in (sparse, dense):
         output, backward = jax.vjp(
             jax.jit(lambda x, s, w, mix=mix: mix(x, s, chosen, w)), x, shares, weights
@@ -51,7 +53,7 @@ def test_values_and_gradients_match_a_dense_mixture(mesh, count, skew, kernels, 
 @pytest.mark.parametrize("count", [8, 128])
 def test_the_work_follows_the_chosen_experts(count):
     chosen = np.random.default_rng(0).integers(0, 8, 1000)
-    order = experts.sort_pairs(jnp.array(chosen), count, 16)
+    order = blocks.sort_pairs(jnp.array(chosen), count, 16)
     assert order.blocks.sum() == sum(-(-n // 16) for n in np.bincount(chosen))
     pairs = np.asarray(order.pairs[: 16 * order.blocks.sum()])
     assert list(pairs[order.rows]) == sorted(pairs[pairs < 1000]) == list(range(1000))

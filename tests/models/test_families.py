@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rljax
 from rljax.models import hub
 from tests import tiny
-from tests.episodes.scripted import echo
-from tests.episodes.test_training import TEMPLATE, parser
 from tests.models.test_against_transformers import IDS, SIZES, torch_logprobs
+from tests.tools.scripted import echo
+from tests.tools.test_training import TEMPLATE, parser
 
 pytestmark = pytest.mark.slow
 
@@ -166,7 +166,7 @@ def test_adapters_learn_from_sorted_episodes_on_a_mesh_and_resume(
     import peft
 
     # Every call is waited for, so which groups a step takes doesn't depend on the threads' timing.
-    monkeypatch.setattr("rljax.rollout.turns._GRACE_SECONDS", 60)
+    monkeypatch.setattr("rljax.rollout.interfaces._GRACE_SECONDS", 60)
     start, run = checkpoint(family), tmp_path / "run"
     changes = {"lora.rank": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "rollout.max_new_tokens": 96}
     given = {"data": tiny.ROWS, "rewards": tiny.low_ids, "tools": [echo], "parser": parser}

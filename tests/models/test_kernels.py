@@ -11,15 +11,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rljax
-from rljax.check import synthetic
+from rljax.cli.check import synthetic
 from rljax.config.fields import Config, LearnerConfig, RolloutConfig
 from rljax.devices import hardware, sharding
-from rljax.learner.learner import Credit
-from rljax.models.ops import checks, packed_mask, paged_gpu, tiles
-from rljax.models.ops.kernels import Kernels
+from rljax.learner.learner import TrainingTargets
+from rljax.models.kernels import checks, flash_attention, paged_gpu, tiles
+from rljax.models.kernels.dispatch import Kernels
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
-from rljax.rollout.sampling import Sampling
+from rljax.rollout.sampling import SamplingParams
 from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Prompt
 from tests import tiny
@@ -132,10 +132,10 @@ def test_exactly_the_blocks_that_see_each_other_are_visited(seed):
     rng = np.random.default_rng(seed)
     ends, _, visible = packed_row([rng.integers(1, 70, n) for n in (4, 2, 3)], 640)
     needed = visible.reshape(-1, 16, 80, 8).any(axis=(1, 3))
-    for row, *fields in zip(needed, *packed_mask.key_blocks(ends, 16, 8), strict=True):
-        seen = packed_mask.KeyBlocks(*fields)
+    for row, *fields in zip(needed, *flash_attention.key_blocks(ends, 16, 8), strict=True):
+        seen = flash_attention.KeyBlocks(*fields)
         assert seen.block(np.arange(seen.visits)).tolist() == np.flatnonzero(row).tolist()
-    stops = packed_mask.query_block_stops(ends, 16, 8)
+    stops = flash_attention.query_block_stops(ends, 16, 8)
     assert stops.tolist() == [np.flatnonzero(column)[-1] + 1 for column in needed.T]
 
 
@@ -143,8 +143,8 @@ def test_exactly_the_blocks_that_see_each_other_are_visited(seed):
 def test_a_window_counts_positions_and_ends_each_key_at_its_last_reader(window):
     ends, positions, visible = packed_row([(30, 50, 1, 9), (0, 20, 20), (3, 90), (60, 5, 5)], 300)
     visible &= positions[:, None] - positions < window
-    mask = packed_mask.Mask.of(jnp.asarray(ends), jnp.asarray(positions), window)
-    row = packed_mask.Span(slice(None), jnp.arange(300))
+    mask = flash_attention.Mask.of(jnp.asarray(ends), jnp.asarray(positions), window)
+    row = flash_attention.Span(slice(None), jnp.arange(300))
     assert (mask.visible(row, row) == visible).all()
     assert mask.ends.tolist() == [np.flatnonzero(column)[-1] + 1 for column in visible.T]
 
@@ -190,14 +190,14 @@ def step(folder, kernels, mesh, new_tokens):
     """Samples under one version, with pauses, and takes the gradient under it too."""
     spec, params = tiny.load(folder, mesh, kernels=kernels)
     rollout = RolloutConfig(2, 2, new_tokens, schedule="segment", segments=2, max_staleness=1)
-    engine = Capacity(spec, Sampling(), (), slots=4, max_length=140 + new_tokens)
+    engine = Capacity(spec, SamplingParams(), (), slots=4, max_length=140 + new_tokens)
     sampler = Engine(engine, (0,))
     sampler.load(params)
     prompts = (Prompt(0, 0, list(range(10, 10 + size))) for size in (126, 3))
     groups = Scheduler(rollout, sampler, lambda *_: next(prompts)).take(2)
     learner = tiny.learner(spec, Config(rollout=rollout, learner=LearnerConfig(256)), params, 140)
     advantages = np.array([[1, -0.5], [0.3, 2]])
-    credit = Credit(advantages, *[advantages < 9] * 2)
+    credit = TrainingTargets(advantages, *[advantages < 9] * 2)
     grads, stats = learner.gradient(*tiny.prepared(learner, groups, credit))
     assert stats.logprob_gap < 1e-4
     columns = (r.columns for group in groups for r in group.responses)

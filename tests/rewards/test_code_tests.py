@@ -14,9 +14,8 @@ from pathlib import Path
 import pytest
 
 from rljax.errors import RljaxError
-from rljax.rewards.code_blocks import solution_in
-from rljax.rewards.code_tests import python_tests, read_tests
-from rljax.rewards.execution import sandbox
+from rljax.rewards import sandbox
+from rljax.rewards.code_tests import python_tests, read_tests, solution_in
 
 ADD = "def add(a, b):\n    return a + b\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(0, 0) == 0"]

@@ -94,7 +94,7 @@ def test_text_of():
 
 def test_rewards_import_nothing_slow():
     code = (
-        "import sys, rljax.rewards.execution.pool, rljax.rewards.registry; "
+        "import sys, rljax.rewards.workers, rljax.rewards.registry; "
         "assert rljax.rewards.math_answer(['It is 3/4.'], ['0.75']) == [1.0]; "
         "print(*{'jax', 'transformers', 'sympy'} & set(sys.modules))"
     )

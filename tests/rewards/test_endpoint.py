@@ -19,8 +19,8 @@ import rljax
 from rljax.config.validation import validate
 from rljax.errors import RljaxError
 from rljax.rewards import endpoint
-from rljax.rewards.execution.pool import RewardPool
-from rljax.rewards.judged_rewards import generative_verifier, rubrics
+from rljax.rewards.judges import generative_verifier, rubrics
+from rljax.rewards.workers import RewardPool
 
 KEY = "sk-made-up-for-tests"
 # The servers here aren't OpenAI's, so they get its key only by name.

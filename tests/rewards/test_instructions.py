@@ -3,8 +3,7 @@ import json
 import pytest
 
 from rljax.errors import RljaxError
-from rljax.rewards.instruction_checks import CHECKS
-from rljax.rewards.instructions import check_instructions, ifeval
+from rljax.rewards.instructions import CHECKS, check_instructions, ifeval
 
 ENGLISH = "The weather is fine today, so we will walk to the market."
 GERMAN = "Das Wetter ist heute schön, deshalb gehen wir zu Fuß zum Markt."

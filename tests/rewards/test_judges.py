@@ -6,7 +6,7 @@ import cloudpickle
 import pytest
 
 from rljax.errors import RljaxError
-from rljax.rewards.judged_rewards import ask_yes_no, generative_verifier, rubrics
+from rljax.rewards.judges import ask_yes_no, generative_verifier, rubrics
 
 
 class ScriptedJudge:

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from rljax.errors import RljaxError
+from rljax.rewards.contract import think_format
 from rljax.rewards.length_and_repetition import cosine_length, length_reward, repetition
-from rljax.rewards.thinking import think_format
 
 
 def tokens(*lengths):

@@ -2,11 +2,11 @@ import contextlib
 from functools import partial
 
 from rljax.rewards.code_tests import python_tests
-from rljax.rewards.execution.pool import RewardPool
+from rljax.rewards.contract import think_format
 from rljax.rewards.instructions import ifeval
-from rljax.rewards.judged_rewards import generative_verifier, rubrics
+from rljax.rewards.judges import generative_verifier, rubrics
 from rljax.rewards.length_and_repetition import cosine_length, length_reward, repetition
-from rljax.rewards.thinking import think_format
+from rljax.rewards.workers import RewardPool
 
 
 def test_every_reward_runs_in_a_worker_on_named_columns():

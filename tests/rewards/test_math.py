@@ -9,8 +9,7 @@ import pytest
 
 from rljax.errors import RljaxError
 from rljax.rewards import math_answer, math_reward
-from rljax.rewards.execution.pool import RewardPool, Scores
-from rljax.rewards.execution.worker import CallFailed, Worker
+from rljax.rewards.workers import CallFailed, RewardPool, Scores, Worker
 
 
 def rows(path):

@@ -10,7 +10,7 @@ import pytest
 
 from rljax.errors import RljaxError
 from rljax.rewards import in_process, math_answer
-from rljax.rewards.execution.pool import RewardPool, Scores
+from rljax.rewards.workers import RewardPool, Scores
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def test_the_math_grader_works_in_a_worker_and_its_start_is_not_timed(pool_of):
 
 SCRIPT = """
 import os
-from rljax.rewards.execution.pool import RewardPool
+from rljax.rewards.workers import RewardPool
 
 def spin():
     print(os.getpid())

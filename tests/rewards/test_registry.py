@@ -5,8 +5,8 @@ import pytest
 from rljax.errors import RljaxError
 from rljax.rewards import math_answer
 from rljax.rewards.contract import runs_in_process
-from rljax.rewards.execution.pool import RewardPool
 from rljax.rewards.registry import resolve
+from rljax.rewards.workers import RewardPool
 
 SOURCE = """
 import threading

@@ -8,7 +8,7 @@ from flax import struct
 from jetstream.engine import engine_api
 
 from rljax.models.architecture import read_architecture
-from rljax.models.weight_shapes import weight_table
+from rljax.models.layout import weight_table
 from tests.plain import PlainModel
 
 

@@ -13,7 +13,7 @@ from rljax.rollout import engine as sampler_module
 from rljax.rollout import forward_passes
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
-from rljax.rollout.sampling import Sampling
+from rljax.rollout.sampling import SamplingParams
 from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Prompt
 from tests import tiny
@@ -23,10 +23,11 @@ rng = np.random.default_rng(0)
 PROMPTS = [[*rng.integers(3, 200, size).tolist(), tiny.EOS, 7][-size:] for size in (1, 33, 70, 65)]
 ENDS = (2, 9, 10, 11, 12, 13)
 LIMIT = 100
+SAMPLING = SamplingParams(0.7)
 AHEAD = {"dispatches_ahead": 1, "page_tokens": 16, "prefill_pages": (2, 8)}
 
 
-def make_sampler(model, *, slots=8, sampling=Sampling(0.7), mesh=(1, 1, 1), seed=0, **options):  # noqa: B008
+def make_sampler(model, *, slots=8, sampling=SAMPLING, mesh=(1, 1, 1), seed=0, **options):
     spec, params = tiny.load(model, mesh, **options.pop("devices", {}))
     options = {"max_length": 70 + LIMIT, "slots": slots} | options
     sampler = Engine(Capacity(spec, sampling, ENDS, **options), (seed,))
@@ -118,7 +119,7 @@ def test_new_weights_replace_the_old_ones_and_their_cache(model, tmp_path):
     other = tiny.write_model(tmp_path)
     plain = PlainModel(other)
     plain.tensors = {name: -x if "o_proj" in name else x for name, x in plain.tensors.items()}
-    sampler = make_sampler(model, sampling=Sampling(0))
+    sampler = make_sampler(model, sampling=SamplingParams(0))
     before = tokens_of(roll_out(sampler, PROMPTS[1:2] * 2))[0]
     sampler.unload()
     params = tiny.load(other)[1]
@@ -150,10 +151,10 @@ def test_a_groups_responses_share_their_prompts_pages(model):
 
 def test_the_caches_size_is_judged_in_tokens_whatever_the_page(model):
     spec, sizes = tiny.load(model)[0], {"slots": 3, "max_length": 70}
-    assert Capacity(spec, Sampling(), (), cache_tokens=3 * 70, **sizes).never_fills
-    assert not Capacity(spec, Sampling(), (), cache_tokens=70, **sizes).never_fills
+    assert Capacity(spec, SamplingParams(), (), cache_tokens=3 * 70, **sizes).never_fills
+    assert not Capacity(spec, SamplingParams(), (), cache_tokens=70, **sizes).never_fills
     with pytest.raises(RljaxError, match="full length needs 70"):
-        Capacity(spec, Sampling(), (), cache_tokens=69, **sizes)
+        Capacity(spec, SamplingParams(), (), cache_tokens=69, **sizes)
 
 
 def test_the_next_dispatch_is_queued_before_the_last_is_read(model, monkeypatch):

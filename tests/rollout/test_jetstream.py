@@ -16,7 +16,7 @@ from rljax import cli
 from rljax.learner.learner import Learner
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.capacity import Capacity
-from rljax.rollout.sampling import Sampling
+from rljax.rollout.sampling import SamplingParams
 from tests import tiny
 from tests.plain import PlainModel
 
@@ -44,7 +44,7 @@ def test_our_engine_is_a_jetstream_engine(model):
 
     spec, params = tiny.load(model)
     engine = JetStreamEngine(
-        Capacity(spec, Sampling(0), (), slots=4, max_length=64), params, Tokenizer(model)
+        Capacity(spec, SamplingParams(0), (), slots=4, max_length=64), params, Tokenizer(model)
     )
     assert isinstance(engine, engine_api.Engine)
     tokenizer, params = engine.build_tokenizer(engine.get_tokenizer()), engine.load_params()

@@ -5,7 +5,7 @@ from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from rljax.devices import sharding
-from rljax.rollout.sampling import Sampling, _kth_largest, sample
+from rljax.rollout.sampling import SamplingParams, _kth_largest, sample
 
 
 def draw(logits, settings, count=20_000):
@@ -17,13 +17,13 @@ def draw(logits, settings, count=20_000):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (Sampling(), [0.5, 0.3, 0.15, 0.05]),
-        (Sampling(temperature=0.5), np.array([0.25, 0.09, 0.0225, 0.0025]) / 0.365),
-        (Sampling(temperature=0), [1, 0, 0, 0]),
-        (Sampling(top_k=3), np.array([0.5, 0.3, 0.15, 0]) / 0.95),
-        (Sampling(top_p=0.75), [0.625, 0.375, 0, 0]),
-        (Sampling(top_p=0.01), [1, 0, 0, 0]),
-        (Sampling(top_k=3, top_p=0.82), [0.625, 0.375, 0, 0]),
+        (SamplingParams(), [0.5, 0.3, 0.15, 0.05]),
+        (SamplingParams(temperature=0.5), np.array([0.25, 0.09, 0.0225, 0.0025]) / 0.365),
+        (SamplingParams(temperature=0), [1, 0, 0, 0]),
+        (SamplingParams(top_k=3), np.array([0.5, 0.3, 0.15, 0]) / 0.95),
+        (SamplingParams(top_p=0.75), [0.625, 0.375, 0, 0]),
+        (SamplingParams(top_p=0.01), [1, 0, 0, 0]),
+        (SamplingParams(top_k=3, top_p=0.82), [0.625, 0.375, 0, 0]),
     ],
 )
 def test_frequencies(settings, expected):
@@ -36,18 +36,20 @@ def test_frequencies(settings, expected):
 
 
 def test_logprobs_follow_the_temperature():
-    tokens, logprobs, entropy = draw([2, 1, 0], Sampling(temperature=0.5), 20)
+    tokens, logprobs, entropy = draw([2, 1, 0], SamplingParams(temperature=0.5), 20)
     assert_allclose(logprobs, -0.1429 - 2 * tokens, atol=1e-4)
     assert_allclose(entropy, 0.4411, atol=1e-4)
 
 
 def test_top_p_does_not_change_the_logprobs():
     probs = np.array([0.5, 0.3, 0.15, 0.05])
-    tokens, logprobs, _ = draw(np.log(probs), Sampling(top_p=0.75), 20)
+    tokens, logprobs, _ = draw(np.log(probs), SamplingParams(top_p=0.75), 20)
     assert_allclose(np.exp(logprobs), probs[tokens], atol=1e-6)
 
 
-@pytest.mark.parametrize("settings", [Sampling(0), Sampling(), Sampling(0.7, top_k=400, top_p=0.9)])
+@pytest.mark.parametrize(
+    "settings", [SamplingParams(0), SamplingParams(), SamplingParams(0.7, top_k=400, top_p=0.9)]
+)
 def test_a_split_vocabulary_draws_the_same_tokens(settings):
     """No device's 300 ids begin on a block's edge, and each has fewer than top_k."""
     logits = np.random.default_rng(0).normal(size=(200, 1200)).astype("f4")

@@ -7,11 +7,11 @@ import pytest
 
 from experiments import scheduling
 from experiments.speed.forced_lengths import ForcedLengths, SimulatedSampler, long_tailed
+from rljax.checkpoints import store
 from rljax.config.fields import RolloutConfig
-from rljax.rollout.dispatches import Decoded
+from rljax.rollout.interfaces import Decoded
 from rljax.rollout.recorder import Recorder
 from rljax.rollout.scheduler import Scheduler
-from rljax.storage import in_flight
 from rljax.trajectories import Prompt, Response
 
 PROMPT_TOKENS, LIMIT, STEPS = 4, 60, 40
@@ -135,8 +135,8 @@ def test_a_restored_scheduler_does_the_same(schedule, seed):
         assert all(scored.count(group) == 1 for group in groups)
         assert contents(groups) == contents(take_step(unbroken, config, 0.3))
         assert restored.advance().decode_steps == unbroken.advance().decode_steps
-        index, arrays = in_flight.to_saved(restored.state())
-        state = in_flight.from_saved(json.loads(json.dumps(index)), arrays)
+        index, arrays = store.encode_in_flight(restored.state())
+        state = store.decode_in_flight(json.loads(json.dumps(index)), arrays)
 
 
 @pytest.mark.parametrize("keep_cache", [False, True])

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax.rollout.dispatches import Decoded
-from rljax.rollout.recorder import Recorder
-from rljax.rollout.stop_strings import StopStrings
+from rljax.rollout.interfaces import Decoded
+from rljax.rollout.recorder import Recorder, StopStrings
 from rljax.trajectories import Response
 from tests import tiny
 

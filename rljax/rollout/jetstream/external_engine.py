@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rljax import ladders
+from rljax import buckets
 from rljax.errors import RljaxError, described
 from rljax.models.weights import Params
-from rljax.rollout.dispatches import Decoded
+from rljax.rollout.interfaces import Decoded
 from rljax.trajectories import Tokens
 
 
@@ -83,7 +83,7 @@ class ExternalEngine:
         # Each response is prefilled anew: a prefix may hold a drawn token, or be used up by insert.
         tokens = np.concatenate([prompt, so_far]).astype(np.int32)
         self._check_prefill(len(tokens))
-        size = min(ladders.doubled_to(16, len(tokens)), self._engine.max_prefill_length)
+        size = min(buckets.round_up_by_doubling(16, len(tokens)), self._engine.max_prefill_length)
         options = {}
         if "rng" in inspect.signature(self._engine.prefill).parameters:
             seeds = np.random.SeedSequence([self._settings.seed, *identity, len(so_far)])

@@ -10,9 +10,9 @@ from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.models.weights import Params
 from rljax.rollout.capacity import Capacity
-from rljax.rollout.dispatches import Decoded
 from rljax.rollout.engine import Engine
-from rljax.rollout.stop_strings import StopStrings
+from rljax.rollout.interfaces import Decoded
+from rljax.rollout.recorder import StopStrings
 
 try:
     from jetstream.engine import engine_api, token_utils, tokenizer_api, tokenizer_pb2

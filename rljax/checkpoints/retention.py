@@ -1,0 +1,104 @@
+"""Which checkpoints a run keeps.
+
+A checkpoint is removed for two reasons only: newer ones have filled the `checkpoint.keep` places,
+or a better one has replaced it as the best. A change of settings is neither. So before a run takes
+up new settings, the checkpoints that the old ones were keeping go into kept.json, for good.
+"""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from rljax.checkpoints.files import read_lines, replace_file
+from rljax.checkpoints.run_folder import RunFolder
+from rljax.config.fields import CheckpointConfig
+from rljax.errors import RljaxError
+
+NO_STEP = -1
+
+
+def best_step(history: Sequence[Mapping[str, Any]], since: int) -> int:
+    """Returns the first step after `since` with the best held-out accuracy and reward, or loss."""
+
+    def rank(line: Mapping[str, Any]) -> tuple[float, float]:
+        reward = line.get("eval_reward") or -(line.get("eval_loss") or 0)
+        return line.get("eval_accuracy") or 0, reward
+
+    evaluated = [
+        line
+        for line in history
+        if line["step"] > since and (line.get("eval_loss") or "eval_accuracy" in line)
+    ]
+    return max(evaluated, key=rank)["step"] if evaluated else NO_STEP
+
+
+def carry_over(folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool) -> None:
+    """Keeps for good what new settings would remove. Call it before the folder records them.
+
+    Args:
+        keeps_best: whether the best checkpoint so far stays too, because later evaluations may not
+            compare with its evaluation.
+    """
+    steps = folder.checkpoints.steps()
+    if not steps:
+        return
+    earlier = CheckpointConfig(**folder.config()["checkpoint"])
+    history = read_lines(folder.path / "metrics.jsonl")
+    saved_history = [line for line in history if line.get("step", 0) <= steps[-1]]
+    best = best_step(saved_history, folder.record().get("best_since", 0))
+    record = _read(folder)
+    kept: set[int] = set()
+    if record is None or ("best" not in record and not history):
+        # Nothing says why the older checkpoints are there, so they all stay.
+        kept.update(steps[: -earlier.keep])
+        kept.update(step for step in steps if earlier.lasts(step))
+    record = record or {"steps": []}
+    if config.keep < earlier.keep:
+        kept.update(steps[-earlier.keep :])
+    if keeps_best:
+        kept.add(best)
+    # The two differ if metrics.jsonl has lost the best one's line.
+    if record.get("best", best) != best:
+        kept.add(record["best"])
+    _write(folder, {*record["steps"], *kept.intersection(steps)}, best)
+
+
+def before_saving(
+    folder: RunFolder, step: int, config: CheckpointConfig, best: int = NO_STEP
+) -> None:
+    """Records why steps are kept. That comes first, so that no kill leaves a step unrecorded."""
+    steps = [*folder.checkpoints.steps(), step]
+    record = _read(folder)
+    kept = set(record["steps"] if record else steps[:-1])
+    kept.update(saved for saved in steps if config.lasts(saved))
+    _write(folder, kept, best)
+
+
+def prune(folder: RunFolder, config: CheckpointConfig) -> None:
+    """Removes the checkpoints that are neither among the newest, nor the best, nor in kept.json."""
+    record = _read(folder)
+    if folder.writes and record:
+        older = folder.checkpoints.steps()[: -config.keep]
+        folder.checkpoints.remove(set(older) - {*record["steps"], record.get("best")})
+
+
+def _read(folder: RunFolder) -> dict[str, Any] | None:
+    """Returns the contents of kept.json, or None if there is no such file."""
+    file = folder.path / "kept.json"
+    try:
+        record = json.loads(file.read_text(encoding="utf-8"))
+        return record | {"steps": [int(step) for step in record["steps"]]}
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, KeyError) as error:
+        raise RljaxError(
+            f"{folder.home / 'kept.json'} doesn't list the steps to keep ({error!r}). Write it as "
+            '{"steps": [20, 40]}, or remove it, which keeps all the older checkpoints.'
+        ) from error
+
+
+def _write(folder: RunFolder, kept: Collection[int], best: int) -> None:
+    record = {"steps": sorted(kept), "best": best}
+    if record != _read(folder):
+        replace_file(folder.path / "kept.json", json.dumps(record) + "\n")
+        folder.publish()

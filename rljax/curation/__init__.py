@@ -1,1 +1,0 @@
-"""Profiling and cleaning a data file before it is trained on."""

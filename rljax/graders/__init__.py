@@ -1,1 +1,0 @@
-"""Local models that grade responses: a judge and a reward model."""

@@ -1,1 +1,0 @@
-"""`rljax plan`: whether a config fits some accelerators, with no weights and no such hardware."""

@@ -1,1 +1,0 @@
-"""A model that samples and learns, and one that is only opened."""

@@ -1,1 +1,0 @@
-"""Where reward functions and a model's programs run: workers and the sandbox."""

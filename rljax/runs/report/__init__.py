@@ -1,1 +1,0 @@
-"""`rljax report`: runs as one HTML page."""

@@ -1,0 +1,209 @@
+"""A judge that is a local model on our own engine."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax import buckets
+from rljax.checkpoints.model_source import ModelSource, for_grading
+from rljax.config.fields import JudgeConfig, RewardModelConfig, RolloutConfig
+from rljax.data.messages import as_turns
+from rljax.devices import hardware, sharding
+from rljax.errors import RljaxError
+from rljax.models import hub
+from rljax.models.architecture import Architecture, is_classifier
+from rljax.models.decoder import Decoder
+from rljax.models.kernels.products import contract
+from rljax.models.spec import ModelSpec
+from rljax.models.weights import Params, abstract_params
+from rljax.rewards.contract import PromptTexts, answers, in_process, opens_thinking
+from rljax.rewards.endpoint import EndpointJudge
+from rljax.rewards.judges import Conversation, CutOff, Judge
+from rljax.rollout.batch import sample_all
+from rljax.rollout.capacity import Capacity
+from rljax.rollout.engine import Engine
+from rljax.rollout.sampling import SamplingParams
+from rljax.trajectories import Prompt
+
+# A judge that is a local model on our own engine.
+
+_MEMORY_SHARE = 1 / 8  # Of each device, for its cache and its own layout of the weights.
+
+
+@in_process
+class LocalJudge:
+    """Answers conversations greedily, for `rewards.rubrics` and `rewards.generative_verifier`.
+
+    Args:
+        model: a hub name, a model's folder, RUN or RUN@STEP. Its weights load at the first call.
+        max_tokens: the longest reply. A conversation that leaves no room for it gets None.
+        concurrency: the number of conversations that decode at once.
+        kernels: as `model.kernels`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        max_tokens: int = 16,
+        concurrency: int = 8,
+        kernels: str = "auto",
+    ) -> None:
+        self.name = os.fspath(model)
+        self._concurrency = concurrency
+        self._rollout = RolloutConfig(group_size=1, max_new_tokens=max_tokens)
+        self.use(for_grading(model, kernels))
+
+    def use(self, source: ModelSource) -> None:
+        """Judges with `source` from now on. A resumed run gives the version that it began with."""
+        self.source = source
+        self._tokenizer, mesh = source.tokenizer, sharding.make_mesh(local=True)
+        self._spec = spec = source.spec(mesh, warnings.warn)
+        memory = spec.hardware.memory_bytes
+        self._engines: dict[Architecture, Engine] = {}
+        self._capacity_for = functools.partial(
+            Capacity,
+            sampling=SamplingParams(0),
+            end_tokens=self._tokenizer.end_tokens,
+            slots=self._concurrency,
+            max_length=spec.arch.context,
+            held_bytes=int((hardware.USABLE_SHARE - _MEMORY_SHARE) * memory),
+            grows=True,  # Its conversations are seldom as long as its context.
+            is_cast=True,
+        )
+        weights = sharding.device_bytes(abstract_params(spec.weights, mesh, spec.dtype))
+        hardware.claims[self] = weights + min(
+            self._capacity_for(spec).own_bytes, int(_MEMORY_SHARE * memory)
+        )
+
+    def __call__(self, conversations: Sequence[Conversation]) -> list[str | None]:
+        replies: list[str | None] = [None] * len(conversations)
+        room = self._spec.arch.context - self._rollout.max_new_tokens
+        encoded = self._tokenizer.encode(conversations) if conversations else []
+        prompts = [Prompt(0, row, ids) for row, ids in enumerate(encoded) if 0 < len(ids) <= room]
+        # Under LongRoPE a conversation's length decides its factors.
+        by_arch = defaultdict(list)
+        for prompt in prompts:
+            length = len(prompt.token_ids) + self._rollout.max_new_tokens
+            by_arch[self._spec.arch.for_length(length)].append(prompt)
+        for arch, own in by_arch.items():
+            for group in sample_all(self._engine(arch), self._rollout, own):
+                (response,), row = group.responses, group.prompt.row
+                text = self._tokenizer.decode(response.token_ids.tolist())
+                text = "<think>" * opens_thinking(self._tokenizer.render(conversations[row])) + text
+                replies[row] = CutOff(text) if response.truncated else text
+        return replies
+
+    def _engine(self, arch: Architecture) -> Engine:
+        if arch not in self._engines:
+            spec = replace(self._spec, arch=arch)
+            self._engines[arch] = Engine(self._capacity_for(spec), (0,))
+            self._engines[arch].load(self.source.params(arch, spec.mesh, spec.dtype))
+        return self._engines[arch]
+
+
+def local_judge_from_config(config: JudgeConfig, kernels: str = "auto") -> Judge:
+    if not config.model:
+        raise RljaxError(
+            "A judge is needed. Set judge.model to a local model, "
+            "or judge.url and judge.model to an OpenAI-compatible endpoint."
+        )
+    if not config.url:
+        return LocalJudge(
+            config.model,
+            max_tokens=config.max_tokens,
+            concurrency=config.concurrency,
+            kernels=kernels,
+        )
+    return EndpointJudge(**vars(config))
+
+
+# A Hugging Face sequence-classification checkpoint, as a reward.
+
+
+@in_process
+class RewardModel:
+    """A reward function: clip((the model's scalar − low) / (high − low), 0, 1).
+
+    The model is a sequence classifier with one label, of a supported family, by hub name or folder.
+    Its weights load at the first call. A conversation longer than its context gets None.
+    It reads what follows the thinking, and no answer gets 0. `kernels` is as `model.kernels`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        low: float = -20.0,
+        high: float = 20.0,
+        kernels: str = "auto",
+    ) -> None:
+        if not low < high:
+            raise RljaxError(f"A reward model's low ({low}) must be below its high ({high}).")
+        self.name = os.fspath(model)
+        self._low = low
+        self._high = high
+        self.use(for_grading(model, kernels))
+
+    def use(self, source: ModelSource) -> None:
+        """Scores with `source` from now on. A resumed run gives the version that it began with."""
+        stated = hub.read_json(source.description / "config.json")
+        if not is_classifier(source.description):
+            raise RljaxError(
+                f"{self.name} isn't a sequence-classification model. Name a reward model."
+            )
+        arch = source.arch.with_scalar_head()
+        self.source = source
+        self._params: Params | None = None
+        self._tokenizer, self._pad = source.tokenizer, stated.get("pad_token_id")
+        self._spec = spec = source.spec(sharding.make_mesh(local=True), warnings.warn, arch)
+        weights = abstract_params(spec.weights, spec.mesh, spec.dtype)
+        hardware.claims[self] = sharding.device_bytes(weights)
+
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], prompt_texts: PromptTexts = None
+    ) -> list[float | None]:
+        texts = answers(completions, prompt_texts)
+        conversations = [
+            [*as_turns(prompt), {"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        encoded = self._tokenizer.encode(conversations, finished=True)
+        return [
+            self._reward(ids) if text else 0.0 for ids, text in zip(encoded, texts, strict=True)
+        ]
+
+    def _reward(self, ids: list[int]) -> float | None:
+        if len(ids) > self._spec.arch.context:
+            return None
+        # transformers reads, and so trains, the last token that isn't the pad token.
+        last = max((index for index, token in enumerate(ids) if token != self._pad), default=0)
+        padded = np.pad(ids, (0, buckets.round_up_by_doubling(64, len(ids)) - len(ids)))
+        spec = dataclasses.replace(self._spec, arch=self._spec.arch.for_length(len(ids)))
+        scalar = float(_scalar(spec, self._loaded_params(), padded[None], last))
+        return float(np.clip((scalar - self._low) / (self._high - self._low), 0, 1))
+
+    def _loaded_params(self) -> Params:
+        if self._params is None:
+            spec = self._spec
+            self._params = self.source.params(spec.arch, spec.mesh, spec.dtype)
+        return self._params
+
+
+def reward_model_from_config(config: RewardModelConfig, kernels: str = "auto") -> RewardModel:
+    if not config.name:
+        raise RljaxError("The reward rm needs a model. Set reward_model.name.")
+    return RewardModel(config.name, low=config.low, high=config.high, kernels=kernels)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scalar(spec: ModelSpec, params: Params, ids: jax.Array, last: int) -> jax.Array:
+    return contract("d,od->", Decoder(spec, params).unpacked(ids)[0, last], params["head"])

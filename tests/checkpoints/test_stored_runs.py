@@ -1,0 +1,94 @@
+"""Run folders written by released versions. They must open for ever, so never regenerate one.
+
+Each has KL, RDPO, adaptive GFPO and responses in flight, and from format 2 a curriculum with state.
+Beside it are its starting model, its rows and reward, and the log-probs that its last checkpoint
+gave for the ids 0 to 19.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rljax
+from rljax import cli, plugin_state
+from rljax.checkpoints.run_folder import FORMAT_VERSION, default_values
+from rljax.checkpoints.saved_config import config_of
+from rljax.checkpoints.store import Checkpoints
+from rljax.config.conversion import flatten
+from rljax.models.weights import write_params
+from tests import tiny
+
+STORED = Path(__file__).parent / "stored_runs"
+
+
+def flags_that_made(run):
+    """Returns a flag for each setting that wasn't the default when the run was made."""
+    saved = flatten(json.loads(Path(run, "config.json").read_text()))
+    then = default_values() | {"loss.importance_cap": None, "judge.api_key_env": "OPENAI_API_KEY"}
+    changed = {name: value for name, value in saved.items() if value != then.get(name)}
+    return ["--config=lite_ppo", *(f"--config.{name}={value}" for name, value in changed.items())]
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_it_exports_and_resumes(tmp_path, monkeypatch, version):
+    monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}", tmp_path / "copy"))
+    assert cli.main(["export", "run", "exported"]) == 0
+    expected = json.loads(Path("logprobs.json").read_text())
+    np.testing.assert_allclose(
+        rljax.load_model("exported").logprobs(range(20)), expected, atol=1e-4
+    )
+
+    logged = tiny.read_lines(Path("run/metrics.jsonl"))
+    assert cli.main(["train", *flags_that_made("run"), "--config.steps=4"]) == 0
+    *earlier, line = tiny.read_lines(Path("run/metrics.jsonl"))
+    assert config_of("run").loss.importance_cap == (2 if version >= 3 else None)
+    assert earlier == logged and line["step"] == 4
+    assert line["reprefilled_tokens"] and line["max_staleness"] and line["kl"] > 0
+    arrays, state = Checkpoints(Path("run/checkpoints")).load(4, {"optimizer": None})
+    (count,) = (x for name, x in arrays["optimizer"].items() if name.endswith("count"))
+    whitening = state["run"]["loop"]["advantage"]["estimator"]
+    assert count == plugin_state.decode(whitening, rljax.advantages.init_whitening(2)).calls == 4
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_its_model_may_move_but_not_change(tmp_path, monkeypatch, version):
+    monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}", tmp_path / "copy"))
+    config = config_of("run")
+    config.mesh.data = config.mesh.fsdp = 1
+    Path("model").rename("moved")
+    spec, params = tiny.load(shutil.copytree("moved", Path("other")))
+    write_params(Path("other"), spec.arch, params | {"up": params["up"] * 1.01})
+    config.model.name = "other"
+    with pytest.raises(rljax.RljaxError, match="weights of the model have changed"):
+        rljax.train(config)
+    config.model.name = "moved"
+    assert rljax.train(config)[-1]["step"] == 3
+
+
+def test_format_1_comes_back_whole_and_is_saved_as_arrays(tmp_path, monkeypatch):
+    monkeypatch.chdir(STORED / "format_1")
+    arrays, stored = Checkpoints(Path("run/checkpoints")).load(3, {"optimizer": None})
+    config, stored = config_of("run"), stored["loop"]["scheduler"]
+    config.mesh.data = config.mesh.fsdp = 1
+    for source, destination in (("run", tmp_path / "a"), (tmp_path / "a", tmp_path / "b")):
+        policy = rljax.Policy(config)
+        policy.restore(source)
+        policy.save(destination)
+    state = policy.generation.between_updates
+    assert (state.version, state.next_number) == (stored["version"], stored["next_number"])
+    for group, expected in zip(state.groups, stored["groups"], strict=True):
+        assert (group.number, *group.prompt) == (expected["number"], *expected["prompt"].values())
+        for response, fields in zip(group.responses, expected["responses"], strict=True):
+            fields["token_ids"] = fields.pop("tokens")
+            assert {name: np.asarray(getattr(response, name)).tolist() for name in fields} == fields
+            assert response.written.all()
+    saved = Checkpoints(tmp_path / "b/checkpoints").load(3, {"in_flight": None, "optimizer": None})[
+        0
+    ]
+    assert len(saved["in_flight"]["token_ids"]) == sum(g.token_count for g in state.groups) > 0
+    for moment in ("mu", "nu"):
+        for name, expected in arrays["optimizer"][moment].items():
+            np.testing.assert_array_equal(saved["optimizer"][f"1-0-{moment}-{name}"], expected)

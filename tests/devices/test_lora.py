@@ -1,0 +1,73 @@
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rljax
+from rljax import policy
+from rljax.checkpoints.store import Checkpoints
+from rljax.models.weights import write_params
+from tests import tiny
+
+LORA = {"lora.rank": 4, "lora.alpha": 8.0}
+
+
+def train(model, workdir, changes=None, recipe="grpo", **options):
+    config = tiny.config(model, workdir, recipe, LORA | (changes or {}))
+    return rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids, **options)
+
+
+def test_only_the_adapters_train_and_the_base_is_the_reference(model, tmp_path, monkeypatch):
+    learners, make = [], policy.Learner
+    monkeypatch.setattr(
+        policy, "Learner", lambda *a, **k: learners.append(make(*a, **k)) or learners[-1]
+    )
+    history = train(model, tmp_path, {"steps": 60})
+    rewards = [line["reward"] for line in history]
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
+    # Policy and reference are different programs, so they agree to rounding: k3 ≈ (5e-7)² / 2.
+    assert history[0]["kl"] < 1e-11 and history[-1]["kl"] > 0.01
+    assert max(line["logprob_gap"] for line in history) < 1e-4
+    weights, context, (_, base) = learners[-1].weights, learners[-1].context(1, 1), tiny.load(model)
+    assert all(
+        "_lora_" in name or "count" in name for name in (*weights.params, *weights.optimizer)
+    )
+    assert all(context.reference[name] is weights.whole[name] for name in base)
+    jax.tree.map(np.testing.assert_array_equal, context.reference, base)
+
+
+def test_it_resumes_exactly_and_exports_merged(model, tmp_path):
+    options = {"eval_data": tiny.ROWS}
+    history = train(model, tmp_path / "whole", {"steps": 4, "eval.every": 2}, **options)
+    for steps in (2, 4):
+        train(model, tmp_path / "pieces", {"steps": steps, "eval.every": 2}, **options)
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "pieces")
+
+    rljax.export(tmp_path / "whole", tmp_path / "out")
+    adapters = Checkpoints(tmp_path / "whole/checkpoints").load(4, {"params": None})[0]["params"]
+    change = 8 / 4 * np.asarray(adapters["up_lora_a"]) @ np.asarray(adapters["up_lora_b"])
+    assert np.abs(change).max() > 1e-2
+    assert_allclose(
+        tiny.load(tmp_path / "out")[1]["up"], tiny.load(model)[1]["up"] + change, atol=1e-6
+    )
+    config = tiny.config(model, tmp_path)
+    merged = rljax.evaluate(tmp_path / "out", config, data=tiny.ROWS, rewards=tiny.low_ids)
+    assert merged.items() <= history[-1].items()
+
+
+@pytest.mark.slow
+def test_the_base_stays_in_the_compute_dtype_on_a_mesh(model, tmp_path):
+    history = train(model, tmp_path, {"model.dtype": "bfloat16", "mesh.fsdp": 2, "mesh.tensor": 2})
+    assert history[1]["updates"] == 1 and history[1]["kl"] > 0 and history[1]["logprob_gap"] < 0.2
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora.rank": 0, "loss.kl_weight": 0.0}])
+def test_a_starting_model_that_has_changed_is_refused(model, tmp_path, changes):
+    own = shutil.copytree(model, tmp_path / "model")
+    train(own, tmp_path / "run", changes)
+    spec, params = tiny.load(own)
+    write_params(own, spec.arch, params | {"up": params["up"] * 1.01})
+    with pytest.raises(rljax.RljaxError, match="have changed since the run started"):
+        train(own, tmp_path / "run", changes | {"steps": 3})

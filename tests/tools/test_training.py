@@ -1,0 +1,283 @@
+"""Episodes on the real engine and learner. A random model's every other turn is read as a call."""
+
+import json
+import os
+import signal
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_allclose
+
+import rljax
+from rljax import RljaxError, cli
+from rljax.rollout.engine import PrefillQueue
+from tests import tiny
+from tests.plain import PlainModel
+from tests.tools.scripted import echo
+
+TEMPLATE = "{% if tools %}{{ tools | length }} tools. {% endif %}" + tiny.TEMPLATE
+SIZES = {"rollout.max_new_tokens": 96, "learner.micro_batch_tokens": 256}
+HERE = __file__
+
+
+def parser(text):
+    if sum(text.encode()) % 4:
+        return {"name": "echo", "arguments": {"text": "<i>" + "z" * (len(text) % 7)}}
+
+
+def turns(completions):
+    return [len(messages) / 5 for messages in completions]
+
+
+def chatty():
+    class Chatty:
+        made = []  # noqa: RUF012
+
+        def reset(self, prompt, **row):
+            self.heard, self.closed = 0, 0
+            self.made.append(self)
+            return "!" * (len(self.made) % 3)
+
+        def respond(self, text):
+            self.heard += 1
+            return "More." if self.heard < 3 else None
+
+        def get_reward(self):
+            return self.heard / 3
+
+        def close(self):
+            self.closed += 1
+
+    return Chatty
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tiny.write_model(tmp_path_factory.mktemp("model"))
+    tiny.write_tokenizer(folder, template=TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def config(model, tmp_path):
+    def make(changes=None, recipe="lite_ppo", name="run"):
+        return tiny.config(model, tmp_path / name, recipe, SIZES | (changes or {}))
+
+    return make
+
+
+def responses_of(groups):
+    return [(group.prompt.token_ids, response) for group in groups for response in group.responses]
+
+
+def check_logprobs(model, groups):
+    plain = PlainModel(model)
+    for prompt, response in responses_of(groups):
+        expected = plain.logprobs([*prompt, *response.token_ids])[len(prompt) - 1 :]
+        assert_allclose(response.logprobs[response.written], expected[response.written], atol=1e-4)
+
+
+def test_logprobs_and_the_gradient_equal_a_plain_masked_implementations(model, config, tmp_path):
+    answering = {"tools": [echo], "parser": parser, "environment_factory": chatty()}
+    policy = rljax.Policy(config(), optimizer=optax.sgd(1.0), **answering)
+    groups, plain = policy.sample(tiny.ROWS[:2]), PlainModel(model)
+    pairs = responses_of(groups)
+    assert max(x.episode.turns for _, x in pairs) >= 3 and not all(x.written[0] for _, x in pairs)
+    check_logprobs(model, groups)
+    for (_, response), own in zip(pairs, sum(policy.logprobs(groups), []), strict=True):  # noqa: RUF017
+        assert_allclose(own[response.written], response.logprobs[response.written], atol=1e-4)
+
+    advantages = np.random.default_rng(0).normal(size=8) / 10
+
+    def loss(tensors, ids, weights):
+        logprobs = jax.nn.log_softmax(plain.logits(tensors, ids)[:, : tiny.KNOWN_TOKENS])
+        return -(jnp.take_along_axis(logprobs[:-1], ids[1:, None], 1)[:, 0] * weights).sum()
+
+    gradient_of, expected = jax.jit(jax.grad(loss)), jax.tree.map(np.float64, plain.tensors)
+    for (prompt, response), advantage in zip(pairs, advantages, strict=True):
+        ids, weights = np.zeros(256, int), np.zeros(255)
+        ids[: len(prompt) + len(response)] = [*prompt, *response.token_ids]
+        weights[len(prompt) - 1 :][: len(response)] = response.written * advantage
+        weights /= sum(x.written.sum() for _, x in pairs)
+        expected = jax.tree.map(np.subtract, expected, gradient_of(plain.tensors, ids, weights))
+    metrics = policy.update(groups, advantages)
+    assert 0 < metrics["grad_norm"] < 1 and metrics["logprob_gap"] < 1e-4
+    policy.export(tmp_path / "after")
+    for name, value in safetensors.numpy.load_file(tmp_path / "after/model.safetensors").items():
+        assert np.abs(value - plain.tensors[name]).max() > 1e-5
+        assert_allclose(value, expected[name], atol=5e-7, rtol=0)
+
+
+def test_a_result_is_prefilled_onto_the_cache_that_the_episode_has(model, config, monkeypatch):
+    prefilled, add = [], PrefillQueue.add
+
+    def recording(queue, holding, tokens, cached=None):
+        prefilled.append(len(tokens) - (cached or 0))
+        add(queue, holding, tokens, cached=cached)
+
+    monkeypatch.setattr(PrefillQueue, "add", recording)
+    policy = rljax.Policy(config({"rollout.slots": 2}), tools=[echo], parser=parser)
+    groups = policy.take([{"prompt": "x" * 150}, {"prompt": "y" * 150}])
+    check_logprobs(model, groups)
+    results = sum(response.episode.turns - 1 for _, response in responses_of(groups))
+    short = [tokens for tokens in prefilled if tokens < 32]
+    assert len(short) == results > 4 and len(prefilled) == results + 2
+    assert policy.update(groups, np.zeros(8))["reprefilled_tokens"] == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rollout.cache_tokens": 192},
+        {"rollout.schedule": "sorted", "rollout.keep_cache": True},
+        pytest.param({"mesh.data": 2, "mesh.tensor": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_episodes_are_the_same_with_a_full_cache_a_kept_one_or_a_mesh(model, config, changes):
+    def first_groups(changes):
+        policy, found = rljax.Policy(config(changes), tools=[echo], parser=parser), {}
+        while not {0, 1, 2, 3} <= found.keys():
+            groups = policy.take(tiny.ROWS)
+            found |= {group.number: group for group in groups}
+            policy.update(groups, np.zeros(8))
+        return [found[number] for number in range(4)]
+
+    usual, other = first_groups({}), first_groups(changes)
+    check_logprobs(model, other)
+    for (_, one), (_, two) in zip(responses_of(usual), responses_of(other), strict=True):
+        assert one.token_ids.tolist() == two.token_ids.tolist() and one.messages == two.messages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe",
+    ["sorted_rl_on_policy", "ulorl", "gfpo", "rdpo", "ppo"],
+)
+def test_methods_train_resume_and_close_every_environment(config, recipe):
+    kind = chatty()
+
+    def is_open(environments):
+        return [float(not environment.closed) for environment in environments]
+
+    given = {"data": tiny.ROWS, "rewards": [turns, tiny.low_ids, is_open]}
+    given |= {"tools": [echo], "parser": parser, "environment_factory": kind}
+    rljax.train(config({"steps": 2}, recipe), **given)
+    lines = rljax.train(config({"steps": 4}, recipe), **given)
+    assert all(x["turns"] > 1 and x["rewards/is_open"] == 1 for x in lines)
+    assert any(line["updates"] for line in lines)
+    assert lines[0]["logprob_gap"] < 1e-4 and {x.closed for x in kind.made} == {1}
+    assert not any(line["restarted_episodes"] for line in (*lines[:2], lines[3]))
+
+
+@pytest.mark.slow
+def test_a_run_from_flags_is_evaluated_reported_and_chatted_with(model, tmp_path, capsys):
+    run, rows = tmp_path / "run", tiny.write_rows(tmp_path / "rows.jsonl")
+    changes = {"tools": f"{HERE}:echo", "episodes.parser": f"{HERE}:parser"}
+    changes |= {"rewards": f"{HERE}:turns", "data.train": rows, "data.eval": rows}
+    assert cli.main(["train", "--config=lite_ppo", *tiny.flags(model, run, SIZES | changes)]) == 0
+    line, samples = (
+        tiny.read_lines(run / x) for x in ("metrics.jsonl", "samples/step_000002.jsonl")
+    )
+    line, messages = line[-1], [x for sample in samples for x in sample["messages"]]
+    assert line["turns"] == sum(x["role"] == "assistant" for x in messages) / 8 > 1
+    assert line["calls"] == sum("tool_calls" in x for x in messages) / 8
+    assert line["response_length"] == line["useful_tokens"] / 8 and not line["failed_calls"]
+    assert line["response_length"] == np.mean([sample["tokens"] for sample in samples])
+    added = [x["text"] for sample in samples for x in sample["spans"] if not x["trained"]]
+    assert line["tool_tokens"] == sum(len(text.replace("</s>", "$")) for text in added) / 8
+    assert line["tool_seconds"] > 0 and line["waiting_seconds"] >= 0
+
+    capsys.readouterr()
+    assert cli.main(["eval", str(run)]) == 0
+    assert json.loads(capsys.readouterr().out)["eval_turns"] == line["eval_turns"] > 1
+    assert cli.main(["report", str(run)]) == 0
+    page = (run / "report.html").read_text()
+    assert '<span class="untrained">tool: &lt;i&gt;' in page and "<i>" not in page
+    assert "Turns and calls" in page
+    texts = rljax.load_model(run).generate(["Hi"] * 4, 96)
+    assert "tool: <i>" in "".join(texts)
+    for seed in range(3):
+        assert cli.main(["generate", str(run), "Hi", f"--config.seed={seed}"]) == 0
+    assert "tool: <i>" in capsys.readouterr().out
+
+
+def test_tasks_and_rows_choose_their_own(config):
+    one, other = chatty(), chatty()
+    mixed = [row | {"environment": name} for row, name in zip(tiny.ROWS, "ab" * 3, strict=True)]
+    values = config({"steps": 3, "keep_all_samples": True, "data.shuffle": False})
+    values.tasks = [
+        {"name": "plain", "train": tiny.ROWS, "rewards": tiny.low_ids},
+        {"name": "games", "train": mixed, "environment": {"a": one, "b": other}, "rewards": turns},
+    ]
+    trainer = rljax.Trainer(values)
+    for _ in trainer:
+        plain, game = trainer.groups
+        assert not any(response.episode for response in plain.responses)
+        kind = {"a": one, "b": other}[game.row["environment"]]
+        assert all(type(response.environment) is kind for response in game.responses)
+        assert list(game.rewards) == ["turns", "environment"]
+    mixed[2]["environment"] = "c"
+    with pytest.raises(RljaxError, match="must be one of a, b, but isn't in row 3"):
+        rljax.Trainer(values)
+
+
+@pytest.mark.slow
+def test_the_built_in_game_needs_no_data_or_reward_and_survives_a_resume(config):
+    changes = {"environment": "GuessTheNumber", "data.train": "environment", "eval.prompts": 2}
+    rljax.train(config(changes, "sorted_rl"))
+    lines = rljax.train(config(changes | {"steps": 3}, "sorted_rl"))
+    assert lines[-1]["eval_turns"] > 1 and "rewards/math" not in lines[-1]
+    assert lines[-1]["restarted_episodes"] == 0 and lines[-1]["rewards/environment"] >= 0
+
+
+@pytest.mark.parametrize("fault", ["interrupt", "reset"])
+def test_environments_are_closed_when_the_run_stops(config, fault):
+    released = threading.Event()
+
+    class Stopping(chatty()):
+        def reset(self, **row):
+            super().reset(**row)
+            assert fault != "reset" or len(self.made) < 4
+
+        def respond(self, text):
+            if self is self.made[1] and fault == "interrupt":
+                os.kill(os.getpid(), signal.SIGINT)
+            released.wait(60)
+
+    with pytest.raises(KeyboardInterrupt if fault == "interrupt" else RljaxError):
+        rljax.train(config(), data=tiny.ROWS, rewards=turns, environment_factory=Stopping)
+    assert len(Stopping.made) > 3 and {x.closed for x in Stopping.made} == {1}
+    released.set()
+
+
+@pytest.mark.slow
+def test_a_given_template_stays_with_the_run_and_its_export(config, tmp_path):
+    (file := tmp_path / "own.jinja").write_text("Own. " + TEMPLATE + "\n")
+    values = config({"model.template_file": str(file), "steps": 1})
+    rljax.train(values, data=tiny.ROWS, rewards=tiny.low_ids)
+    file.unlink()
+    values.steps = 2
+    rljax.train(values, data=tiny.ROWS, rewards=tiny.low_ids)
+    sample = tiny.read_lines(tmp_path / "run/samples/step_000002.jsonl")[0]
+    assert sample["prompt_text"].endswith("</s>assistant:") and "Own. " in sample["prompt_text"]
+    rljax.export(tmp_path / "run", tmp_path / "export")
+    assert (tmp_path / "export/chat_template.jinja").read_text().startswith("Own. ")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hosts.count": 2, "hosts.coordinator": "127.0.0.1:1"}, "one host only"),
+        ({"model.chat_template": False}, "need a chat template"),
+        ({"model.template_file": "missing.jinja"}, "Can't read model.template_file"),
+        ({"data.train": "environment"}, "there is no environment"),
+    ],
+)
+def test_bad_settings_are_refused_at_start_up(config, changes, message):
+    with pytest.raises(RljaxError, match=message):
+        rljax.Trainer(config(changes), tools=[echo], parser=parser)

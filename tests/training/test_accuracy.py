@@ -1,0 +1,131 @@
+"""Accuracy is a share of all the responses, and only a reward that gives verdicts has one."""
+
+import math
+
+import numpy as np
+import pytest
+
+import rljax
+from rljax import rewards
+from rljax.algorithms.training_batch import RewardCombiner
+from rljax.checkpoints.store import Checkpoints
+from rljax.config.fields import AdvantageConfig
+from rljax.tasks.scoring import ScoredGroup
+from rljax.tasks.task import Reward, Task
+from rljax.training import alarms, metrics
+from rljax.training.progress import Display
+from rljax.trajectories import Group, Prompt
+from tests import tiny
+
+NAN = math.nan
+
+
+def task(name="default", function=len, **fields):
+    return Task(name, tiny.ROWS, tiny.ROWS, (Reward("main", function),), **fields)
+
+
+def scored(scores, task_index=0, row=0):
+    responses = [tiny.response([5]) for _ in scores]
+    group = Group(0, Prompt(task_index, row, [1]), responses)
+    return ScoredGroup(group, [""] * len(scores), np.array(scores, np.float32)[:, None], 0)
+
+
+def measured(groups, tasks):
+    """Returns the metrics of the groups, both as a training step and as an evaluation."""
+    weighed = list(map(RewardCombiner(tasks, AdvantageConfig(), 24), groups))
+    return metrics._of_rewards(weighed, tasks) | metrics.evaluation_metrics(groups, tasks)
+
+
+def test_an_unscored_response_counts_as_wrong():
+    line = measured([scored([1, NAN, NAN, NAN]), scored([1, 1, 0, NAN], row=1)], [task()])
+    assert line["accuracy"] == line["eval_accuracy"] == line["eval_pass_at_1"] == 3 / 8
+    assert (line["unscored_fraction"], line["eval_missing"]) == (0.5, 4)
+
+
+@pytest.mark.parametrize(
+    ("scores", "fields", "expected"),
+    [
+        ([0, 0, 0, 0], {}, 0),
+        ([-1, -1, -1, NAN], {}, 0),
+        ([0, 0.25, 0.5, 1], {}, 0.25),
+        ([0, 0.1, 1, 1.1], {}, 0.5),
+        ([0.2, 0.4, 0.6, 0.8], {"full_marks": 0.9}, 0),
+        ([0, 0.2, 0.4, 0.9], {}, NAN),
+        ([0.5] * 4, {}, NAN),
+        ([-12, -7, -1, 0], {}, NAN),
+        ([-2.5, 0.3, 1.7, 2.2, 4], {}, NAN),
+        ([1, 1, 0.9, 0], {"function": rewards.length_reward}, NAN),
+        ([0, 0, 0, 0], {"function": rewards.repetition}, NAN),
+        ([1, 0, 0, 0], {"function": rewards.think_format}, 0.25),
+    ],
+)
+def test_a_continuous_reward_has_no_accuracy(scores, fields, expected):
+    line = measured([scored(scores)], [task(**fields)])
+    found = [line[name] for name in ("accuracy", "eval_accuracy", "eval_pass_at_1")]
+    assert found == pytest.approx([expected] * 3, nan_ok=True)
+    assert line["eval_reward"] == pytest.approx(np.nanmean(scores))
+
+
+def test_a_mixture_has_an_accuracy_only_if_each_of_its_tasks_has():
+    line = measured([scored([1, 0]), scored([0.3, 0.6], 1)], [task("sums"), task("chat")])
+    assert line["sums/accuracy"] == line["sums/eval_accuracy"] == 0.5
+    undefined = ("accuracy", "eval_accuracy", "chat/accuracy", "chat/eval_accuracy")
+    assert np.isnan([line[name] for name in undefined]).all()
+
+
+def test_a_hard_set_has_an_accuracy_of_0_where_an_easy_one_reaches_full_marks():
+    sets = {"easy": range(1), "hard": range(1, 2)}
+    line = measured([scored([1, 0.5]), scored([0, 0.5], row=1)], [task(sets=sets)])
+    assert (line["easy/eval_accuracy"], line["hard/eval_accuracy"]) == (0.5, 0)
+
+
+def test_the_terminal_counts_unscored_responses(capsys):
+    line = measured([scored([1, 0, NAN, NAN])], [task()])
+    Display().report(line | {"step": 1, "grad_norm": 1, "step_seconds": 1}, 1)
+    printed = capsys.readouterr().out
+    assert "unscored 50%" in printed and "2 responses unscored" in printed
+
+
+def test_a_run_with_a_continuous_reward_shows_that_and_keeps_its_best_step(model, tmp_path, capsys):
+    scores = iter(np.repeat([0.1, 0.2, 0.9, 0.3], len(tiny.ROWS)))
+
+    @rewards.in_process
+    def mine(held_out):
+        return [next(scores)] if held_out[0] else [0.1, 0.2, 0.3, 0.4]
+
+    changes = {"steps": 3, "eval.every": 1, "checkpoint.keep": 1}
+    history = rljax.train(
+        tiny.config(model, tmp_path, changes=changes),
+        data=[row | {"held_out": False} for row in tiny.ROWS],
+        eval_data=[row | {"held_out": True} for row in tiny.ROWS],
+        rewards=mine,
+    )
+    assert [line["eval_accuracy"] for line in history] == [None] * 4
+    assert history[-1]["accuracy"] is None
+    printed = capsys.readouterr().out
+    assert "held-out reward 0.900" in printed and "0.0%" not in printed
+    assert Checkpoints(tmp_path / "checkpoints").steps() == [2, 3]
+
+
+STALLED = {"reward": 0, "accuracy": 0, "truncated_fraction": 0, "flat_fraction": 1}
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ({"reward": 0.5, "accuracy": None}, "each group's rewards are equal"),
+        ({"reward": None, "accuracy": None}, "missing for every response"),
+        ({"reward": 1, "accuracy": 0.25, "unscored_fraction": 0.75}, "missing for half"),
+        ({"unscored_fraction": 0.25}, "all responses with a score are wrong"),
+        ({"reward": None, "accuracy": None, "teacher_kl": 0}, "agrees with its teacher"),
+        ({"accuracy": 0.5, "flat_fraction": 0}, "the rewards differ"),
+    ],
+)
+def test_a_stalls_reason_is_true(line, reason):
+    assert reason in alarms.stall_reason(STALLED | line)
+
+
+def test_a_stalls_reason_is_given_only_for_the_steps_that_have_it():
+    history = [STALLED | {"signal_fraction": 0, "accuracy": accuracy} for accuracy in (0, 0, 1)]
+    (warning,) = alarms.of_history(history)
+    assert "3 steps: in the last of them, all responses are right" in warning
