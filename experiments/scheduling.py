@@ -81,7 +81,7 @@ def run(
     started = time.perf_counter()
     for _ in range(updates):
         new_weights()
-        useful += sum(group.token_count for group in scheduler.take(rollout.prompts))
+        useful += sum(group.token_count for group in scheduler.next_batch(rollout.prompts))
         discarded += scheduler.advance().discarded_tokens
     seconds = time.perf_counter() - started
     return Result(

@@ -27,3 +27,8 @@ def bucket_sizes(smallest: int, largest: int) -> list[int]:
 
 def bucket_for(rungs: Sequence[int], size: int) -> int:
     return next(rung for rung in rungs if rung >= size)
+
+
+def prompt_bucket(room: int, prompt_tokens: int) -> int:
+    """Returns `room` if the prompt fits in it, or else the first of 64, 128, ... that holds it."""
+    return room if prompt_tokens <= room else round_up_by_doubling(64, prompt_tokens)

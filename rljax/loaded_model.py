@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rljax import buckets, policy_inputs
+from rljax import assembly, buckets
 from rljax.checkpoints import saved_config
 from rljax.checkpoints.model_source import ModelSource, PathLike
 from rljax.config.fields import Config, ModelConfig, RolloutConfig
@@ -22,9 +22,8 @@ from rljax.models.logprobs import token_logprobs
 from rljax.models.spec import ModelSpec, make_spec
 from rljax.models.tokenizer import TextStream
 from rljax.models.weights import Params
-from rljax.policy_job import Job
-from rljax.rollout.batch import sample_all
-from rljax.rollout.engine import Engine
+from rljax.policy_inputs import as_rows
+from rljax.rollout.sampler import with_sampling_settings
 from rljax.tasks.prompts import encode_all
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
@@ -99,38 +98,44 @@ class Model:
         A run also has its tools and environment, unless others are given, as for `Trainer`. The
         text is then of the whole episode.
         """
-        source, own = self._source, self._source.settings.rollout
+        source = self._source
+        trained_with = source.settings.rollout
         toolbox = Toolbox.of(
             source.settings, tools=tools, environment_factory=environment_factory, parser=parser
         )
-        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        sampling |= {"stop": own.stop if stop is None else stop}
-        sampling |= {"max_turns": own.max_turns if max_turns is None else max_turns}
-        ignored = Columns.of(source.settings.data).ignored
-        columns = Columns(template=source.tokenizer.wording.template, ignored=ignored)
-        rows = policy_inputs.as_rows(prompts, columns, toolbox)
-        slots = min(buckets.round_up_by_doubling(1, len(rows)), _MOST_SLOTS)
-        rollout = RolloutConfig(group_size=1, slots=slots)
-        rollout = policy_inputs.sampled_as(
-            rollout, sampling | {"max_new_tokens": max_new_tokens}, seed
-        )
         tokenizer = source.tokenizer
+        ignored = Columns.of(source.settings.data).ignored
+        columns = Columns(template=tokenizer.wording.template, ignored=ignored)
+        rows = as_rows(prompts, columns, toolbox)
+        sampling = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "stop": trained_with.stop if stop is None else stop,
+            "max_turns": trained_with.max_turns if max_turns is None else max_turns,
+        }
+        slots = min(buckets.round_up_by_doubling(1, len(rows)), _MOST_SLOTS)
+        rollout = with_sampling_settings(RolloutConfig(group_size=1, slots=slots), sampling, seed)
         if all(row.keys() == {"prompt"} for row in rows):
             tokenizer = tokenizer.worded(tokenizer.wording.for_bare_prompts())
         encoded = encode_all(tokenizer, source.arch, rows, 0, max_new_tokens, toolbox)
-        job = Job(self._fast_spec, rollout, 0, 0, end_tokens=source.tokenizer.end_tokens)
-        engine = Engine(job.holding(encoded.longest, max_new_tokens).capacity(), (seed,))
-        engine.load(self.params)
+
         decode = source.tokenizer.decode
-        on_growth = _streaming(TextStream(decode), on_text) if on_text else None
-        partner = environment_runner_for(encoded.scripts, rollout, encoded.longest)
-        groups = sample_all(
-            engine,
-            rollout,
-            encoded.prompts,
+        sampler = assembly.build_sampler(
+            self._fast_spec,
+            Config(rollout=rollout, seed=seed),
+            longest_prompt=0,
+            end_tokens=source.tokenizer.end_tokens,
             detokenize=decode,
-            partner=partner,
-            on_growth=on_growth,
+        )
+        sampler.update_params(self.params, version=0)
+        groups = sampler.sample(
+            encoded.prompts,
+            longest_prompt=encoded.longest,
+            stream=(),
+            environment_runner=environment_runner_for(encoded.scripts, rollout, encoded.longest),
+            on_growth=_streaming(TextStream(decode), on_text) if on_text else None,
         )
         return [decode(group.responses[0].token_ids.tolist()) for group in groups]
 

@@ -1,9 +1,14 @@
-"""A model with its engine and its optimizer: what a loop samples from, and updates."""
+"""Policy: a Sampler and a Learner behind one interface, for the trainer's loop or a user's own.
 
-import sys
+Neither of the two knows the other. `Policy._send_weights` hands the learner's weights to
+`Sampler.update_params`, before sampling and after each update. They share the devices, so the
+policy also tells the sampler to release its memory before the learner computes.
+"""
+
+import copy
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,33 +16,44 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from rljax import buckets, policy_inputs, policy_metrics
-from rljax.checkpoints import export
+from rljax import assembly
+from rljax.algorithms.loading import PluginLoader
+from rljax.checkpoints import export, origin, saved_config
 from rljax.checkpoints.model_source import PathLike
-from rljax.config.conversion import ConfigWatcher, checked
-from rljax.config.fields import Count, RolloutConfig
-from rljax.data.rows import Columns
-from rljax.devices import process
-from rljax.errors import RljaxError
-from rljax.learner import critic
-from rljax.learner.learner import Learner
-from rljax.learner.packing import Example
-from rljax.learner.settings import UpdateSettings
+from rljax.checkpoints.origin import Origin
+from rljax.checkpoints.run_folder import RunFolder
+from rljax.config.conversion import ConfigWatcher, assigned_fields, checked
+from rljax.config.fields import Config, Count, RolloutConfig
+from rljax.config.validation import unused_field_warnings, validate
+from rljax.data.rows import Columns, Row
+from rljax.devices import hosts, process
+from rljax.errors import RljaxError, from_python
+from rljax.learner.critic_and_teacher import open_auxiliary_models
+from rljax.learner.objective import Objective
 from rljax.learner.surrogate import Surrogate
-from rljax.policy_job import Job
-from rljax.policy_persistence import Persistence
-from rljax.policy_setup import Setup
-from rljax.rollout.sampler import InOrder, OnFinished, Prompts
-from rljax.tasks.prompts import EncodedPrompts, encode_all
-from rljax.trajectories import Group
+from rljax.learner.targets import (
+    TrainingTargets,
+    added_column_dtypes,
+    check_groups,
+    checked_targets,
+)
+from rljax.models.spec import warnings_of
+from rljax.policy_inputs import as_rows
+from rljax.policy_storage import PolicyStorage
+from rljax.rollout import metrics as rollout_metrics
+from rljax.rollout.sampler import OnFinished, Sampler, fixed_stream, with_sampling_settings
+from rljax.tasks.order import PromptStream
+from rljax.tasks.prompts import EncodedPrompts, encode_all, prompt_limit
+from rljax.tools.episodes import environment_runner_for
+from rljax.tools.toolbox import Toolbox
+from rljax.trajectories import Group, Prompt
 
-_READ = {
+_FIELDS_READ = {
     *("seed", "extra", "model", "lora", "rollout", "loss", "optimizer", "learner", "mesh"),
     *("critic", "teacher", "tools", "environment", "episodes", "steps", "init_from", "hosts"),
     *("data.template", "data.system_prompt", "data.max_prompt_tokens"),
 }
-_LOSSES_KEPT = 8
-_ASSESSED = [("critic", "values", "values"), ("teacher", "teacher_logprobs", "logprobs")]
+_LOSSES_CACHED = 8
 
 
 class Policy:
@@ -46,15 +62,23 @@ class Policy:
     Args:
         config: from `rljax.recipe`. It reads `seed`, `extra`, `init_from`, `model`, `lora`,
             `rollout`, `loss`, `optimizer`, `learner`, `critic`, `teacher`, `mesh`, `hosts`,
-            `tools`, `environment`, `episodes`, the prompt's wording in `data`, and `steps` for a
+            `tools`, `environment`, `episodes`, the prompt format in `data`, and `steps` for a
             decay. Weights load when first needed.
-        loss, optimizer: plug-ins, in place of `loss.surrogate` and `optimizer.name`.
-        tools, environment_factory, parser: as for `Trainer`.
+        loss: a plug-in, in place of `loss.surrogate`.
+        optimizer: a plug-in, in place of `optimizer.name`.
+        tools: as for `Trainer`.
+        environment_factory: as for `Trainer`.
+        parser: as for `Trainer`.
     """
+
+    sampler: Sampler
+    learners: assembly.Learners
+    storage: PolicyStorage
+    _cycled: "tuple[Any, _CycledRows] | None"  # The rows last given to `take`, and their source.
 
     def __init__(
         self,
-        config: ConfigDict | Setup,
+        config: ConfigDict,
         *,
         loss: Any = None,
         optimizer: Any = None,
@@ -62,27 +86,47 @@ class Policy:
         environment_factory: Any = None,
         parser: Any = None,
     ) -> None:
-        answering = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
-        setup = (
-            config if isinstance(config, Setup) else Setup.of(config, loss, optimizer, **answering)
-        )
-        if setup is not config and setup.toolbox:
-            weakref.finalize(self, setup.toolbox.caller.close_all)
-        self._setup, self._watch = setup, None if setup is config else ConfigWatcher(config)
-        self.generation, self.persistence = setup.new_generation(), Persistence(setup)
-        self.is_read_only = False  # A run's is, while its user has it.
-        self._losses: dict[Any, tuple[Any, Surrogate]] = {}
-        self._taken_from: tuple[Any, InOrder] | None = None
+        given_plugins = {"loss": loss, "optimizer": optimizer}
+        tool_use = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
+        valid = validate(config, advantage=from_python("advantages"), **given_plugins, **tool_use)
+        hosts.connect(valid.hosts)
+        toolbox = Toolbox.of(valid, **tool_use)
+        model_origin = origin.find(valid, None, warnings.warn)
+        model = model_origin.model
+        valid = model.settings
+        model.tokenizer.now = hosts.share(model.tokenizer.now)[0]
+        prompt_limit(model.arch, valid.data.max_prompt_tokens, valid.rollout.max_new_tokens)
+        plugins = PluginLoader(valid, warnings.warn, assigned_fields(config), **given_plugins)
+        self._open(valid, model_origin, plugins, toolbox, valid.data.max_prompt_tokens)
+        self._config_watcher: ConfigWatcher | None = ConfigWatcher(config)
+        if toolbox:
+            weakref.finalize(self, toolbox.caller.close_all)
+
+    @classmethod
+    def for_run(
+        cls,
+        config: Config,
+        model_origin: Origin,
+        plugins: PluginLoader,
+        toolbox: Toolbox | None,
+        longest_prompt: int,
+    ) -> "Policy":
+        """Returns a trainer's policy, from what the trainer has already checked and opened."""
+        policy = cls.__new__(cls)
+        policy._open(config, model_origin, plugins, toolbox, longest_prompt)
+        policy._config_watcher = None
+        return policy
 
     @property
     def step(self) -> int:
         """The number of calls of `update` so far."""
-        return self.generation.between_updates.version
+        return self.learner.step
 
     @property
     def params(self) -> dict[str, jax.Array]:
-        """The weights that train, by name. The next update uses these arrays up, so copy them."""
-        return self.persistence.weights.params
+        """The weights that train, by name. The next update donates these arrays, so copy them."""
+        self.storage.load()
+        return self.learner.params
 
     def sample(
         self,
@@ -92,62 +136,87 @@ class Policy:
         on_finished: OnFinished = lambda group: None,
         **sampling: Any,
     ) -> list[Group]:
-        """A finished group for each prompt, in order. A prompt is a string, messages or a row.
+        """Samples a finished group for each prompt, and returns them in order.
 
         Args:
+            prompts: strings, lists of messages, or rows.
             seed: gives the same random numbers at every call. Otherwise each call has new ones.
             on_finished: gets each group as soon as its last response ends.
-            sampling: `group_size`, `max_new_tokens`, `temperature`, `top_k`, `top_p`, `stop` or
+            **sampling: `group_size`, `max_new_tokens`, `temperature`, `top_k`, `top_p`, `stop` or
                 `max_turns`, in place of those of `config.rollout`.
         """
-        self._check_config()
-        rollout = policy_inputs.sampled_as(self._setup.config.rollout, sampling, seed)
+        self._warn_if_config_changed()
+        rollout = with_sampling_settings(self.config.rollout, sampling, seed)
         encoded = prompts if isinstance(prompts, EncodedPrompts) else self._encode(prompts, rollout)
-        job = self.generation.job.holding(encoded.longest, rollout.max_new_tokens)
-        hand_out = self._setup.describer(encoded.row_of, rollout.temperature, job)
-        params = self.persistence.weights.whole
-        groups = self.generation.sample(
-            params, rollout, encoded, seed, lambda group: on_finished(hand_out(group))
-        )
-        return self._scored(groups)
+        self.check_fits(encoded.longest, rollout.max_new_tokens)
+        self._send_weights()
+        try:
+            groups = self.sampler.sample(
+                encoded.prompts,
+                rollout,
+                longest_prompt=encoded.longest,
+                stream=None if seed is None else fixed_stream(seed),
+                environment_runner=environment_runner_for(
+                    encoded.scripts, rollout, encoded.longest
+                ),
+                on_finished=_attaching_rows(on_finished, encoded.row_of),
+            )
+        finally:
+            self.sampler.release_memory()
+        self._fill_in_missing_scores(groups)
+        return groups
 
     def take(
         self,
-        rows: Sequence[Any] | Prompts,
+        rows: Sequence[Any] | PromptStream,
         count: int | None = None,
         *,
         on_finished: OnFinished = lambda group: None,
     ) -> list[Group]:
-        """The next `count` groups that `rollout.schedule` has ready, by default `rollout.prompts`.
+        """Returns the next groups that `rollout.schedule` has ready.
 
-        It draws from `rows` in order, over and over, so give the same ones each time. Unfinished
-        responses stay in the policy: they go on after an update, and are saved with it.
+        Unfinished responses stay in the policy: they go on after an update, and are saved with it.
+
+        Args:
+            rows: are drawn in order, over and over, so give the same ones each time.
+            count: the number of groups, by default `rollout.prompts`.
+            on_finished: gets each group as soon as its last response ends.
         """
         self._check_writable("take")
-        rollout = self._setup.config.rollout
+        rollout = self.config.rollout
         count = checked("count", rollout.prompts if count is None else count, Count)
-        source = rows if isinstance(rows, Prompts) else self._in_order(rows)
-        job = self.generation.job.holding(source.longest, rollout.max_new_tokens)
-        hand_out = self._setup.describer(source.row_of, rollout.temperature, job)
+        source = rows if isinstance(rows, PromptStream) else self._cycle_through(rows)
+        self._make_room_for(source.longest)
         process.reuse_freed_memory()
-        groups = self.generation.take(
-            self.persistence.weights.whole, source, count, lambda g: on_finished(hand_out(g))
+        self._send_weights()
+        groups = self.sampler.next_batch(
+            source,
+            count,
+            environment_runner=environment_runner_for(source.scripts, rollout, source.longest),
+            on_finished=_attaching_rows(on_finished, source.row_of),
         )
-        return self._scored(groups)
+        self._fill_in_missing_scores(groups)
+        return groups
 
     def assess(self, groups: Sequence[Group], *, values: bool = True) -> None:
         """Gives each response the critic's column `values`, and the teacher's `teacher_logprobs`.
 
-        Each only if the config has that model, and the first only with `values`. The teacher
-        scores at the groups' temperature.
+        A column is added only if the config has that model. The teacher scores at the temperature
+        that sampled the groups.
+
+        Args:
+            values: if false, the critic is skipped.
         """
-        policy_inputs.check_groups(groups)
-        examples = [Example(group, response) for group in groups for response in group.responses]
-        for role, column, score in _ASSESSED if values else _ASSESSED[1:]:
-            if learner := self._companion(role, groups):
-                self.generation.rest()
-                for response, scores in learner.scores(examples):
-                    response.columns[column] = scores[score].copy()
+        check_groups(groups)
+        scorers = [
+            (self.learners.critic if values else None, "values", "values"),
+            (self.learners.teacher, "logprobs", "teacher_logprobs"),
+        ]
+        for learner, score_name, column in scorers:
+            if learner:
+                self._hand_devices_to_learners()
+                for response, scores in learner.score(groups).items():
+                    response.columns[column] = scores[score_name].copy()
 
     def update(
         self,
@@ -167,157 +236,304 @@ class Policy:
             counted: [P, G]. A response that isn't counted leaves the loss and its denominator.
             positive: [P, G], for `loss.mask_mastered`. By default, where the advantage is.
             returns: what the critic is to predict, shaped as advantages may be. NaN leaves a
-                response out of its update.
+                response out of the critic's update.
         """
         self._check_writable("update")
-        credit = policy_inputs.credit_of(groups, advantages, counted, positive, returns)
-        critics = self._companion("critic", groups)
-        policy_inputs.check_for_critic(groups, credit, has_critic=bool(critics))
-        learner, generation = self._learner(groups, self._settings(groups, loss)), self.generation
-        if self._setup.config.rollout.schedule != "sync" and not generation.follows_schedule:
-            _warn("`sample` waits for all its prompts. For rollout.schedule to apply, use `take`.")
-        updates, steps = self._setup.config.optimizer, self._setup.config.steps
-        if updates.schedule != "constant" and self.step == steps:
-            _warn(f"The learning rate's decay has ended, after config.steps = {steps} steps.")
-        generation.rest()
+        targets = checked_targets(groups, advantages, counted, positive, returns)
+        self._check_critic_inputs(groups, targets)
+        objective = self._objective_with(loss, added_column_dtypes(groups))
+        self._warn_of_unused_schedules()
+        self._hand_devices_to_learners()
+        if objective.needs_reference:
+            self.storage.load_reference_model()
         process.reuse_freed_memory()
-        self._scored(generation.in_flight)
-        metrics = learner.update(groups, credit, self.step + 1)
-        if critics:
-            valued = critic.update(critics, groups, credit, self.step + 1)
-            metrics |= valued | {
-                "skipped_updates": sum(x["skipped_updates"] for x in (metrics, valued))
-            }
-        metrics |= policy_metrics.of_staleness(groups, self.step)
-        metrics |= policy_metrics.of_teacher([r for group in groups for r in group.responses])
-        if counters := generation.advance():
-            metrics |= policy_metrics.of_counters(
-                counters, generation.slots, generation.job.has_turns
-            )
-        for own in filter(None, (learner, critics)):
-            own.weights.is_mid_step = False
+        self._fill_in_missing_scores(self.sampler.groups_in_flight)
+
+        metrics = self.learner.update(groups, targets, objective)
+        if self.learners.critic:
+            critic_metrics = self.learners.critic.update(groups, targets)
+            critic_metrics["skipped_updates"] += metrics["skipped_updates"]
+            metrics |= critic_metrics
+        responses = [response for group in groups for response in group.responses]
+        metrics |= rollout_metrics.staleness_metrics(groups, self.step)
+        metrics |= rollout_metrics.teacher_metrics(responses)
+
+        # The step ends only once the sampler has moved on, so that a checkpoint is of one step.
+        self.sampler.update_params(self.learner.all_params, self.step + 1)
+        for learner in self.learners.all:
+            learner.end_step()
+        if counters := self.sampler.last_counters:
+            sampler = self.sampler
+            metrics |= rollout_metrics.schedule_metrics(counters, sampler.slots, sampler.has_turns)
         return {"step": self.step, **metrics}
 
     def logprobs(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
-        """Of each response's tokens, under the present weights and its group's temperature."""
-        self.generation.rest()
-        examples = [Example(group, response) for group in groups for response in group.responses]
-        scores = dict(self._learner(groups, self._settings(groups, None)).scores(examples))
-        return [[scores[response]["logprobs"] for response in g.responses] for g in groups]
+        """Returns each response's token log-probs, at the present weights and its temperature."""
+        self._hand_devices_to_learners()
+        scores = self.learner.score(groups)
+        return [[scores[response]["logprobs"] for response in group.responses] for group in groups]
 
     def save(self, folder: PathLike, state: Any = None) -> None:
         """Saves the weights, the optimizer, the responses in flight and a `state` of your own.
 
         The folder keeps the last `checkpoint.keep` saves, and opens wherever a run's does.
         """
-        self.persistence.save(folder, self.generation, state)
+        self.storage.save(folder, self.sampler, state)
 
     def restore(self, folder: PathLike, step: int | None = None, *, like: Any = None) -> Any:
         """Continues from a folder's last save, or a run's. Returns the `state` that was saved.
 
-        If that holds NamedTuples or other pytrees, as optax's do, `like` must have its structure.
+        Args:
+            step: another saved step.
+            like: must have the state's structure, if the state holds NamedTuples or other pytrees,
+                as optax's do.
         """
         self._check_writable("restore")
-        generation = self._setup.new_generation()
-        state = self.persistence.restore(folder, step, generation, like)
-        self._setup = self.persistence.setup
-        self.generation.close()
-        self.generation, self._taken_from = generation, None
+        self.sampler.release_memory()
+        sampler = self._new_sampler()
+        state = self.storage.restore(folder, step, sampler, like)
+        self.sampler.close()
+        self.sampler = sampler
+        self._cycled = None
+        self._adopt(saved_config.as_started(self.config, self.plugins.assigned, RunFolder(folder)))
         return state
 
     def export(self, folder: PathLike, *, adapter: bool = False, dtype: str = "float32") -> None:
         """Writes the model to a new folder, as `rljax.export` does."""
         if jax.process_count() > 1:
             raise RljaxError("On several hosts, save the policy, and run `rljax export` on one.")
-        export.write(self._setup.model, self.persistence.trained, folder, adapter, dtype)
+        export.write(self.model, self.storage.trained_weights, folder, adapter, dtype)
 
     def warm_up(self, *, samples: bool = True) -> None:
-        """Compiles the programs that would otherwise hold up some later step."""
-        if samples:
-            self.generation.warm_up(self.persistence.weights.whole)
-        self._learner([], self._setup.update).warm_up()
-        if critic_learner := self._companion("critic", []):
-            critic_learner.warm_up()
+        """Compiles the programs that would otherwise hold up some later step.
 
-    def _encode(self, prompts: Iterable[Any], rollout: RolloutConfig) -> EncodedPrompts:
-        data, model = self._setup.config.data, self._setup.model
-        toolbox = self._setup.toolbox
-        rows = policy_inputs.as_rows(prompts, Columns.of(data), toolbox)
-        return encode_all(
-            model.tokenizer,
-            model.arch,
-            rows,
-            data.max_prompt_tokens,
-            rollout.max_new_tokens,
-            toolbox,
+        Args:
+            samples: if false, only the learners' programs are compiled.
+        """
+        self.storage.load()
+        if samples:
+            self._send_weights()
+            self.sampler.warm_up()
+        for learner in self.learners.all:
+            if learner.trains:
+                learner.warm_up()
+
+    def check_fits(self, prompt_tokens: int, response_tokens: int) -> None:
+        """Refuses lengths that the critic or the teacher couldn't read."""
+        for learner in self.learners.auxiliary:
+            learner.check_can_read(prompt_tokens + response_tokens)
+
+    def unloaded_copy(self) -> "Policy":
+        """Returns a policy with the same settings, at step 0 and with no weights loaded yet."""
+        policy = copy.copy(self)
+        policy._build()
+        return policy
+
+    def _open(
+        self,
+        config: Config,
+        model_origin: Origin,
+        plugins: PluginLoader,
+        toolbox: Toolbox | None,
+        longest_prompt: int,
+    ) -> None:
+        """Does all that can be checked on these devices before any weights are read."""
+        self.config = config
+        self.model = model_origin.model
+        self.plugins = plugins
+        self._origin = model_origin
+        self._toolbox = toolbox
+        self._longest_prompt = longest_prompt
+        self._spec = assembly.spec_on_devices(self.model, plugins.warn)
+        self._auxiliary_models = open_auxiliary_models(
+            config,
+            self.model,
+            lambda arch: self.model.spec(self._spec.mesh, plugins.warn, arch),
+            model_origin.companions,
+        )
+        self._grader_bytes = assembly.grader_bytes()
+        plugins.optimizer.check(replace(self._spec, lora=config.lora))
+        self._build()
+        capacity = self.sampler.capacity()
+        for warning in (
+            *unused_field_warnings(config),
+            *warnings_of(self._spec),
+            *capacity.warnings,
+        ):
+            plugins.warn(warning)
+
+    def _build(self) -> None:
+        self.learners = assembly.build_learners(
+            self._spec, self.config, self.plugins, self._longest_prompt, self._auxiliary_models
+        )
+        self.learner = self.learners.policy
+        self.sampler = self._new_sampler()
+        self.storage = PolicyStorage(self.config, self._origin, self.plugins, self.learners)
+        self.is_read_only = False  # A trainer's policy is read-only while its user has it.
+        self._losses: dict[Any, tuple[Any, Surrogate]] = {}
+        self._cycled = None
+
+    def _new_sampler(self) -> Sampler:
+        return assembly.build_sampler(
+            self._spec,
+            self.config,
+            self._longest_prompt,
+            learners=self.learners,
+            end_tokens=self.model.tokenizer.end_tokens,
+            detokenize=self.model.tokenizer.decode,
+            grader_bytes=self._grader_bytes,
         )
 
-    def _in_order(self, rows: Sequence[Any]) -> InOrder:
-        if not self._taken_from or self._taken_from[0] is not rows:
-            self._taken_from = rows, InOrder(self._encode(rows, self._setup.config.rollout))
-        return self._taken_from[1]
+    def _adopt(self, config: Config) -> None:
+        """Continues with the loss settings that a restored run was started with."""
+        if config is not self.config:
+            self.config = config
+            self.storage.config = config
+            assert isinstance(self.learner.objective, Objective)
+            self.learner.objective = replace(self.learner.objective, loss=config.loss)
 
-    def _scored(self, groups: list[Group]) -> list[Group]:
-        """Fills in the log-probs and entropy that another engine didn't give."""
-        responses = (response for group in groups for response in group.responses)
-        if self._setup.config.rollout.engine and any(np.isnan(r.entropy).any() for r in responses):
-            learner = self._learner(groups, self._settings(groups, None))
-            for response, columns in learner.missing_scores(groups):
-                response.columns.update(columns)
-        return groups
+    def _send_weights(self) -> None:
+        self.storage.load()
+        self.sampler.update_params(self.learner.all_params, self.step)
 
-    def _learner(self, groups: Sequence[Group], settings: UpdateSettings) -> Learner:
-        job, width = self._job(groups)
-        if settings.needs_reference:
-            self.persistence.load_start()
-        return Learner(job.spec, settings, self.persistence.weights, job.longest_prompt, width)
+    def _hand_devices_to_learners(self) -> None:
+        self.storage.load()
+        self.sampler.release_memory()
 
-    def _companion(self, role: str, groups: Sequence[Group]) -> Learner | None:
-        job, width = self._job(groups)
-        for each in (x for x in job.companions if x.role == role):
-            self.persistence.load()
-            settings = each.settings if each.learns else self._settings(groups, None)
-            weights = self.persistence.companions.by_role[role]
-            return Learner(each.spec, settings, weights, job.longest_prompt, width)
-        return None
+    def _make_room_for(self, prompt_tokens: int) -> None:
+        """Sizes the learners for a schedule's prompts, and the KV cache for what they leave."""
+        self.check_fits(prompt_tokens, self.config.rollout.max_new_tokens)
+        needs_longer_rows = prompt_tokens > self.learner.longest_prompt
+        for learner in self.learners.all:
+            learner.make_room_for(prompt_tokens)
+        if needs_longer_rows:
+            self.sampler.reserved = assembly.reserved_memory(self.learners, self._grader_bytes)
 
-    def _job(self, groups: Sequence[Group]) -> tuple[Job, int]:
-        """One that holds these groups, and the width of the rows that a loss then sees."""
-        limit = self._setup.update.max_new_tokens
-        prompt = max((len(group.prompt.token_ids) for group in groups), default=0)
-        longest = max((len(r) for group in groups for r in group.responses), default=0)
-        job = self.generation.job.holding(prompt, max(longest, limit))
-        if (long_rope := policy_inputs.long_rope_of(groups)) is not None:
-            # The learner takes the factors that sampled the groups, whatever their lengths are.
-            arch = self._setup.job.spec.arch.for_length(sys.maxsize if long_rope else 0)
-            job = replace(job, spec=replace(job.spec, arch=arch))
-        return job, buckets.round_up_by_doubling(limit, longest)
+    def _encode(self, prompts: Iterable[Any], rollout: RolloutConfig) -> EncodedPrompts:
+        rows = as_rows(prompts, Columns.of(self.config.data), self._toolbox)
+        return encode_all(
+            self.model.tokenizer,
+            self.model.arch,
+            rows,
+            self.config.data.max_prompt_tokens,
+            rollout.max_new_tokens,
+            self._toolbox,
+        )
 
-    def _settings(self, groups: Sequence[Group], loss: Any) -> UpdateSettings:
-        settings, columns = self._setup.update, policy_inputs.own_columns(groups)
-        temperature = policy_inputs.temperature_of(groups, settings.temperature)
-        settings = replace(settings, temperature=temperature)
+    def _cycle_through(self, rows: Sequence[Any]) -> "_CycledRows":
+        """Encodes the rows, unless they are the same object as in the last call."""
+        if not self._cycled or self._cycled[0] is not rows:
+            self._cycled = rows, _CycledRows(self._encode(rows, self.config.rollout))
+        return self._cycled[1]
+
+    def _fill_in_missing_scores(self, groups: Sequence[Group]) -> None:
+        """Computes the log-probs and entropy that another engine didn't give."""
+        if not self.config.rollout.engine:
+            return
+        responses = [response for group in groups for response in group.responses]
+        if any(np.isnan(response.entropy).any() for response in responses):
+            self.learner.fill_in_missing_scores(groups)
+
+    def _objective_with(self, loss: Any, column_dtypes: dict[str, Any]) -> Objective:
+        """Returns the learner's objective, with any `loss` of a user's as its surrogate."""
+        objective = self.learner.objective
+        assert isinstance(objective, Objective)
         if loss is None:
-            return settings
-        # A bound method is a new object at each use, but an equal one.
-        key = loss if isinstance(loss, Hashable) else id(loss), frozenset(columns.items())
-        known = self._losses.pop(key, None) or (loss, self._setup.parts.surrogate(loss, columns))
-        self._losses = dict([*self._losses.items(), (key, known)][-_LOSSES_KEPT:])
-        return replace(settings, surrogate=known[1])
+            return objective
+        # The same Surrogate must be used again, or each call would compile. A bound method is a
+        # new object at each use, but an equal one. The cache keeps `loss`, so its id stays taken.
+        key = (loss if isinstance(loss, Hashable) else id(loss), frozenset(column_dtypes.items()))
+        entry = self._losses.pop(key, None) or (loss, self.plugins.surrogate(loss, column_dtypes))
+        self._losses[key] = entry
+        if len(self._losses) > _LOSSES_CACHED:
+            del self._losses[next(iter(self._losses))]
+        return replace(objective, surrogate=entry[1])
+
+    def _check_critic_inputs(self, groups: Sequence[Group], targets: TrainingTargets) -> None:
+        if not self.learners.critic:
+            if targets.returns is not None:
+                raise RljaxError(
+                    "`returns` are for a critic, and there is none. Set critic.enabled."
+                )
+            return
+        responses = [response for group in groups for response in group.responses]
+        has_values = all("values" in response.columns for response in responses)
+        if targets.returns is None or not has_values:
+            raise RljaxError(
+                "This policy has a critic. Call policy.assess(groups) for its values, and then "
+                "give `update` the `returns` that it is to predict."
+            )
 
     def _check_writable(self, method: str) -> None:
-        self._check_config()
+        self._warn_if_config_changed(stacklevel=4)
         if self.is_read_only:
             raise RljaxError(
                 f"A trainer's policy can be sampled, saved and exported, but `{method}` would "
                 "change the run. Make your own rljax.Policy(config), and restore the workdir."
             )
 
-    def _check_config(self) -> None:
-        changed = self._watch.changed() if self._watch else []
-        if own := ", ".join(name for name in changed if {name, name.partition(".")[0]} & _READ):
-            _warn(f"A policy keeps the config that it was made with, but {own} changed since.")
+    def _warn_of_unused_schedules(self) -> None:
+        """Warns if the rollout schedule isn't being followed, or the rate's has run out."""
+        if self.config.rollout.schedule != "sync" and not self.sampler.follows_schedule:
+            warnings.warn(
+                "`sample` waits for all its prompts. For rollout.schedule to apply, use `take`.",
+                stacklevel=3,
+            )
+        steps = self.config.steps
+        if self.config.optimizer.schedule != "constant" and self.step == steps:
+            warnings.warn(
+                f"The learning rate's decay has ended, after config.steps = {steps} steps.",
+                stacklevel=3,
+            )
+
+    def _warn_if_config_changed(self, stacklevel: int = 3) -> None:
+        if not self._config_watcher:
+            return
+        changed = [
+            name
+            for name in self._config_watcher.changed()
+            if name in _FIELDS_READ or name.partition(".")[0] in _FIELDS_READ
+        ]
+        if changed:
+            warnings.warn(
+                f"A policy keeps the config that it was made with, but {', '.join(changed)} "
+                "changed since.",
+                stacklevel=stacklevel,
+            )
 
 
-def _warn(text: str) -> None:
-    warnings.warn(text, stacklevel=3)
+class _CycledRows:
+    """A user's rows as a source of prompts: from first to last, over and over."""
+
+    def __init__(self, encoded: EncodedPrompts) -> None:
+        self._encoded = encoded
+        self.longest = encoded.longest
+        self.scripts = encoded.scripts
+
+    def draw(self, number: int, step: int) -> Prompt:
+        prompts = self._encoded.prompts
+        return prompts[number % len(prompts)]
+
+    def row_of(self, prompt: Prompt) -> Row:
+        """Returns a prompt's row. A restored prompt must come from these same rows."""
+        prompts = self._encoded.prompts
+        # An environment's reset changes the prompt's tokens, so they can't be compared.
+        has_environment = any(task and task.toolbox.has_environment for task in self.scripts)
+        is_known = prompt.row < len(prompts) and (
+            has_environment or list(prompts[prompt.row].token_ids) == list(prompt.token_ids)
+        )
+        if not is_known:
+            raise RljaxError(
+                "The responses in flight are to other rows. Give `take` the same ones."
+            )
+        return self._encoded.rows[0][prompt.row]
+
+
+def _attaching_rows(on_finished: OnFinished, row_of: Callable[[Prompt], Row]) -> OnFinished:
+    """Wraps `on_finished`, so that each group first gets the row of its prompt."""
+
+    def attach(group: Group) -> None:
+        group.row = row_of(group.prompt)
+        on_finished(group)
+
+    return attach

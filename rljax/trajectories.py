@@ -161,3 +161,11 @@ def given(tokens: Tokens, logprobs: Sequence[float] | np.ndarray | float = 0.0) 
     values = {"token_ids": tokens, "logprobs": logprobs, "written": True}
     columns = {name: np.full(len(tokens), values.get(name, 0), COLUMNS[name]) for name in COLUMNS}
     return Response(columns, finished=True)
+
+
+class SchedulerState(NamedTuple):
+    """What a scheduler needs to continue after a step, and so what a checkpoint holds of it."""
+
+    version: int  # Of the weights, which is the number of steps taken.
+    next_number: int  # For the next group that is drawn.
+    groups: list[Group]  # Those that have been drawn, but haven't trained.

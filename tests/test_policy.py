@@ -133,7 +133,7 @@ def test_a_restore_that_fails_never_leaves_other_weights_in_silence(make, tmp_pa
     np.testing.assert_equal(copied(policy), trained)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(policy.persistence.companions, "restore", lambda *_: 1 / 0)
+        patch.setattr(policy.storage, "_frozen_params_if_needed", lambda *_: 1 / 0)
         policy.restore(tmp_path, like=optax.EmptyState())
     with pytest.raises(rljax.RljaxError, match="failed half way"):
         policy.sample(PROMPTS)
@@ -231,7 +231,7 @@ def test_a_finished_run_frees_its_weights_at_once(model, tmp_path):
     trainer = rljax.Trainer(tiny.config(model, tmp_path), data=tiny.ROWS, rewards=tiny.low_ids)
     gc.disable()
     try:
-        held = [weakref.ref(trainer.policy.persistence.weights) for _ in trainer]
+        held = [weakref.ref(trainer.policy.learner) for _ in trainer]
         assert held[-1]() is None
     finally:
         gc.enable()

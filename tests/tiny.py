@@ -15,10 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import rljax
 from rljax.algorithms.loading import PluginLoader
+from rljax.assembly import build_learners
 from rljax.checkpoints.model_source import ModelSource
 from rljax.config.fields import ModelConfig
 from rljax.devices import hardware, sharding
-from rljax.learner.learner import Learner, Weights, examples_of
+from rljax.learner.targets import examples_by_group
 from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
 from rljax.models.spec import make_spec
@@ -177,13 +178,17 @@ def load(folder, mesh=(1, 1, 1), dtype="float32", kernels="auto", **device_chang
     return spec, read_params(folder, spec.arch, spec.mesh)
 
 
-def learner(spec, config, params, longest_prompt, start=None, **plug_ins):
-    chosen = PluginLoader(config, print, **plug_ins).update_settings()
-    return Learner(spec, chosen, Weights.fresh(spec, chosen, params, start), longest_prompt)
+def learner(spec, config, params, longest_prompt, reference=None, **plug_ins):
+    plugins = PluginLoader(config, print, **plug_ins)
+    made = build_learners(spec, config, plugins, longest_prompt).policy
+    made.load(params, reference)
+    return made
 
 
-def prepared(learner, groups, credit):
-    return learner.prepare([example for own in examples_of(groups, credit) for example in own], 1)
+def minibatch(learner, groups, targets):
+    """Packs the groups as one update of the learner would."""
+    examples = [example for group in examples_by_group(groups, targets) for example in group]
+    return learner.prepare(learner.objective_for(groups), examples, learner.row_shapes_for(groups))
 
 
 def settings(model, workdir, changes=None):

@@ -13,10 +13,10 @@ from rljax.config.fields import Config, RolloutConfig
 from rljax.errors import unknown_name
 from rljax.models import hub
 from rljax.models.tokenizer import Tokenizer
-from rljax.rollout.batch import sample_all
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
 from rljax.rollout.interfaces import RequestId
+from rljax.rollout.sampler import sample_all
 from rljax.rollout.sampling import SamplingParams
 from rljax.tasks.prompts import encode_all
 from rljax.tools.episodes import environment_runner_for
@@ -77,7 +77,9 @@ def report(model: str, size: str, rounds: int) -> None:
             environment_runner_for(encoded.scripts, rollout, encoded.longest),
             time.perf_counter(),
         )
-        groups = sample_all(_ForcedTurns(engine, len), rollout, encoded.prompts, partner=partner)
+        groups = sample_all(
+            _ForcedTurns(engine, len), rollout, encoded.prompts, environment_runner=partner
+        )
         episodes = [group.responses[0].episode for group in groups]
         assert all(x and x.calls == _TURNS and not x.errors for x in episodes)
         return time.perf_counter() - begun

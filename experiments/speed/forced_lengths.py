@@ -44,10 +44,10 @@ class SimulatedSampler:
     def park(self, slot: int, identity: RequestId, length: int) -> None:
         self.stop(slot)
 
-    def forget(self, identity: RequestId) -> None:
+    def free_parked(self, identity: RequestId) -> None:
         """Nothing is kept outside a slot."""
 
-    def crowded(self) -> list[int]:
+    def preemption_candidates(self) -> list[int]:
         return (
             list(self._rows) if len(self._rows) > 1 and self._cached() > self._cache_tokens else []
         )

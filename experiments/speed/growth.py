@@ -29,11 +29,11 @@ def report(max_new_tokens: int, factor: int = 10) -> None:
 
         config = RolloutConfig(prompts, workload.GROUP_SIZE, limit)
         rollouts = synthetic.Rollouts(spec, config, _PROMPT_TOKENS, length_of)
-        learner = synthetic.learner_for(spec, synthetic.random_params(spec), _PROMPT_TOKENS + limit)
+        learner = synthetic.learner_for(spec, synthetic.random_params(spec), _PROMPT_TOKENS, limit)
         with meter.running():
             for _ in range(1 if base else 2):  # The first step of all also pages its memory in.
                 meter.reset()
-                groups = rollouts.take(learner.weights.params)
+                groups = rollouts.take(learner.params)
                 sampling = meter.elapsed
                 synthetic.update(learner, groups)
             found = sampling, meter.elapsed - sampling, meter.elapsed, meter.total().flops / 1e9

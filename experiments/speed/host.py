@@ -17,6 +17,7 @@ import numpy as np
 from experiments import tables
 from experiments.speed.forced_lengths import ForcedLengths, long_tailed
 from rljax.algorithms.loading import PluginLoader
+from rljax.assembly import build_learners
 from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
 from rljax.cli import accelerators
 from rljax.config.fields import Config, RolloutConfig
@@ -100,7 +101,7 @@ def _dispatching(slots: int) -> Iterator[list[str]]:
         on_dispatch=lambda _: times.append(time.perf_counter()),
     )
     for _ in range(_STEPS):
-        scheduler.take(config.prompts)
+        scheduler.next_batch(config.prompts)
         scheduler.advance()
     gaps = 1000 * np.diff(times)
     figures = (
@@ -113,7 +114,7 @@ def _until_the_first_dispatch(scheduler: Scheduler, sampler: Any, count: int) ->
     started = time.perf_counter()
     stopping = mock.patch.object(sampler, "collect", side_effect=_Dispatched)
     with stopping, contextlib.suppress(_Dispatched):
-        scheduler.take(count)
+        scheduler.next_batch(count)
     return time.perf_counter() - started
 
 
@@ -132,9 +133,9 @@ def _packing(responses: int) -> Iterator[list[str]]:
         for n, prompt in zip(range(responses // _GROUP), _prompts(), strict=False)
     ]
     examples = [packing.Example(group, r) for group in groups for r in group.responses]
-    layout = (
-        PluginLoader(Config(), print).update_settings().row_shapes(_spec(), _PROMPT_TOKENS + _LIMIT)
-    )
+    config = Config(rollout=RolloutConfig(max_new_tokens=_LIMIT))
+    learners = build_learners(_spec(), config, PluginLoader(config, print), _PROMPT_TOKENS)
+    layout = learners.policy.row_shapes_for([])
     started = time.perf_counter()
     packing.plan_rows(examples, layout)
     yield [

@@ -111,5 +111,5 @@ class Meter:
         return self._costs.decode(list(zip(positions, counts, strict=True)))
 
     def _training_work(self, result: Any, args: tuple, kwargs: dict) -> Work:
-        examples = (example for stack in args[1] for example, _ in stack.places)
+        examples = (example for stack in args[1].stacks for example, _ in stack.places)
         return self._costs.training([(example.group, example.response) for example in examples])

@@ -1,7 +1,6 @@
 """Turns the names in a config, or the objects given for them, into the parts of a method."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import operator
@@ -19,7 +18,6 @@ from rljax.config.fields import PLUG_INS, SURROGATES, Config
 from rljax.errors import RljaxError, check_not_from_python, is_from_python, unknown_name
 from rljax.importing import function_name, import_object
 from rljax.learner.optimizer import Optimizer
-from rljax.learner.settings import UpdateSettings
 from rljax.learner.surrogate import ARRAYS, Surrogate
 from rljax.plugins import Extra, Plugin, Setting, warnings_of
 from rljax.tasks.order import Curriculum, Epochs
@@ -146,47 +144,38 @@ class PluginLoader:
         assigned: Collection[str] = (),
         **given: Any,
     ) -> None:
-        self._config, self.warn, self._given = config, warn, given
+        self.config, self.warn, self.given = config, warn, given
         self.assigned = assigned
         self.extra = Extra(config.extra)
 
     def recorded(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Returns config.json's content with the values that the plug-ins get."""
-        return with_plugin_values(saved, self._config, self.assigned, self._given)
+        return with_plugin_values(saved, self.config, self.assigned, self.given)
 
-    def update_settings(self) -> UpdateSettings:
-        config = self._config
-        return UpdateSettings(
-            self._optimizer(),
-            config.optimizer,
-            config.learner,
-            config.rollout.max_new_tokens,
-            config.steps,
-            config.idle_steps,
-            self.surrogate(columns=dict.fromkeys(config.added_columns, np.float32)),
-            dataclasses.replace(config.loss, importance_cap=config.applied_importance_cap),
-            config.rollout.temperature,
-        )
+    @functools.cached_property
+    def policy_loss(self) -> Surrogate:
+        """The loss that the config names, or that was given in its place."""
+        return self.surrogate(columns=dict.fromkeys(self.config.added_columns, np.float32))
 
     def surrogate(self, loss: Any = None, columns: Mapping[str, Any] | None = None) -> Surrogate:
         """`columns` has the dtypes of those that the responses have beyond the usual ones."""
         label, part, settings = self._find("loss", loss)
-        width = self._config.rollout.max_new_tokens
+        width = self.config.rollout.max_new_tokens
         if any(part is ours for ours in _BUILT_IN["loss"].values()):
             made = _our_surrogate(label, part, settings, width)
-            self._warn_of(validation.unused_clipping_warnings(self._config))
+            self._warn_of(validation.unused_clipping_warnings(self.config))
         else:
             made = _surrogate(label, part, settings, width, self.extra, columns or {})
             made.check_responses_are_independent()
         self._warn_of(warnings_of(settings, made.plugin))
-        if self._config.loss.kl_weight and "kl" in made.metrics:
+        if self.config.loss.kl_weight and "kl" in made.metrics:
             raise RljaxError(f"{label} logs 'kl', and so does loss.kl_weight. Rename it.")
         return made
 
     def estimator(self, dimensions: int) -> Estimator:
-        (label, part, settings), rollout = self._find("advantage"), self._config.rollout
+        (label, part, settings), rollout = self._find("advantage"), self.config.rollout
         trial = Inputs.made_up(rollout.prompts, rollout.group_size, dimensions)
-        columns = TokenColumns(self._config.added_columns, rollout.max_new_tokens)
+        columns = TokenColumns(self.config.added_columns, rollout.max_new_tokens)
         made = Estimator(label, part, self.extra, settings, trial, columns)
         self._warn_of(made.warnings)
         return made
@@ -199,21 +188,22 @@ class PluginLoader:
                 f"{label} is one object, but the run has several tasks or has dropped prompts. "
                 "Give its class, which is then made for each task with the `rows` that are left."
             )
-        seed = self._config.seed
+        seed = self.config.seed
         made = [Curriculum(label, part, self.extra, settings, *x, seed) for x in enumerate(rows)]
         self._warn_of(made[0].warnings)
         return made
 
-    def _optimizer(self) -> Optimizer:
-        (label, part, settings), config = self._find("optimizer"), self._config.optimizer
+    @functools.cached_property
+    def optimizer(self) -> Optimizer:
+        (label, part, settings), config = self._find("optimizer"), self.config.optimizer
         if part is adamw:
             return _our_optimizer(label, settings, config.max_grad_norm)
         factory = (lambda: part) if hasattr(part, "update") else part
         plugin = Plugin(label, factory, ["learning_rate"], self.extra, settings)
         rate_fields = ["optimizer.learning_rate", "optimizer.warmup_steps", "optimizer.schedule"]
-        if self._config.critic.enabled:
+        if self.config.critic.enabled:
             rate_fields.append("critic.learning_rate")
-        rate = settings_of(self._config, rate_fields)
+        rate = settings_of(self.config, rate_fields)
         if "learning_rate" not in plugin.names:
             # These fields reach a plug-in through the one argument.
             changed = " and ".join(setting.field for setting in rate if not setting.is_default)
@@ -225,8 +215,8 @@ class PluginLoader:
 
     def _find(self, kind: str, part: Any = None) -> tuple[str, Any, tuple[Setting, ...]]:
         field, ours = PLUG_INS[kind], _BUILT_IN[kind]
-        part = self._given.get(kind) if part is None else part
-        part = operator.attrgetter(field)(self._config) if part is None else part
+        part = self.given.get(kind) if part is None else part
+        part = operator.attrgetter(field)(self.config) if part is None else part
         label = f"The {kind} {part if isinstance(part, str) else function_name(part)!r}"
         if isinstance(part, str):
             check_not_from_python(part, field)
@@ -237,7 +227,7 @@ class PluginLoader:
         is_ours = any(part is each for each in ours.values())
         assigned = () if is_ours else self.assigned
         fields = FIELDS[kind]
-        return label, part, settings_of(self._config, fields, assigned)
+        return label, part, settings_of(self.config, fields, assigned)
 
     def _warn_of(self, warnings: Iterable[str]) -> None:
         for warning in warnings:

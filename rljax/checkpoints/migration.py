@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from rljax import plugin_state
-from rljax.rollout.scheduler import SchedulerState
-from rljax.trajectories import Group, Prompt, Response, given
+from rljax.trajectories import Group, Prompt, Response, SchedulerState, given
 
 
 def is_one(saved: dict[str, Any]) -> bool:

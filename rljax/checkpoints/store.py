@@ -26,8 +26,7 @@ from rljax.checkpoints import files, migration
 from rljax.checkpoints.files import StorageError, retrying
 from rljax.devices import hosts
 from rljax.errors import RljaxError, advice_for
-from rljax.rollout.scheduler import SchedulerState
-from rljax.trajectories import Episode, Group, Prompt, Response
+from rljax.trajectories import Episode, Group, Prompt, Response, SchedulerState
 
 # Checksums of a checkpoint's contents. Orbax has none over an array's values.
 

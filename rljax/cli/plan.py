@@ -1,28 +1,31 @@
-"""What `rljax plan` prints."""
+"""`rljax plan`: whether a config fits some accelerators, worked out with no weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import jax
 
+from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
+from rljax.assembly import Learners
 from rljax.checkpoints import origin
 from rljax.cli import accelerators, plan_compile
 from rljax.config.fields import Config, MeshConfig
 from rljax.devices import hardware, process, sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
-from rljax.learner import companions, memory
+from rljax.learner.critic_and_teacher import open_auxiliary_models
+from rljax.learner.memory import REMEDIES
 from rljax.models.architecture import Architecture
 from rljax.models.spec import ModelSpec, make_spec, warnings_of
-from rljax.policy_job import Job
+from rljax.rollout.sampler import Sampler
 from rljax.tasks.prompts import prompt_limit
 
 _ASSUMED_PROMPT_TOKENS = 512
 _MOST_DEVICES = 4096
-_CROWDED = 16  # Slots for each response of full length that the cache holds.
+_MOST_SLOTS_PER_FULL_RESPONSE = 16  # Past this, most slots wait for room in the KV cache.
 
 
 def plan(
@@ -33,120 +36,144 @@ def plan(
     compiles: bool = False,
     hlo: Path | None = None,
 ) -> Iterator[str]:
-    """Yields each part as it is ready. Without an accelerator, it is for this host's devices."""
+    """Yields the text to print, as each part is ready. By default it plans for this host."""
     if hlo and not compiles:
         raise RljaxError("--hlo writes the compiled programs. Add --compile.")
     process.ask_for_gpu_share()
-    kind, count = _devices(accelerator, count)
+    kind, count = _kind_and_count(accelerator, count)
     devices = accelerators.named(kind) if kind else hardware.detect()
-    warnings = list[str]()
+    warnings: list[str] = []
     model = origin.find(config, None, warnings.append).model
-    arch, config = model.arch, model.settings
-    prompt = config.data.max_prompt_tokens or min(_ASSUMED_PROMPT_TOKENS, arch.context // 8)
-    prompt_limit(arch, prompt, config.rollout.max_new_tokens)
+    arch = model.arch
+    config = model.settings
+    prompt_tokens = config.data.max_prompt_tokens or min(_ASSUMED_PROMPT_TOKENS, arch.context // 8)
+    prompt_limit(arch, prompt_tokens, config.rollout.max_new_tokens)
 
     spec = abstract_spec(config, arch, devices, count)
-    target = plan_compile.on_target(spec, kind) if compiles else None
-    update = PluginLoader(config, warnings.append).update_settings()
-    others = companions.find(
-        config, model, update, lambda x: abstract_spec(config, x, devices, count)
+    target_spec = plan_compile.on_target(spec, kind) if compiles else None
+    plugins = PluginLoader(config, warnings.append)
+    auxiliary_models = open_auxiliary_models(
+        config, model, lambda other_arch: abstract_spec(config, other_arch, devices, count), {}
     )
-    job = Job.of(spec, config, prompt, update, others)
-    update.optimizer.check(job.spec)
-    needs = job.needs()
+
+    def build(spec: ModelSpec, config: Config) -> tuple[Sampler, Learners]:
+        learners = assembly.build_learners(spec, config, plugins, prompt_tokens, auxiliary_models)
+        return assembly.build_sampler(spec, config, prompt_tokens, learners=learners), learners
+
+    def fits(config: Config, count: int) -> bool:
+        needs = assembly.memory_needs(*build(abstract_spec(config, arch, devices, count), config))
+        return sum(needs.peak.values()) <= USABLE_SHARE * spec.hardware.memory_bytes
+
+    plugins.optimizer.check(spec)
+    sampler, learners = build(spec, config)
+    needs = assembly.memory_needs(sampler, learners)
     lines = [
         f"{config.model.name} on {spec.mesh.size} × {kind or devices.platform}, in {spec.dtype}",
         f"mesh: {', '.join(f'{axis} {size}' for axis, size in spec.mesh.shape.items())}; "
-        f"up to {prompt} prompt and {config.rollout.max_new_tokens} new tokens",
-        *(f"{x.role}: {x.source.name if x.source else 'from the policy'}" for x in others),
-        *_rollout(job),
-        f"\n{'GiB per device':16}{'rollout':>9}{'update':>9}",
-        *(_row(part, *(phase.get(part, 0) for phase in needs)) for part in memory.REMEDIES),
-        _row("total", *(sum(phase.values()) for phase in needs)),
-        *warnings_of(spec),
-        *warnings,
-        *_verdict(job, config),
+        f"up to {prompt_tokens} prompt and {config.rollout.max_new_tokens} new tokens",
     ]
+    for learner in learners.auxiliary:
+        lines.append(
+            f"{learner.role}: {learner.source.name if learner.source else 'from the policy'}"
+        )
+    lines += _describe_rollouts(sampler)
+    lines += _memory_table(needs)
+    lines += [*warnings_of(spec), *warnings]
+    lines += _verdict(config, learners, needs, fits)
     yield "\n".join(lines)
-    if target:
-        yield from plan_compile.report(Job.of(target, config, prompt, update, others), hlo)
+    if target_spec:
+        yield from plan_compile.report(*build(target_spec, config), hlo)
 
 
 def abstract_spec(
     config: Config, arch: Architecture, devices: hardware.Hardware, count: int
 ) -> ModelSpec:
+    """Returns a model's spec on `count` such devices, which needn't be here."""
     sizes = sharding.axis_sizes(count, config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     spec = make_spec(arch, arch.vocab_size, sharding.abstract_mesh(sizes), config.model, devices)
     return replace(spec, lora=config.lora)
 
 
-def _devices(accelerator: str | None, count: int | None) -> tuple[str | None, int]:
-    kind, in_name = accelerators.split_name(accelerator) if accelerator else (None, None)
+def _kind_and_count(accelerator: str | None, count: int | None) -> tuple[str | None, int]:
+    """Reads --accelerator and --count. A TPU slice's name, such as v5e-8, has a count in it."""
+    kind, count_in_name = accelerators.split_name(accelerator) if accelerator else (None, None)
     if count is None:
-        return kind, in_name or (1 if kind else jax.device_count())
+        return kind, count_in_name or (1 if kind else jax.device_count())
     if count < 1:
         raise RljaxError(f"--count must be at least 1, not {count}.")
-    if in_name not in (None, count):
+    if count_in_name not in (None, count):
         raise RljaxError(
-            f"{accelerator} has {in_name} devices, but --count is {count}. Leave out --count, "
-            f"or write --accelerator={kind}."
+            f"{accelerator} has {count_in_name} devices, but --count is {count}. Leave out "
+            f"--count, or write --accelerator={kind}."
         )
     return kind, count
 
 
-def _rollout(job: Job) -> Iterator[str]:
-    spec, capacity = job.spec, job.capacity()
-    split = spec.mesh.size // capacity.spec.mesh.shape["data"]
-    if spec.mesh.size > 1:
-        weights = f"split over {split} devices" if split > 1 else "whole on each device"
-        yield f"rollouts: the weights are {weights}"
+def _describe_rollouts(sampler: Sampler) -> Iterator[str]:
+    capacity = sampler.capacity()
+    device_count = sampler.spec.mesh.size
+    if device_count > 1:
+        split = device_count // capacity.spec.mesh.shape["data"]
+        layout = f"split over {split} devices" if split > 1 else "whole on each device"
+        yield f"rollouts: the weights are {layout}"
     yield from capacity.warnings
-    held = min(capacity.replicas * (capacity.pages // capacity.table_width), capacity.slots)
+    per_replica = capacity.pages // capacity.table_width
+    full_responses = min(capacity.replicas * per_replica, capacity.slots)
+    noun = "response" if full_responses == 1 else "responses"
     yield (
-        f"cache: {capacity.cache_tokens:,} tokens, which hold {held:,} "
-        f"response{'s' * (held != 1)} of full length, for {capacity.slots:,} slots"
+        f"cache: {capacity.cache_tokens:,} tokens, which hold {full_responses:,} "
+        f"{noun} of full length, for {capacity.slots:,} slots"
     )
-    if held * _CROWDED < capacity.slots and not job.rollout.cache_tokens:
+    is_crowded = full_responses * _MOST_SLOTS_PER_FULL_RESPONSE < capacity.slots
+    if is_crowded and not sampler.config.cache_tokens:
         yield "Most slots will wait for room while responses are long. Use more devices."
 
 
-def _verdict(job: Job, config: Config) -> Iterator[str]:
-    spec, devices, peak = job.spec, job.spec.hardware, job.needs().peak
+def _memory_table(needs: assembly.MemoryNeeds) -> Iterator[str]:
+    def row(name: str, rollout_bytes: int, update_bytes: int) -> str:
+        return f"{name:16}{rollout_bytes / 2**30:9.2f}{update_bytes / 2**30:9.2f}"
 
-    def fits(config: Config, count: int) -> bool:
-        other = abstract_spec(config, spec.arch, devices, count)
-        needs = Job.of(other, config, job.longest_prompt, job.update, job.companions).needs()
-        return sum(needs.peak.values()) <= USABLE_SHARE * devices.memory_bytes
+    yield f"\n{'GiB per device':16}{'rollout':>9}{'update':>9}"
+    for part in REMEDIES:
+        yield row(part, needs.rollout.get(part, 0), needs.update.get(part, 0))
+    yield row("total", sum(needs.rollout.values()), sum(needs.update.values()))
 
-    gib = devices.memory_bytes / 2**30
+
+def _verdict(
+    config: Config,
+    learners: Learners,
+    needs: assembly.MemoryNeeds,
+    fits: Callable[[Config, int], bool],
+) -> Iterator[str]:
+    """Says whether the run fits, and if not, which flags would make it."""
+    spec = learners.policy.spec
+    gib = spec.hardware.memory_bytes / 2**30
     room = f"{USABLE_SHARE:.0%} of the {gib:.1f} GiB that JAX gets on each device"
     if fits(config, spec.mesh.size):
         yield f"\nIt fits in {room}."
         return
-    largest = max(peak, key=peak.__getitem__)
+    largest = max(needs.peak, key=needs.peak.__getitem__)
     yield f"\nIt doesn't fit in {room}."
-    yield f"The largest part is the {largest}: {memory.REMEDIES[largest]}."
-    kv_heads = math.gcd(spec.arch.kv_heads, *(x.spec.arch.kv_heads for x in job.companions))
-    for flags, changed, count in _changes(config, kv_heads, spec.mesh.size):
-        if fits(changed, count):
-            yield f"It would fit with {flags}"
-            if "--count" in flags:
-                return
+    yield f"The largest part is the {largest}: {REMEDIES[largest]}."
+    if not config.lora.rank and fits(
+        replace(config, lora=replace(config.lora, rank=16)), spec.mesh.size
+    ):
+        yield "It would fit with --config.lora.rank=16"
 
-
-def _changes(config: Config, kv_heads: int, count: int) -> Iterator[tuple[str, Config, int]]:
-    """Flags worth trying, with the config and the number of devices that they give."""
-    if not config.lora.rank:
-        yield "--config.lora.rank=16", replace(config, lora=replace(config.lora, rank=16)), count
-    while count <= _MOST_DEVICES:
-        for tensor in (n for n in range(1, kv_heads + 1) if count % n == kv_heads % n == 0):
+    kv_heads = math.gcd(*(learner.spec.arch.kv_heads for learner in learners.all))
+    for count, tensor in _larger_meshes(spec.mesh.size, kv_heads):
+        if fits(replace(config, mesh=MeshConfig(tensor=tensor)), count):
             flags = f"--count={count} --config.mesh.tensor={tensor}"
-            flags += " --config.mesh.data=0 --config.mesh.fsdp=0" * bool(
-                config.mesh.data or config.mesh.fsdp
-            )
-            yield flags, replace(config, mesh=MeshConfig(tensor=tensor)), count
+            if config.mesh.data or config.mesh.fsdp:
+                flags += " --config.mesh.data=0 --config.mesh.fsdp=0"
+            yield f"It would fit with {flags}"
+            return
+
+
+def _larger_meshes(count: int, kv_heads: int) -> Iterator[tuple[int, int]]:
+    """Yields each number of devices to try, from `count` up, with each legal `mesh.tensor`."""
+    while count <= _MOST_DEVICES:
+        for tensor in range(1, kv_heads + 1):
+            if count % tensor == 0 and kv_heads % tensor == 0:
+                yield count, tensor
         count *= 2
-
-
-def _row(name: str, rollout: int, update: int) -> str:
-    return f"{name:16}{rollout / 2**30:9.2f}{update / 2**30:9.2f}"

@@ -1,4 +1,8 @@
-"""`rljax plan --compile`: the compiler's own figures for a run's programs."""
+"""`rljax plan --compile`: the compiler's own figures for a run's programs.
+
+The largest program of each kind is traced on shapes alone, and compiled for devices that needn't
+be here. For a TPU it can only be lowered.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,26 +11,31 @@ from typing import Any, NamedTuple
 
 import jax
 
+from rljax.assembly import Learners, MemoryNeeds, memory_needs
 from rljax.cli import accelerators
 from rljax.devices import sharding
 from rljax.errors import RljaxError
-from rljax.learner import gradient, memory, optimizer, packing
-from rljax.learner.learner import Learner, Weights
-from rljax.learner.settings import Settings
+from rljax.learner import optimizer, packing
+from rljax.learner.learner import Learner
+from rljax.learner.objective import abstract_totals, accumulate_gradient, score_stack
 from rljax.models.layout import weight_table
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import abstract_params
-from rljax.policy_job import Job
 from rljax.rollout import forward_passes, kv_cache
+from rljax.rollout.sampler import Sampler
 
-# The largest program of each kind that a run would compile, traced on shapes alone.
+_LOWERING_PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "cpu": "cpu"}
+_WRITTEN_BY_HLO_FLAG = ("prefill", "decode", "gradient")
+_HEADER = f"{'GiB per device':16}{'temporaries':>12}{'compiler':>10}{'estimate':>10}"
 
 
 class Program(NamedTuple):
-    phase: str
+    """One of a run's programs, not yet traced."""
+
+    phase: str  # "rollout" or "update".
     mesh: Any
     trace: Callable[[], jax.stages.Traced]
-    beside: int  # The bytes that each device holds meanwhile, and that the program isn't given.
+    other_bytes: int  # What each device holds meanwhile, and the program isn't given.
 
     def lower(self, platform: str) -> jax.stages.Lowered:
         # A kernel asks the mesh which device it is for.
@@ -34,93 +43,28 @@ class Program(NamedTuple):
             return self.trace().lower(lowering_platforms=(platform,))
 
 
-def of_run(job: Job) -> dict[str, Program]:
-    needs = job.needs()
-    assert job.update
-    held = sum(needs.update[part] for part in ("weights", "optimizer", "cache"))
-    programs = _of_rollout(job, needs.rollout)
-    programs |= _of_model(job.spec, job.update, job.longest_prompt, held, learns=True)
-    for each in job.companions:
-        own = _of_model(each.spec, each.settings, job.longest_prompt, held, learns=each.learns)
-        programs |= {f"{each.role} {name}": program for name, program in own.items()}
-    return programs
-
-
-def _of_rollout(job: Job, parts: dict[str, int]) -> dict[str, Program]:
-    capacity = job.capacity()
-    placement, mesh = capacity.placement, capacity.spec.mesh
-    state = placement.abstract(), kv_cache.abstract(placement, capacity.pages, capacity.cells)
-    newest = sharding.abstract(mesh, (capacity.slots,), "int32")
-    rows, blocks = (
-        capacity.idle_rows(capacity.row_rungs[-1]),
-        capacity.idle_blocks(capacity.block_rungs[-1]),
-    )
-    beside = parts["weights"] + parts["optimizer"] + parts["cache"] - sharding.device_bytes(state)
-    traces = {
-        "prefill": lambda: forward_passes.prefill.trace(placement, *state, blocks),
-        "decode": lambda: forward_passes.decode.trace(
-            placement, capacity.decoding, *state, newest, rows
-        ),
-    }
-    return {name: Program("rollout", mesh, trace, beside) for name, trace in traces.items()}
-
-
-def _of_model(
-    spec: ModelSpec, settings: Settings, longest_prompt: int, held: int, *, learns: bool
-) -> dict[str, Program]:
-    """`held` is the bytes that stay on each device throughout the update."""
-    mesh = spec.mesh
-    trained: Any = abstract_params(spec.trained, mesh)
-    start: Any = abstract_params(weight_table(spec.arch), mesh, spec.dtype)
-    state = settings.optimizer.abstract_state(spec)
-    learner = Learner(spec, settings, Weights(trained, state, start), longest_prompt)
-    shape = (packing.STACK_DEPTH, learner.row_shapes.rows_per_batch, learner.row_shapes.lengths[-1])
-    objective, context = learner.objective(shape[-1]), learner.context(1.0, 1)
-    batch = packing.Batch.of(
-        lambda dtype: sharding.abstract(mesh, shape, dtype, (None, "batch", None)),
-        objective.columns if learns else {},
-    )
-
-    def program(trace: Callable[[], jax.stages.Traced], *given: Any) -> Program:
-        return Program("update", mesh, trace, held - sharding.device_bytes(given))
-
-    if not learns:
-        return {
-            "scores": program(lambda: gradient.score_all.trace(objective, start, batch, 1), start)
-        }
-    starts = batch.columns["sampler_logprobs"] if settings.scores_first else None
-    totals = gradient.abstract_totals(objective)
-    return {
-        "gradient": program(
-            lambda: gradient.accumulate.trace(
-                objective, totals, trained, context, batch, starts, 1
-            ),
-            *(trained, context.reference, context.frozen),
-        ),
-        "optimizer": program(
-            lambda: optimizer.apply.trace(
-                spec, settings.optimizer, trained, state, trained, 0.0, 0.0
-            ),
-            *(trained, state),
-        ),
-    }
-
-
-# `rljax plan --compile`: the compiler's own figures for a run's programs.
-
-_PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "cpu": "cpu"}
-_WRITTEN = ("prefill", "decode", "gradient")
-_HEADER = f"{'GiB per device':16}{'temporaries':>12}{'compiler':>10}{'estimate':>10}"
-
-
-class Compiled(NamedTuple):
+class CompiledProgram(NamedTuple):
     text: str
-    temporaries: int
-    total: int  # On each device, with all that it holds beside the program.
+    temporaries: int  # In bytes on each device, like the next.
+    total: int  # With everything that the device holds beside the program.
+
+
+def report(sampler: Sampler, learners: Learners, hlo: Path | None) -> Iterator[str]:
+    """Yields the lines to print, and writes the main programs' text into the folder `hlo`."""
+    _write_text(hlo, None)
+    spec = learners.policy.spec
+    programs = programs_of_run(sampler, learners)
+    try:
+        if isinstance(spec.mesh, jax.sharding.AbstractMesh):
+            yield from _report_lowered(programs, hlo)
+        else:
+            yield from _report_compiled(spec, programs, memory_needs(sampler, learners), hlo)
+    except jax.errors.JaxRuntimeError as error:
+        raise RljaxError(f"The run doesn't compile: {str(error)[:600]}") from error
 
 
 def on_target(spec: ModelSpec, kind: str | None) -> ModelSpec:
-    """The spec on a mesh of that accelerator, or of the devices here."""
+    """Returns the spec on a mesh of that kind of accelerator, or of the devices that are here."""
     sizes = tuple(spec.mesh.axis_sizes)
     if kind:
         return replace(spec, mesh=accelerators.mesh_for(kind, sizes))
@@ -132,47 +76,113 @@ def on_target(spec: ModelSpec, kind: str | None) -> ModelSpec:
     return replace(spec, mesh=sharding.make_mesh(*sizes))
 
 
-def compiled(program: Program, platform: str) -> Compiled:
-    result = program.lower(_PLATFORMS[platform]).compile()
-    sizes = result.memory_analysis()
+def programs_of_run(sampler: Sampler, learners: Learners) -> dict[str, Program]:
+    """Returns the largest program of each kind that a run would compile, by name."""
+    needs = memory_needs(sampler, learners)
+    held_in_update = sum(needs.update[part] for part in ("weights", "optimizer", "cache"))
+    programs = _rollout_programs(sampler, needs.rollout)
+    programs |= _learner_programs(learners.policy, held_in_update)
+    for learner in learners.auxiliary:
+        for name, program in _learner_programs(learner, held_in_update).items():
+            programs[f"{learner.role} {name}"] = program
+    return programs
+
+
+def compile_program(program: Program, platform: str) -> CompiledProgram:
+    compiled = program.lower(_LOWERING_PLATFORMS[platform]).compile()
+    sizes = compiled.memory_analysis()
     assert sizes is not None
-    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    temporaries = sizes.temp_size_in_bytes
-    return Compiled(result.as_text() or "", temporaries, program.beside + kept + temporaries)
+    operands = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    total = program.other_bytes + operands + sizes.temp_size_in_bytes
+    return CompiledProgram(compiled.as_text() or "", sizes.temp_size_in_bytes, total)
 
 
-def report(job: Job, hlo: Path | None) -> Iterator[str]:
-    _write(hlo, None)
-    spec, found = job.spec, of_run(job)
-    try:
-        if isinstance(spec.mesh, jax.sharding.AbstractMesh):
-            yield from _lowered(found, hlo)
-        else:
-            yield from _compiled(spec, found, job.needs(), hlo)
-    except jax.errors.JaxRuntimeError as error:
-        raise RljaxError(f"The run doesn't compile: {str(error)[:600]}") from error
+def _rollout_programs(sampler: Sampler, needs: dict[str, int]) -> dict[str, Program]:
+    capacity = sampler.capacity()
+    placement = capacity.placement
+    mesh = capacity.spec.mesh
+    weights = placement.abstract()
+    cache = kv_cache.abstract(placement, capacity.pages, capacity.cells)
+    newest_tokens = sharding.abstract(mesh, (capacity.slots,), "int32")
+    rows = capacity.idle_rows(capacity.row_rungs[-1])
+    blocks = capacity.idle_blocks(capacity.block_rungs[-1])
+    held_bytes = needs["weights"] + needs["optimizer"] + needs["cache"]
+    other_bytes = held_bytes - sharding.device_bytes((weights, cache))
+    traces = {
+        "prefill": lambda: forward_passes.prefill.trace(placement, weights, cache, blocks),
+        "decode": lambda: forward_passes.decode.trace(
+            placement, capacity.decoding, weights, cache, newest_tokens, rows
+        ),
+    }
+    return {name: Program("rollout", mesh, trace, other_bytes) for name, trace in traces.items()}
 
 
-def _lowered(found: dict[str, Program], hlo: Path | None) -> Iterator[str]:
-    for name, program in found.items():
-        _write(hlo, name, program.lower("tpu").as_text())
+def _learner_programs(learner: Learner, held_bytes: int) -> dict[str, Program]:
+    """Returns one model's programs. `held_bytes` stay on each device throughout the update."""
+    spec = learner.spec
+    mesh = spec.mesh
+    params: Any = abstract_params(spec.trained, mesh)
+    frozen_params: Any = abstract_params(weight_table(spec.arch), mesh, spec.dtype)
+    row_shapes = learner.row_shapes_for([])
+    row_length = row_shapes.lengths[-1]
+    objective = replace(learner.objective_for([]), remat=learner.remats(row_length))
+    shape = (packing.STACK_DEPTH, row_shapes.rows_per_batch, row_length)
+    batch = packing.Batch.of(
+        lambda dtype: sharding.abstract(mesh, shape, dtype, (None, "batch", None)),
+        objective.columns if learner.trains else {},
+    )
+
+    def program(trace: Callable[[], jax.stages.Traced], given: Any) -> Program:
+        return Program("update", mesh, trace, held_bytes - sharding.device_bytes(given))
+
+    def trace_scores() -> jax.stages.Traced:
+        return score_stack.trace(objective, frozen_params, batch, 1)
+
+    if not learner.trains:
+        return {"scores": program(trace_scores, frozen_params)}
+
+    optimizer_state = learner.optimizer.abstract_state(spec)
+    learner.load(params, frozen_params, optimizer_state)
+    context = learner.context(objective, denominator=1.0)
+    old_logprobs = None
+    if learner.scores_before_updating(objective):
+        old_logprobs = batch.columns["sampler_logprobs"]
+
+    def trace_gradient() -> jax.stages.Traced:
+        totals = abstract_totals(objective)
+        return accumulate_gradient.trace(objective, totals, params, context, batch, old_logprobs, 1)
+
+    def trace_optimizer() -> jax.stages.Traced:
+        return optimizer.apply.trace(
+            spec, learner.optimizer, params, optimizer_state, params, 0.0, 0.0
+        )
+
+    return {
+        "gradient": program(trace_gradient, (params, context.reference, context.frozen)),
+        "optimizer": program(trace_optimizer, (params, optimizer_state)),
+    }
+
+
+def _report_lowered(programs: dict[str, Program], hlo: Path | None) -> Iterator[str]:
+    for name, program in programs.items():
+        _write_text(hlo, name, program.lower("tpu").as_text())
     yield (
-        f"\nLowered, not compiled: the {', '.join(found)} programs, with their kernels.\n"
+        f"\nLowered, not compiled: the {', '.join(programs)} programs, with their kernels.\n"
         "That checks their shapes and shardings, and Pallas's rules for this TPU. It can't check "
         "their memory, or that the TPU's own compiler takes them: that needs a TPU."
     )
 
 
-def _compiled(
-    spec: ModelSpec, found: dict[str, Program], needs: memory.Needs, hlo: Path | None
+def _report_compiled(
+    spec: ModelSpec, programs: dict[str, Program], needs: MemoryNeeds, hlo: Path | None
 ) -> Iterator[str]:
     yield f"\nCompiling, which takes minutes for a large model.\n\n{_HEADER}"
-    peaks = dict.fromkeys(needs._fields, 0)
-    for name, program in found.items():
-        result = compiled(program, spec.hardware.platform)
-        _write(hlo, name, result.text)
-        peaks[program.phase] = max(peaks[program.phase], result.total)
-        yield f"{name:16}{result.temporaries / 2**30:12.2f}{result.total / 2**30:10.2f}"
+    peaks = {"rollout": 0, "update": 0}
+    for name, program in programs.items():
+        compiled = compile_program(program, spec.hardware.platform)
+        _write_text(hlo, name, compiled.text)
+        peaks[program.phase] = max(peaks[program.phase], compiled.total)
+        yield f"{name:16}{compiled.temporaries / 2**30:12.2f}{compiled.total / 2**30:10.2f}"
     for phase, peak in peaks.items():
         estimate = sum(getattr(needs, phase).values())
         figures = f"{peak / 2**30:10.2f}{estimate / 2**30:10.2f}  ({estimate / peak - 1:+.0%})"
@@ -182,12 +192,13 @@ def _compiled(
     yield f"\nIt compiles, {verdict} in {available / 2**30:.1f} GiB. Nothing was run."
 
 
-def _write(folder: Path | None, name: str | None, text: str = "") -> None:
-    """With no name it only makes the folder, so that a bad one fails before the wait."""
+def _write_text(folder: Path | None, name: str | None, text: str = "") -> None:
+    """Writes a program's text. With no name it only makes the folder, so a bad one fails early."""
+    if not folder:
+        return
     try:
-        if folder:
-            folder.expanduser().mkdir(parents=True, exist_ok=True)
-        if folder and name in _WRITTEN:
+        folder.expanduser().mkdir(parents=True, exist_ok=True)
+        if name in _WRITTEN_BY_HLO_FLAG:
             (folder.expanduser() / f"{name}.txt").write_text(text, encoding="utf-8")
     except OSError as error:
         raise RljaxError(f"Can't write in {folder} ({error}). Name another for --hlo.") from error

@@ -1,238 +1,430 @@
-"""Turns a step's responses and advantages into new weights."""
+"""The Learner: it owns the trained weights, the optimizer's state and the step count.
+
+One step goes `update` → `prepare` (packing, and the loss's denominator) → `gradient` → `apply`.
+The learner knows nothing of sampling: `Policy` passes its weights to the sampler.
+"""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from rljax import buckets
+from rljax.config.fields import Config, OptimizerConfig
 from rljax.devices import hosts, process, sharding
 from rljax.errors import RljaxError
-from rljax.learner import gradient, optimizer, packing
-from rljax.learner.objective import Context, Stats
-from rljax.learner.packing import Batch, Example, Stack
-from rljax.learner.settings import AnyObjective, Settings
+from rljax.learner import optimizer, packing
+from rljax.learner.objective import (
+    AnyObjective,
+    Context,
+    Objective,
+    Stats,
+    Totals,
+    abstract_totals,
+    accumulate_gradient,
+    score_stack,
+)
+from rljax.learner.optimizer import Optimizer
+from rljax.learner.packing import Batch, Example, RowShapes, Stack
+from rljax.learner.surrogate import Surrogate
+from rljax.learner.targets import TrainingTargets, examples_by_group
+from rljax.models.architecture import Architecture
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params
 from rljax.trajectories import Group, Response
 
-_BAD_UPDATES_TO_STOP = 3
+_SKIPPED_UPDATES_TO_STOP = 3
 
 
-class TrainingTargets(NamedTuple):
-    """Each is indexed by group and response. An advantage is a number, or one for each token."""
+class Minibatch(NamedTuple):
+    """The packed responses of one optimizer update."""
 
-    advantages: Any
-    counted: Any  # The response is in the loss, and in its denominator.
-    positive: Any
-    returns: Any = None  # What a critic is to predict. A response with NaN is left out.
-
-
-@dataclass
-class Weights:
-    """What an update changes, and the model's `start`, which KL and LoRA need."""
-
-    params: Params  # Those that train.
-    optimizer: optimizer.State
-    start: Params | None = None
-    bad_updates: int = 0  # In a row.
-    is_mid_step: bool = False  # A step has changed them, and hasn't ended.
-
-    @classmethod
-    def fresh(
-        cls, spec: ModelSpec, settings: Settings, params: Params, start: Params | None = None
-    ) -> "Weights":
-        rate = settings.updates.learning_rate
-        return cls(params, optimizer.init(spec, settings.optimizer, params, rate), start)
-
-    @property
-    def whole(self) -> Params:
-        return (self.start or {}) | self.params
+    objective: AnyObjective
+    stacks: list[Stack]
+    context: Context
+    old_logprobs: list[jax.Array] | None  # For each stack, if they take a pass of their own.
 
 
 class Learner:
+    """Turns responses and their advantages into new weights.
+
+    Making one allocates nothing, so it also works on an abstract mesh, to plan a run. `load` gives
+    it weights.
+
+    Args:
+        objective: the model and its loss. Each batch adapts its sizes and its temperature.
+        config: its sections `optimizer` and `learner` apply, with `steps` for a decay.
+        longest_prompt: the tokens that rows have room for, beside `rollout.max_new_tokens`.
+
+    Attributes:
+        params: the weights that train. An update donates these arrays.
+        frozen_params: LoRA's base model, which is also the reference model of a KL term.
+        step: the number of steps that have ended.
+        is_mid_step: an update has changed the weights, and `end_step` hasn't been called.
+    """
+
+    trains = True
+
     def __init__(
-        self,
-        spec: ModelSpec,
-        settings: Settings,
-        weights: Weights,
-        longest_prompt: int,
-        longest_response: int = 0,
+        self, objective: AnyObjective, optimizer: Optimizer, config: Config, longest_prompt: int
     ) -> None:
-        self._spec, self._settings, self.weights = spec, settings, weights
-        self._width = max(longest_response, settings.max_new_tokens)
-        self._packed_spec = spec.for_packing(longest_prompt + self._width)
-        self.row_shapes = settings.row_shapes(spec, longest_prompt + self._width)
+        self.spec = objective.spec
+        self.objective = objective
+        self.optimizer = optimizer
+        self.config = config
+        self.longest_prompt = longest_prompt
+        self._longest_sequence = longest_prompt + config.rollout.max_new_tokens
 
-    def objective(self, row_length: int = 0) -> AnyObjective:
-        return self._settings.objective(self._packed_spec, self._width, row_length)
+        self.params: Params = {}
+        self.optimizer_state: dict[str, jax.Array] = {}
+        self.frozen_params: Params | None = None
+        self.step = 0
+        self.is_mid_step = False
+        self._skipped_in_a_row = 0
 
-    def context(self, denominator: float, step: int) -> Context:
-        start = self.weights.start
-        reference = start if self._settings.needs_reference else None
-        return Context(
-            denominator, step, reference, start if start and self._spec.lora.rank else {}
+    @staticmethod
+    def for_policy(
+        spec: ModelSpec,
+        config: Config,
+        surrogate: Surrogate,
+        optimizer: Optimizer,
+        longest_prompt: int,
+    ) -> "Learner":
+        """Returns the learner of a policy, whose loss is `surrogate` with `config.loss`."""
+        objective = Objective(
+            spec=spec,
+            loss=replace(config.loss, importance_cap=config.applied_importance_cap),
+            surrogate=surrogate,
+            temperature=config.rollout.temperature,
+            width=config.rollout.max_new_tokens,
         )
+        return Learner(objective, optimizer, config, longest_prompt)
 
-    def warm_up(self) -> None:
-        """Compiles the optimizer, and the gradient for every length of row."""
-        shapes = self.row_shapes
-        stacks = [
-            packing.write_stack([], length, shapes.rows_per_batch, self.objective().columns)
-            for length in (*shapes.short_rows, *shapes.lengths)
-        ]
-        process.compile_together(self._lowered(stacks, self.context(1.0, 1), self._starts(stacks)))
+    @property
+    def all_params(self) -> Params:
+        """The whole model: the trained weights, over any frozen ones."""
+        return (self.frozen_params or {}) | self.params
 
-    def update(self, groups: Sequence[Group], credit: TrainingTargets, step: int) -> dict[str, Any]:
-        """All the updates of one step, which counts from 1. Returns their metrics."""
-        settings, examples = self._settings.updates, list(examples_of(groups, credit))
-        if step <= (idle := self._settings.idle_steps):
+    @property
+    def has_frozen_params(self) -> bool:
+        return bool(self.spec.lora.rank) or self.objective.needs_reference
+
+    @property
+    def optimizer_config(self) -> OptimizerConfig:
+        return self.config.optimizer
+
+    @property
+    def idle_steps(self) -> int:
+        """The steps before the first update. The learning rate's warm-up waits for them."""
+        return self.config.idle_steps
+
+    def load(
+        self,
+        params: Params,
+        frozen_params: Params | None = None,
+        optimizer_state: dict[str, jax.Array] | None = None,
+        step: int = 0,
+    ) -> None:
+        """Takes weights to train. Without `optimizer_state`, the optimizer starts afresh."""
+        if optimizer_state is None:
+            rate = self.optimizer_config.learning_rate
+            optimizer_state = optimizer.init(self.spec, self.optimizer, params, rate)
+        self.params = params
+        self.frozen_params = frozen_params
+        self.optimizer_state = optimizer_state
+        self.step = step
+        self.is_mid_step = False
+        self._skipped_in_a_row = 0
+
+    def unload(self) -> None:
+        """Frees the weights and the optimizer's state."""
+        self.params = {}
+        self.frozen_params = None
+        self.optimizer_state = {}
+
+    def make_room_for(self, prompt_tokens: int) -> None:
+        """Sizes all later batches for prompts of this length, so that they share their programs."""
+        self.longest_prompt = buckets.prompt_bucket(self.longest_prompt, prompt_tokens)
+        sequence_tokens = prompt_tokens + self.config.rollout.max_new_tokens
+        self._longest_sequence = max(self._longest_sequence, sequence_tokens)
+
+    def update(
+        self,
+        groups: Sequence[Group],
+        targets: TrainingTargets,
+        objective: AnyObjective | None = None,
+    ) -> dict[str, Any]:
+        """Takes one step's `minibatches` × `epochs` updates, and returns their metrics.
+
+        Call `end_step` afterwards, once everything else that belongs to the step has succeeded.
+
+        Args:
+            objective: replaces the learner's own for this step.
+        """
+        config = self.optimizer_config
+        step = self.step + 1
+        objective = self.objective_for(groups, objective)
+        row_shapes = self.row_shapes_for(groups)
+        examples = examples_by_group(groups, targets)
+        if step <= self.idle_steps:
             examples = [[] for _ in groups]
-        minibatches = [
-            self.prepare([example for i in indices for example in examples[i]], step)
-            for indices in np.array_split(np.arange(len(groups)), settings.minibatches)
-        ]
-        # With nothing to learn from there is no update, so momentum alone moves no weight.
-        work = [
-            (stacks, context, self._starts(stacks)) for stacks, context in minibatches if stacks
-        ]
-        rate = optimizer.learning_rate(settings, step, self._settings.steps, idle)
-        total, norms, skipped = Stats.filled(self.objective().metrics, 0.0), list[float](), 0
-        for stacks, context, starts in work * settings.epochs:
-            stats, norm, applied = self.apply(*self.gradient(stacks, context, starts), rate)
-            # Without the log-probs from before the step, only its first update can see the gap.
-            total = total.merge(stats._replace(logprob_gap=0.0) if norms and not starts else stats)
-            norms.append(norm)
-            skipped += not applied
-        jax.block_until_ready(self.weights.params)
 
-        counted = sum(x.response.length for own in examples for x in own) * settings.epochs
-        trained = (example for stacks, *_ in work for s in stacks for example, _ in s.places)
-        trained_tokens = sum(example.response.length for example in trained)
-        means = {name: float(value) / max(counted, 1) for name, value in total.sums.items()}
-        if "importance_capped_fraction" in means:  # A response that was skipped has no weights.
-            weighted_tokens = max(trained_tokens * settings.epochs, 1)
-            means["importance_capped_fraction"] *= counted / weighted_tokens
+        minibatches = []
+        for indices in np.array_split(np.arange(len(groups)), config.minibatches):
+            members = [example for index in indices for example in examples[index]]
+            minibatch = self.prepare(objective, members, row_shapes)
+            if minibatch.stacks:  # With nothing to learn from, momentum alone moves no weight.
+                minibatches.append(minibatch)
+
+        rate = optimizer.learning_rate(config, step, self.config.steps, self.idle_steps)
+        total = Stats.filled(objective.metrics, 0.0)
+        norms: list[float] = []
+        skipped = 0
+        for minibatch in minibatches * config.epochs:
+            stats, norm, was_applied = self.apply(*self.gradient(minibatch), rate)
+            if norms and not minibatch.old_logprobs:
+                # Only the first update has the weights that the sampler had.
+                stats = stats._replace(logprob_gap=0.0)
+            total = total.merge(stats)
+            norms.append(norm)
+            if not was_applied:
+                skipped += 1
+        jax.block_until_ready(self.params)
+
+        counted_tokens = sum(example.response.length for group in examples for example in group)
+        trained_tokens = sum(_token_count(minibatch) for minibatch in minibatches)
         return {
             "loss": float(total.loss) / max(len(norms), 1),
             "grad_norm": sum(norms) / max(len(norms), 1),
-            "learning_rate": rate if self._settings.optimizer.reads_rate else math.nan,
+            "learning_rate": rate if self.optimizer.reads_rate else math.nan,
             "updates": len(norms) - skipped,
             "skipped_updates": skipped,
             "trained_tokens": trained_tokens,
             "logprob_gap": float(total.logprob_gap),
-            **means,
+            **_token_means(total, counted_tokens * config.epochs, trained_tokens * config.epochs),
         }
 
-    def prepare(self, examples: Sequence[Example], step: int) -> tuple[list[Stack], Context]:
-        """Packs the responses that can have a gradient. The others still enter the denominator."""
-        settings = self._settings
+    def end_step(self) -> None:
+        self.step += 1
+        self.is_mid_step = False
+
+    def prepare(
+        self, objective: AnyObjective, examples: Sequence[Example], row_shapes: RowShapes
+    ) -> Minibatch:
+        """Computes the loss's denominator for one update, and packs its responses.
+
+        The denominator is over the whole minibatch, on all devices. A response that can't have a
+        gradient counts in it too, but isn't packed.
+        """
         denominator = {
             "token": sum(example.response.length for example in examples),
             "sequence": len(examples),
-            "constant": len(examples) * settings.max_new_tokens,
-        }[settings.aggregation]
-        if not settings.needs_zero_advantages:
+            "constant": len(examples) * self.config.rollout.max_new_tokens,
+        }[objective.aggregation]
+        if not objective.needs_zero_advantages:
             examples = [example for example in examples if np.any(example.columns["advantages"])]
-        stacks = packing.pack(examples, self.row_shapes, self.objective().columns)
-        return stacks, self.context(float(denominator), step)
+        stacks = packing.pack(examples, row_shapes, objective.columns)
+        return self._minibatch(objective, stacks, float(denominator))
 
-    def gradient(
-        self, stacks: Sequence[Stack], context: Context, starts: Sequence[jax.Array] | None = None
-    ) -> tuple[Params, Stats]:
-        totals = sharding.zeros(gradient.abstract_totals(self.objective()))
-        for index, stack in enumerate(stacks):
-            start = starts[index] if starts else None
-            totals = gradient.accumulate(*self._gradient_arguments(totals, stack, context, start))
+    def gradient(self, minibatch: Minibatch) -> Totals:
+        """Returns the gradient and the statistics, summed over all the micro-batches."""
+        totals = sharding.zeros(abstract_totals(minibatch.objective))
+        for index in range(len(minibatch.stacks)):
+            totals = accumulate_gradient(*self._gradient_arguments(minibatch, index, totals))
         return totals
 
-    def apply(self, grads: Params, stats: Stats, rate: float) -> tuple[Stats, float, bool]:
-        own, chosen = self.weights, self._settings.optimizer
-        was_mid_step, own.is_mid_step = own.is_mid_step, True
-        own.params, own.optimizer, norm, applied = optimizer.apply(
-            self._spec, chosen, own.params, own.optimizer, grads, stats.loss, rate
+    def apply(self, gradients: Params, stats: Stats, rate: float) -> tuple[Stats, float, bool]:
+        """Runs the optimizer. Returns the stats, the gradient's norm and whether it was applied."""
+        was_mid_step = self.is_mid_step
+        self.is_mid_step = True  # If this is interrupted, the weights have been donated.
+        self.params, self.optimizer_state, norm, was_applied = optimizer.apply(
+            self.spec,
+            self.optimizer,
+            self.params,
+            self.optimizer_state,
+            gradients,
+            stats.loss,
+            rate,
         )
-        own.is_mid_step = was_mid_step or bool(applied)
-        own.bad_updates = 0 if applied else own.bad_updates + 1
-        if own.bad_updates >= _BAD_UPDATES_TO_STOP:
+        self.is_mid_step = was_mid_step or bool(was_applied)
+        self._skipped_in_a_row = 0 if was_applied else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= _SKIPPED_UPDATES_TO_STOP:
             raise RljaxError(
-                f"{own.bad_updates} updates in a row had a non-finite loss or gradient, and were "
-                "skipped. Check the loss and the rewards' scale, lower the learning rate, "
+                f"{self._skipped_in_a_row} updates in a row had a non-finite loss or gradient, and "
+                "were skipped. Check the loss and the rewards' scale, lower the learning rate, "
                 "or set model.dtype to float32."
             )
-        return jax.device_get(stats), float(norm), bool(applied)
+        return jax.device_get(stats), float(norm), bool(was_applied)
 
-    def missing_scores(self, groups: Sequence[Group]) -> Iterator[tuple[Response, dict[str, Any]]]:
-        """Each response whose engine gave no log-probs or entropy, and those columns filled in."""
+    def score(self, groups: Sequence[Group]) -> dict[Response, dict[str, np.ndarray]]:
+        """Returns each response's per-token `logprobs` and `entropy`, or a critic's `values`."""
+        examples = [Example(group, response) for group in groups for response in group.responses]
+        return self._score_examples(groups, examples)
+
+    def fill_in_missing_scores(self, groups: Sequence[Group]) -> None:
+        """Replaces each NaN in the responses' log-probs and entropy by the learner's own value."""
         unscored = [
             Example(group, response)
             for group in groups
             for response in group.responses
             if np.isnan(response.logprobs + response.entropy).any()
         ]
-        for response, scores in self.scores(unscored):
-            old = response.columns
-            yield response, {n: np.where(np.isnan(old[n]), x, old[n]) for n, x in scores.items()}
+        for response, scores in self._score_examples(groups, unscored).items():
+            for name, values in scores.items():
+                given = response.columns[name]
+                response.columns[name] = np.where(np.isnan(given), values, given)
 
-    def scores(self, examples: Sequence[Example]) -> Iterator[tuple[Response, dict[str, Any]]]:
-        """Each response with its log-probs and entropy, or a critic's values, in any order."""
-        for stack in packing.pack(examples, self.row_shapes):
-            scores = hosts.fetch(self._score(stack))
-            for example, place in stack.places:
-                yield example.response, {name: x[place] for name, x in scores.items()}
-
-    def _gradient_arguments(
-        self, totals: tuple[Params, Stats], stack: Stack, context: Context, start: jax.Array | None
-    ) -> tuple:
-        objective = self.objective(stack.row_length)
-        batch = self._on_devices(stack.batch)
-        return objective, totals, self.weights.params, context, batch, start, stack.depth
-
-    def _lowered(
-        self, stacks: Sequence[Stack], context: Context, starts: Sequence[jax.Array] | None
-    ) -> Iterator[jax.stages.Lowered]:
-        """Yields the gradient's program for each stack, and then the optimizer's."""
-        totals = gradient.abstract_totals(self.objective())
-        for index, stack in enumerate(stacks):
-            start = starts[index] if starts else None
-            yield gradient.accumulate.lower(
-                *self._gradient_arguments(totals, stack, context, start)
-            )
-        grads, stats = totals
-        state = self.weights.params, self.weights.optimizer
-        yield optimizer.apply.lower(
-            self._spec, self._settings.optimizer, *state, grads, stats.loss, 0.0
-        )
-
-    def _on_devices(self, batch: Batch) -> Batch:
-        return jax.tree.map(
-            lambda x: sharding.put(x, self._spec.mesh, (None, "batch", None)), batch
-        )
-
-    def _starts(self, stacks: Sequence[Stack]) -> list[jax.Array] | None:
-        """The log-probs before a step's first update."""
-        return [self._score(s)["logprobs"] for s in stacks] if self._settings.scores_first else None
-
-    def _score(self, stack: Stack) -> dict[str, jax.Array]:
-        objective, batch = self.objective(stack.row_length), stack.batch._replace(columns={})
-        return gradient.score_all(
-            objective, self.weights.whole, self._on_devices(batch), stack.depth
-        )
-
-
-def examples_of(groups: Sequence[Group], credit: TrainingTargets) -> Iterator[list[Example]]:
-    """Each group's counted responses, with their columns under the names that a loss knows."""
-    for group, *own in zip(groups, *credit[:3], strict=True):
-        yield [
-            Example(
-                group,
-                response,
-                response.columns
-                | {"mask": response.written, "sampler_logprobs": response.logprobs}
-                | {"advantages": advantages, "positive": positive},
-            )
-            for response, advantages, counted, positive in zip(group.responses, *own, strict=True)
-            if counted and response.written.any()
+    def warm_up(self) -> None:
+        """Compiles the optimizer, and the gradient for every length of row."""
+        objective = self.objective_for([])
+        shapes = self.row_shapes_for([])
+        stacks = [
+            packing.write_stack([], length, shapes.rows_per_batch, objective.columns)
+            for length in (*shapes.short_rows, *shapes.lengths)
         ]
+        process.compile_together(self._lowered_programs(self._minibatch(objective, stacks, 1.0)))
+
+    def objective_for(
+        self, groups: Sequence[Group], objective: AnyObjective | None = None
+    ) -> AnyObjective:
+        """Adapts the objective to these groups' lengths, and to how they were sampled."""
+        longest_prompt, width = self._padded_lengths(groups)
+        spec = replace(self.spec, arch=self._architecture_for(groups))
+        spec = spec.for_packing(longest_prompt + width)
+        objective = replace(objective or self.objective, spec=spec, width=width)
+        return objective.at_temperature_of(groups)
+
+    def row_shapes_for(self, groups: Sequence[Group]) -> RowShapes:
+        """Returns the shapes of the rows that these groups are packed into."""
+        longest_prompt, width = self._padded_lengths(groups)
+        devices = self.spec.hardware
+        shortest = self.config.learner.micro_batch_tokens or devices.micro_batch_tokens
+        lengths = packing.row_lengths(shortest, longest_prompt + width - 1, devices.row_unit)
+        return RowShapes(
+            lengths=lengths,
+            rows_per_batch=sharding.shard_count(self.spec.mesh, "batch"),
+            short_rows=[
+                length
+                for length in devices.short_rows
+                if length < lengths[-1] and length not in lengths
+            ],
+            shares_prompts=self.spec.shares_prompts,
+            # A long row costs no more per token, unless it brings recomputation or Splash's mask.
+            one_length=self.spec.shares_prompts and not devices.remat_from_tokens,
+        )
+
+    def remats(self, row_length: int) -> bool:
+        """Returns whether rows of this length recompute their activations in the backward pass."""
+        if self.config.learner.remat is None:
+            return row_length >= self.spec.hardware.remat_from_tokens
+        return self.config.learner.remat
+
+    def scores_before_updating(self, objective: AnyObjective) -> bool:
+        """Returns whether π_old needs a pass of its own. A step's only update gets it for free."""
+        config = self.optimizer_config
+        return objective.needs_old_logprobs and config.minibatches * config.epochs > 1
+
+    def context(self, objective: AnyObjective, denominator: float) -> Context:
+        return Context(
+            denominator=denominator,
+            step=self.step + 1,
+            reference=self.frozen_params if objective.needs_reference else None,
+            frozen=self.frozen_params if self.frozen_params and self.spec.lora.rank else {},
+        )
+
+    def _padded_lengths(self, groups: Sequence[Group]) -> tuple[int, int]:
+        """Returns the prompt and response tokens to leave room for, rounded up to buckets."""
+        prompt_tokens, response_tokens = _longest_lengths(groups)
+        return (
+            buckets.prompt_bucket(self.longest_prompt, prompt_tokens),
+            buckets.round_up_by_doubling(self.config.rollout.max_new_tokens, response_tokens),
+        )
+
+    def _sequence_tokens(self, groups: Sequence[Group]) -> int:
+        prompt_tokens, response_tokens = _longest_lengths(groups)
+        response_tokens = max(response_tokens, self.config.rollout.max_new_tokens)
+        return max(self._longest_sequence, prompt_tokens + response_tokens)
+
+    def _architecture_for(self, groups: Sequence[Group]) -> Architecture:
+        """Under LongRoPE, takes the factors that sampled the groups, whatever their lengths are."""
+        sampled_long = {group.long_rope for group in groups} - {None}
+        if len(sampled_long) > 1:
+            raise RljaxError(
+                "Some of these groups were sampled with LongRoPE's short factors, and some with "
+                "its long ones. Sample them in one call, or set data.max_prompt_tokens and "
+                "rollout.max_new_tokens to the largest lengths, so that the long ones always apply."
+            )
+        if not sampled_long:
+            return self.spec.arch.for_length(self._sequence_tokens(groups))
+        return self.spec.arch.for_length(sys.maxsize if sampled_long.pop() else 0)
+
+    def _minibatch(
+        self, objective: AnyObjective, stacks: list[Stack], denominator: float
+    ) -> Minibatch:
+        old_logprobs = None
+        if self.scores_before_updating(objective):
+            old_logprobs = [self._score_stack(objective, stack)["logprobs"] for stack in stacks]
+        return Minibatch(objective, stacks, self.context(objective, denominator), old_logprobs)
+
+    def _gradient_arguments(self, minibatch: Minibatch, index: int, totals: Totals) -> tuple:
+        """Returns the arguments of `accumulate_gradient` for one of the minibatch's stacks."""
+        stack = minibatch.stacks[index]
+        objective = replace(minibatch.objective, remat=self.remats(stack.row_length))
+        old_logprobs = minibatch.old_logprobs[index] if minibatch.old_logprobs else None
+        batch = self._to_devices(stack.batch)
+        return objective, totals, self.params, minibatch.context, batch, old_logprobs, stack.depth
+
+    def _lowered_programs(self, minibatch: Minibatch) -> Iterator[jax.stages.Lowered]:
+        """Yields the gradient's program for each stack, and then the optimizer's."""
+        totals = abstract_totals(minibatch.objective)
+        for index in range(len(minibatch.stacks)):
+            yield accumulate_gradient.lower(*self._gradient_arguments(minibatch, index, totals))
+        gradients, stats = totals
+        yield optimizer.apply.lower(
+            self.spec, self.optimizer, self.params, self.optimizer_state, gradients, stats.loss, 0.0
+        )
+
+    def _score_examples(
+        self, groups: Sequence[Group], examples: Sequence[Example]
+    ) -> dict[Response, dict[str, np.ndarray]]:
+        objective = self.objective_for(groups)
+        scores = {}
+        for stack in packing.pack(examples, self.row_shapes_for(groups)):
+            arrays = hosts.fetch(self._score_stack(objective, stack))
+            for example, place in stack.places:
+                scores[example.response] = {name: array[place] for name, array in arrays.items()}
+        return scores
+
+    def _score_stack(self, objective: AnyObjective, stack: Stack) -> dict[str, jax.Array]:
+        objective = replace(objective, remat=self.remats(stack.row_length))
+        batch = self._to_devices(stack.batch._replace(columns={}))
+        return score_stack(objective, self.all_params, batch, stack.depth)
+
+    def _to_devices(self, batch: Batch) -> Batch:
+        return jax.tree.map(
+            lambda array: sharding.put(array, self.spec.mesh, (None, "batch", None)), batch
+        )
+
+
+def _longest_lengths(groups: Sequence[Group]) -> tuple[int, int]:
+    """Returns the tokens of the longest prompt, and of the longest response."""
+    prompt_tokens = [len(group.prompt.token_ids) for group in groups]
+    response_tokens = [len(response) for group in groups for response in group.responses]
+    return max(prompt_tokens, default=0), max(response_tokens, default=0)
+
+
+def _token_count(minibatch: Minibatch) -> int:
+    examples = [example for stack in minibatch.stacks for example, _ in stack.places]
+    return sum(example.response.length for example in examples)
+
+
+def _token_means(stats: Stats, counted_tokens: int, trained_tokens: int) -> dict[str, float]:
+    """Returns each metric's mean. A counted response that wasn't packed adds zeros to it."""
+    means = {name: float(total) / max(counted_tokens, 1) for name, total in stats.sums.items()}
+    if "importance_capped_fraction" in means:  # Only packed responses have importance weights.
+        means["importance_capped_fraction"] *= counted_tokens / max(trained_tokens, 1)
+    return means

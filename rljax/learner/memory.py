@@ -1,16 +1,14 @@
-"""How much of each device's memory a run needs, from shapes alone, and what lowers it."""
+"""How much of each device's memory an update needs, from shapes alone, and what lowers it."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from rljax.devices import sharding
 from rljax.errors import RljaxError
 from rljax.learner import packing
-from rljax.learner.companions import Companion
-from rljax.learner.settings import Settings
+from rljax.learner.learner import Learner
 from rljax.models import blocks, logprobs
 from rljax.models.kernels import delta_rule
 from rljax.models.layout import weight_table
@@ -26,88 +24,112 @@ REMEDIES = {
 }
 
 
-class Needs(NamedTuple):
-    """Bytes on each device, by part. The two phases take turns."""
-
-    rollout: dict[str, int]
-    update: dict[str, int]
-
-    @property
-    def peak(self) -> dict[str, int]:
-        return max(self, key=lambda parts: sum(parts.values()))
-
-
-def exhausted(error: Exception) -> RljaxError:
+def out_of_memory_error(error: Exception) -> RljaxError:
+    """Returns XLA's error as a message that names what can be changed."""
     lines = [f"A device ran out of memory: {str(error).splitlines()[0][:200]}"]
     lines += [f"  For the {part}: {remedy}." for part, remedy in REMEDIES.items()]
-    return RljaxError(
-        "\n".join([*lines, "`rljax plan`, with the same flags, shows which is largest."])
-    )
+    lines.append("`rljax plan`, with the same flags, shows which is largest.")
+    return RljaxError("\n".join(lines))
 
 
-def of_update(
-    spec: ModelSpec,
-    settings: Settings,
-    longest_prompt: int,
-    companions: Sequence[Companion] = (),
-) -> dict[str, int]:
-    """All the models stay on the devices, but they work one at a time."""
-    has_base = bool(spec.lora.rank or settings.needs_reference)
-    models = [_of_model(spec, settings, longest_prompt, has_base, learns=True)] + [
-        _of_model(x.spec, x.settings, longest_prompt, x.has_own_base, x.learns) for x in companions
-    ]
-    busiest = max(models, key=lambda own: own["gradients"] + own["activations"])
-    return busiest | {part: sum(own[part] for own in models) for part in ("weights", "optimizer")}
+def update_bytes(learners: Sequence[Learner]) -> dict[str, int]:
+    """Returns the bytes on each device at the peak of an update, by part.
 
-
-def _of_model(
-    spec: ModelSpec, settings: Settings, longest_prompt: int, has_base: bool, learns: bool
-) -> dict[str, int]:
-    trained = sharding.device_bytes(abstract_params(spec.trained, spec.mesh)) * learns
-    base = sharding.device_bytes(abstract_params(weight_table(spec.arch), spec.mesh, spec.dtype))
-    row = settings.row_shapes(spec, longest_prompt + settings.max_new_tokens).lengths[-1]
-    return {
-        "weights": trained + base * has_base,
-        "optimizer": sharding.device_bytes(settings.optimizer.abstract_state(spec)) * learns,
-        "gradients": trained,
-        "activations": _working(spec, row, settings.remats(spec, row), learns),
+    All the models stay on the devices, but they compute one at a time.
+    """
+    models = [_model_bytes(learner) for learner in learners]
+    busiest = max(models, key=lambda parts: parts["gradients"] + parts["activations"])
+    return busiest | {
+        "weights": sum(parts["weights"] for parts in models),
+        "optimizer": sum(parts["optimizer"] for parts in models),
     }
 
 
-def _working(spec: ModelSpec, tokens: int, remat: bool, learns: bool) -> int:
-    """The working memory of one row. The factors are fitted to XLA's own analysis."""
-    arch, size = spec.arch, np.dtype(spec.dtype).itemsize
-    tensor, is_gathered = spec.mesh.shape["tensor"], spec.mesh.shape["fsdp"] > 1
-    queries, keys = (heads * arch.head_dim / tensor for heads in (arch.heads, arch.kv_heads))
-    mlp = arch.mlp_width * (arch.experts.active if arch.experts else 1 / tensor)
-    kept = size * arch.width / tensor
-    if not remat:
-        kept += 4 * (queries + 2 * keys + arch.width + 2 * mlp) + size * queries
+def _model_bytes(learner: Learner) -> dict[str, int]:
+    spec = learner.spec
+    trained_bytes = 0
+    optimizer_bytes = 0
+    if learner.trains:
+        trained_bytes = sharding.device_bytes(abstract_params(spec.trained, spec.mesh))
+        optimizer_bytes = sharding.device_bytes(learner.optimizer.abstract_state(spec))
+    frozen_bytes = 0
+    if learner.has_frozen_params:
+        frozen = abstract_params(weight_table(spec.arch), spec.mesh, spec.dtype)
+        frozen_bytes = sharding.device_bytes(frozen)
 
-    stacked = [w for w in weight_table(arch).values() if w.stacked == 1]
-    entries = sum(math.prod(weight.shape) for weight in stacked) / arch.layers
-    in_layer = 1.5 * tokens * size * (6 * arch.width + 2 * queries + 2 * keys)
-    in_layer += 2 * size * entries / tensor
+    # The layers and the head take turns, and what the backward pass keeps lies beside both.
+    tokens = learner.row_shapes_for([]).lengths[-1]
+    kept = _kept_bytes(spec, tokens, learner.remats(tokens)) if learner.trains else 0
+    working = max(_layer_bytes(spec, tokens), _head_bytes(spec, tokens, learner.trains))
+    in_loss = 40 * packing.PLACES_PER_TOKEN * tokens  # Some ten float32 columns.
+    return {
+        "weights": trained_bytes + frozen_bytes,
+        "optimizer": optimizer_bytes,
+        "gradients": trained_bytes,
+        "activations": int(kept + working + in_loss),
+    }
+
+
+# The factors in the three estimates below are fitted to XLA's own memory analysis.
+
+
+def _kept_bytes(spec: ModelSpec, tokens: int, remat: bool) -> float:
+    """Estimates the activations that the forward pass of one row keeps for the backward pass."""
+    itemsize = np.dtype(spec.dtype).itemsize
+    queries, keys, mlp = _widths_per_device(spec)
+    per_token = itemsize * spec.arch.width / spec.mesh.shape["tensor"]
+    if not remat:
+        per_token += 4 * (queries + 2 * keys + spec.arch.width + 2 * mlp) + itemsize * queries
+    return spec.arch.layers * tokens * per_token
+
+
+def _layer_bytes(spec: ModelSpec, tokens: int) -> float:
+    """Estimates the working memory of one layer, for one row."""
+    arch = spec.arch
+    itemsize = np.dtype(spec.dtype).itemsize
+    tensor = spec.mesh.shape["tensor"]
+    queries, keys, mlp = _widths_per_device(spec)
+    layer_weights = [weight for weight in weight_table(arch).values() if weight.stacked == 1]
+    entries_per_layer = sum(math.prod(weight.shape) for weight in layer_weights) / arch.layers
+
+    total = 1.5 * tokens * itemsize * (6 * arch.width + 2 * queries + 2 * keys)
+    total += 2 * itemsize * entries_per_layer / tensor
     if sizes := arch.recurrence:
         per_head = 15 * (sizes.key_dim + sizes.value_dim) + 8 * delta_rule.CHUNK_TOKENS
-        in_layer += 4 * tokens * per_head * sizes.value_heads / math.gcd(sizes.key_heads, tensor)
-    if spec.kernels.packed == "portable":  # A block's scores, and their gradient.
+        total += 4 * tokens * per_head * sizes.value_heads / math.gcd(sizes.key_heads, tensor)
+    if spec.kernels.packed == "portable":  # A block's attention scores, and their gradient.
         block = min(spec.kernels.tiles_of("packed").packed.block, tokens)
-        in_layer += 4 * 4 * block**2 * arch.heads / tensor
+        total += 4 * 4 * block**2 * arch.heads / tensor
     if arch.experts:
-        held = arch.experts.total / tensor
-        rows = tokens * arch.experts.active + held * blocks.LARGEST_BLOCK
-        in_layer += rows * size * (arch.width + 5 * arch.mlp_width)
-        in_layer += size * held * arch.width * arch.mlp_width
+        local_experts = arch.experts.total / tensor
+        rows = tokens * arch.experts.active + local_experts * blocks.LARGEST_BLOCK
+        total += rows * itemsize * (arch.width + 5 * arch.mlp_width)
+        total += itemsize * local_experts * arch.width * arch.mlp_width
     else:
-        in_layer += 1.5 * tokens * size * 3 * mlp
+        total += 1.5 * tokens * itemsize * 3 * mlp
+    return total
 
-    # The head is cast or gathered. Its gradient is float32.
-    copies = is_gathered or (spec.dtype != "float32" and not spec.lora.rank)
-    per_entry = copies * size + 4 * (learns and not spec.lora.rank) / spec.mesh.shape["fsdp"]
-    tiles = 3 + logprobs.VOCAB_TILES * logprobs.keeps_logits(spec, tokens)
+
+def _head_bytes(spec: ModelSpec, tokens: int, trains: bool) -> float:
+    """Estimates the working memory of the output head and the log-probs, for one row."""
+    arch = spec.arch
+    fsdp = spec.mesh.shape["fsdp"]
+    is_cast = spec.dtype != "float32" and not spec.lora.rank
+    per_entry: float = np.dtype(spec.dtype).itemsize if is_cast or fsdp > 1 else 0  # For a copy.
+    if trains and not spec.lora.rank:
+        per_entry += 4 / fsdp  # For its float32 gradient.
+    tiles = 3 + (logprobs.VOCAB_TILES if logprobs.keeps_logits(spec, tokens) else 0)
     logits = 4 * min(tokens, logprobs.TILE_TOKENS) * tiles / logprobs.VOCAB_TILES
     outputs = 1 if arch.scalar_head else arch.vocab_size
-    in_head = (per_entry * arch.width + logits) * outputs / tensor + 12 * tokens * arch.width
-    in_loss = 40 * packing.PLACES_PER_TOKEN * tokens  # Some ten columns.
-    return int(arch.layers * tokens * kept * learns + max(in_layer, in_head) + in_loss)
+    per_output = per_entry * arch.width + logits
+    return per_output * outputs / spec.mesh.shape["tensor"] + 12 * tokens * arch.width
+
+
+def _widths_per_device(spec: ModelSpec) -> tuple[float, float, float]:
+    """Returns the widths of a token's queries, keys and MLP activations on one device."""
+    arch = spec.arch
+    tensor = spec.mesh.shape["tensor"]
+    queries = arch.heads * arch.head_dim / tensor
+    keys = arch.kv_heads * arch.head_dim / tensor
+    mlp = arch.mlp_width * (arch.experts.active if arch.experts else 1 / tensor)
+    return queries, keys, mlp

@@ -1,7 +1,15 @@
-"""The gradient of one packed micro-batch: the surrogate, and the terms that the config adds."""
+"""What a learner minimises, and the compiled programs that compute it.
+
+`Objective` is the policy's loss on one packed micro-batch, and `ValueObjective` is a critic's.
+`accumulate_gradient` and `score_stack` run either over a stack of micro-batches in one dispatch.
+
+Every micro-batch divides by the same denominator, that of its whole minibatch, which
+`Learner.prepare` computes. So the gradient doesn't depend on how the responses were packed.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +18,17 @@ import numpy as np
 
 from rljax import losses
 from rljax.config.fields import LossConfig
+from rljax.devices import sharding
+from rljax.errors import RljaxError
 from rljax.learner import packing
 from rljax.learner.packing import Batch
 from rljax.learner.surrogate import ARRAYS, Surrogate
-from rljax.models.decoder import Decoder
+from rljax.models.decoder import Decoder, constrain_params
+from rljax.models.layout import UNSTACKED
 from rljax.models.logprobs import token_logprobs
 from rljax.models.spec import ModelSpec
-from rljax.models.weights import Params
-
-# The gradient of one packed micro-batch: the surrogate, and the terms that the config adds.
+from rljax.models.weights import Params, abstract_params
+from rljax.trajectories import Group
 
 Arrays = dict[str, jax.Array]
 
@@ -28,13 +38,15 @@ class Context(NamedTuple):
 
     denominator: Any
     step: Any  # It counts from 1.
-    reference: Params | None
+    reference: Params | None  # The reference model, if the loss needs it.
     frozen: Params  # The base model, under LoRA.
 
 
 class Stats(NamedTuple):
+    """What is summed over the micro-batches, beside the gradient."""
+
     loss: Any
-    logprob_gap: Any  # The largest.
+    logprob_gap: Any  # The largest difference from the sampler's log-probs.
     sums: dict[str, Any]  # Of each metric, over the tokens that the model wrote.
 
     @classmethod
@@ -42,25 +54,27 @@ class Stats(NamedTuple):
         return cls(value, value, dict.fromkeys(metrics, value))
 
     def merge(self, other: "Stats") -> "Stats":
-        total = jax.tree.map(lambda mine, theirs: mine + theirs, self, other)
+        total = jax.tree.map(lambda first, second: first + second, self, other)
         return total._replace(logprob_gap=jnp.maximum(self.logprob_gap, other.logprob_gap))
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The policy's loss: the surrogate, and the terms that the config adds to it."""
+
     spec: ModelSpec
     loss: LossConfig
     surrogate: Surrogate
     temperature: float
-    width: int  # Of the rows that the surrogate sees.
-    remat: bool
-    scores = ("logprobs", "entropy")
+    width: int  # The T of the [B, T] arrays that the surrogate sees.
+    remat: bool = False
+    score_names = ("logprobs", "entropy")
 
     @property
     def columns(self) -> dict[str, Any]:
-        """The dtypes of what a batch must carry."""
-        named = ("mask", "sampler_logprobs", "versions", "advantages", "positive")
-        return {name: ARRAYS[name] for name in named} | self.surrogate.columns
+        """The dtypes of the per-token columns that a batch must carry."""
+        names = ("mask", "sampler_logprobs", "versions", "advantages", "positive")
+        return {name: ARRAYS[name] for name in names} | self.surrogate.columns
 
     @property
     def metrics(self) -> list[str]:
@@ -71,6 +85,38 @@ class Objective:
         }
         return [*self.surrogate.metrics, *(name for name, is_on in added.items() if is_on)]
 
+    @property
+    def aggregation(self) -> str:
+        return self.loss.aggregation
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.loss.kl_weight) or "ref_logprobs" in self.surrogate.names
+
+    @property
+    def needs_zero_advantages(self) -> bool:
+        """Whether a response whose advantage is 0 can still have a gradient."""
+        has_other_terms = bool(self.loss.kl_weight or self.loss.entropy_weight)
+        return has_other_terms or not self.surrogate.skips_zero_advantages
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        """Whether the loss reads the learner's log-probs from before the step."""
+        is_read = "old_logprobs" in self.surrogate.names or self.loss.importance_cap is not None
+        return is_read and self.loss.old_logprobs == "learner"
+
+    def at_temperature_of(self, groups: Sequence[Group]) -> "Objective":
+        """Returns the objective that scores the groups at the temperature that sampled them."""
+        temperatures = {
+            self.temperature if group.temperature is None else group.temperature for group in groups
+        }
+        if len(temperatures) > 1 or 0 in temperatures:
+            raise RljaxError(
+                f"These groups were sampled at the temperatures {sorted(temperatures)}. "
+                "An update needs one, above 0."
+            )
+        return replace(self, temperature=temperatures.pop()) if temperatures else self
+
     def score(
         self,
         params: Params,
@@ -79,7 +125,7 @@ class Objective:
         *,
         with_entropy: bool = True,
     ) -> Arrays:
-        """The [rows, T] log-probs of the targets, and the entropy."""
+        """Returns the log-probs of the batch's targets and the entropy, each [rows, T]."""
         decoder = Decoder(self.spec, params, totals=totals)
         states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=self.remat)
         logprobs, entropy = token_logprobs(
@@ -92,49 +138,62 @@ class Objective:
         params: Params,
         context: Context,
         batch: Batch,
-        start: jax.Array | None,
+        old_logprobs: jax.Array | None,
         totals: Params | None = None,
     ) -> tuple[Params, Stats]:
-        """`start` has the log-probs before the step's first update, or is None if these are they.
+        """Returns one micro-batch's gradient, by one forward and one backward pass.
 
-        `totals` is as for `Decoder`.
+        Args:
+            old_logprobs: from before the step's first update, or None if `params` still give them.
+            totals: the layers' gradients so far, which `Decoder` adds these to in place.
         """
-        config, fixed = self.loss, batch.columns | {"token_ids": batch.targets}
-        reads_entropy = config.entropy_weight or config.mask_mastered
-        with_entropy = bool(reads_entropy) or "entropy" in self.surrogate.names
+        config = self.loss
+        constants = batch.columns | {"token_ids": batch.targets}
         if context.reference is not None:
             reference = self.score(context.reference, batch, with_entropy=False)
-            fixed["ref_logprobs"] = reference["logprobs"]
-        scores, to_params = jax.vjp(
-            lambda own: self.score(context.frozen | own, batch, totals, with_entropy=with_entropy),
-            params,
+            constants["ref_logprobs"] = reference["logprobs"]
+        with_entropy = bool(
+            config.entropy_weight or config.mask_mastered or "entropy" in self.surrogate.names
         )
-        start, sampled = scores["logprobs"] if start is None else start, fixed["sampler_logprobs"]
-        fixed["old_logprobs"] = sampled if config.old_logprobs == "sampler" else start
 
-        # The number of turns is known only as it runs, so each takes its own gradient.
-        def add_turn(turn: jax.Array, sums: tuple[Arrays, Stats]) -> tuple[Arrays, Stats]:
+        def forward(trained: Params) -> Arrays:
+            return self.score(context.frozen | trained, batch, totals, with_entropy=with_entropy)
+
+        scores, backward = jax.vjp(forward, params)
+        if old_logprobs is None:
+            old_logprobs = scores["logprobs"]
+        sampler_logprobs = constants["sampler_logprobs"]
+        uses_sampler = config.old_logprobs == "sampler"
+        constants["old_logprobs"] = sampler_logprobs if uses_sampler else old_logprobs
+
+        # The loss sees a few responses at a time. JAX can't differentiate a loop whose length is
+        # known only as it runs, so each chunk takes its own gradient with respect to the scores.
+        def add_chunk(chunk: jax.Array, sums: tuple[Arrays, Stats]) -> tuple[Arrays, Stats]:
             def loss(scores: Arrays) -> tuple[jax.Array, Stats]:
-                arrays = packing.unpack_responses(batch, fixed | scores, turn, self.width)
+                arrays = packing.unpack_responses(batch, constants | scores, chunk, self.width)
                 return self._loss(context, arrays)
 
             return jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(scores))
 
         zeros = jax.tree.map(jnp.zeros_like, scores), Stats.filled(self.metrics, jnp.float32(0))
-        turns = packing.response_chunks(batch, self.width)
-        to_scores, stats = jax.lax.fori_loop(0, turns, add_turn, zeros)
-        fresh = fixed["mask"] & (fixed["versions"] == context.step - 1)
-        gap = jnp.max(jnp.abs(start - sampled), where=fresh, initial=0.0)
-        return to_params(to_scores)[0], stats._replace(logprob_gap=gap)
+        chunk_count = packing.response_chunks(batch, self.width)
+        score_gradients, stats = jax.lax.fori_loop(0, chunk_count, add_chunk, zeros)
+        is_on_policy = constants["mask"] & (constants["versions"] == context.step - 1)
+        gap = jnp.max(jnp.abs(old_logprobs - sampler_logprobs), where=is_on_policy, initial=0.0)
+        (gradients,) = backward(score_gradients)
+        return gradients, stats._replace(logprob_gap=gap)
 
     def _loss(self, context: Context, arrays: Arrays) -> tuple[jax.Array, Stats]:
-        """Each of `arrays` is [B, T], with one response in a row."""
+        """Returns some responses' share of the loss. Each array is [B, T], a response to a row."""
         config = self.loss
-        logprobs, entropy, mask = arrays["logprobs"], arrays["entropy"], arrays["mask"]
+        logprobs = arrays["logprobs"]
+        entropy = arrays["entropy"]
+        mask = arrays["mask"]
 
         def aggregate(values: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-            shared = {"weights": weights, "denominator": context.denominator}
-            return losses.aggregate(values, mask, config.aggregation, **shared)
+            return losses.aggregate(
+                values, mask, config.aggregation, weights=weights, denominator=context.denominator
+            )
 
         per_token, metrics = self.surrogate(arrays, context.step)
         weights = jnp.ones_like(logprobs)
@@ -144,31 +203,41 @@ class Objective:
             weights = jnp.minimum(ratio, config.importance_cap)
             metrics["importance_capped_fraction"] = ratio >= config.importance_cap
         if config.mask_mastered:
-            limits = {
-                "threshold": config.mastered_threshold,
-                "target_entropy": config.target_entropy,
-            }
-            mastered = losses.mastered_tokens(logprobs, entropy, arrays["positive"], mask, **limits)
-            weights, metrics["mastered_fraction"] = weights * ~mastered, mastered
+            is_mastered = losses.mastered_tokens(
+                logprobs,
+                entropy,
+                arrays["positive"],
+                mask,
+                threshold=config.mastered_threshold,
+                target_entropy=config.target_entropy,
+            )
+            weights = weights * ~is_mastered
+            metrics["mastered_fraction"] = is_mastered
         loss = aggregate(per_token, weights)
         if config.kl_weight:
             metrics["kl"] = losses.kl(logprobs, arrays["ref_logprobs"], config.kl_estimator)
             loss += config.kl_weight * aggregate(metrics["kl"])
         if config.entropy_weight:
             loss -= config.entropy_weight * aggregate(entropy)
-        sums = {name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in metrics.items()}
+        sums = {
+            name: jnp.sum(values, where=mask, dtype=jnp.float32) for name, values in metrics.items()
+        }
         return loss, Stats(loss, jnp.float32(0), sums)
-
-
-# A critic's values for one packed micro-batch, and the gradient of their loss.
 
 
 @dataclass(frozen=True)
 class ValueObjective:
+    """A critic's loss: the clipped squared error of its values. It has `Objective`'s interface."""
+
     spec: ModelSpec
     clip: float | None
-    remat: bool
-    scores = ("values",)
+    width: int
+    remat: bool = False
+    score_names = ("values",)
+    aggregation = "token"
+    needs_reference = False
+    needs_zero_advantages = True
+    needs_old_logprobs = False
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -178,22 +247,89 @@ class ValueObjective:
     def metrics(self) -> list[str]:
         return []
 
+    def at_temperature_of(self, groups: Sequence[Group]) -> "ValueObjective":
+        return self
+
     def score(self, params: Params, batch: Batch, totals: Params | None = None) -> Arrays:
-        """A place's value belongs to its target, so it is read before that token is seen."""
+        """Returns each target's value, [rows, T]. It is read before that token has been seen."""
         decoder = Decoder(self.spec, params, totals=totals)
         states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=self.remat)
         return {"values": jnp.sum(states * params["head"][0], axis=-1, dtype=jnp.float32)}
 
     def gradient(
-        self, params: Params, context: Context, batch: Batch, start: object, totals: Params
+        self, params: Params, context: Context, batch: Batch, old_logprobs: object, totals: Params
     ) -> tuple[Params, Stats]:
-        mask, old, returns = (batch.columns[name] for name in ("mask", "values", "returns"))
+        columns = batch.columns
         clip = jnp.inf if self.clip is None else self.clip
 
-        def loss(own: Params) -> jax.Array:
-            values = self.score(context.frozen | own, batch, totals)["values"]
-            per_token = losses.value_clip(values, old, returns, clip=clip)
-            return losses.aggregate(per_token, mask, "token", denominator=context.denominator)
+        def loss(trained: Params) -> jax.Array:
+            values = self.score(context.frozen | trained, batch, totals)["values"]
+            per_token = losses.value_clip(values, columns["values"], columns["returns"], clip=clip)
+            return losses.aggregate(
+                per_token, columns["mask"], self.aggregation, denominator=context.denominator
+            )
 
-        value, grads = jax.value_and_grad(loss)(params)
-        return grads, Stats(value, jnp.float32(0), {})
+        value, gradients = jax.value_and_grad(loss)(params)
+        return gradients, Stats(value, jnp.float32(0), {})
+
+
+AnyObjective = Objective | ValueObjective
+Totals = tuple[Params, Stats]  # The gradient and the statistics of the micro-batches so far.
+
+
+def abstract_totals(objective: AnyObjective) -> Totals:
+    spec = objective.spec
+    stats = Stats.filled(objective.metrics, sharding.abstract(spec.mesh, (), "float32"))
+    return abstract_params(spec.trained, spec.mesh), stats  # type: ignore[return-value]
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def accumulate_gradient(
+    objective: AnyObjective,
+    totals: Totals,
+    params: Params,
+    context: Context,
+    stack: Batch,
+    old_logprobs: jax.Array | None,
+    depth: int,
+) -> Totals:
+    """Adds the first `depth` micro-batches of a stack to `totals`.
+
+    Looping inside one program allocates the micro-batches' working memory only once.
+    """
+    spec = objective.spec
+
+    def add_micro_batch(index: jax.Array, totals: Totals) -> Totals:
+        total_gradients, total_stats = totals
+        batch = _micro_batch(spec, stack, index)
+        old = None if old_logprobs is None else old_logprobs[index]
+        layer_totals = {
+            name: total for name, total in total_gradients.items() if name not in UNSTACKED
+        }
+        gradients, stats = objective.gradient(params, context, batch, old, layer_totals)
+        for name in UNSTACKED:  # The layers' gradients have their totals added already.
+            if name in gradients:
+                gradients[name] += total_gradients[name]
+        return constrain_params(spec, gradients), total_stats.merge(stats)
+
+    gradients, stats = jax.lax.fori_loop(0, depth, add_micro_batch, totals)
+    stats = jax.tree.map(lambda value: sharding.constrain(value, spec.mesh, ()), stats)
+    return constrain_params(spec, gradients), stats
+
+
+@partial(jax.jit, static_argnums=0)
+def score_stack(objective: AnyObjective, params: Params, stack: Batch, depth: int) -> Arrays:
+    """Returns the scores of the first `depth` micro-batches, each [STACK_DEPTH, rows, T]."""
+
+    def fill(index: jax.Array, results: Arrays) -> Arrays:
+        scores = objective.score(params, _micro_batch(objective.spec, stack, index))
+        return jax.tree.map(lambda result, score: result.at[index].set(score), results, scores)
+
+    zeros = jnp.zeros_like(stack.tokens, jnp.float32)
+    return jax.lax.fori_loop(0, depth, fill, dict.fromkeys(objective.score_names, zeros))
+
+
+def _micro_batch(spec: ModelSpec, stack: Batch, index: jax.Array) -> Batch:
+    return jax.tree.map(
+        lambda array: sharding.constrain(array[index], spec.mesh, ("batch", None)), stack
+    )

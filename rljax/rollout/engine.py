@@ -264,11 +264,11 @@ class Engine:
             return self.stop(slot)
         self._parked[identity] = _Parked(self._vacate(slot, self._pages_for(cached)), cached)
 
-    def forget(self, identity: tuple[int, ...]) -> None:
+    def free_parked(self, identity: tuple[int, ...]) -> None:
         if kept := self._parked.pop(identity, None):
             self._pages.let_go(kept.holding)
 
-    def crowded(self) -> list[int]:
+    def preemption_candidates(self) -> list[int]:
         self._run_prefills()
         replicas = self._pages.replicas
         growing = replicas[self._growing(self._next_budgets())]
@@ -384,7 +384,7 @@ class Engine:
             own = [key for key, kept in self._parked.items() if kept.holding.replica == replica]
             if not own:
                 return False
-            self.forget(max(own))
+            self.free_parked(max(own))
         return True
 
     def _new_tables(self) -> PageAllocator:

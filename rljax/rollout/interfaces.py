@@ -47,10 +47,10 @@ class EngineInterface(Protocol):
     def park(self, slot: int, identity: RequestId, length: int) -> None:
         """Frees a slot, but may keep the cache of its `length` tokens for the next `start`."""
 
-    def forget(self, identity: RequestId) -> None:
+    def free_parked(self, identity: RequestId) -> None:
         """Drops a parked response's cache, if it still has one."""
 
-    def crowded(self) -> list[int]:
+    def preemption_candidates(self) -> list[int]:
         """Slots of which one must stop before the next dispatch, or none if the cache has room."""
 
     def dispatch(self, max_steps: int) -> int:
@@ -105,7 +105,7 @@ class PendingToolCalls:
     def wait(self, seconds: float) -> None:
         wait(self._inside, seconds, FIRST_COMPLETED)
 
-    def leave(self) -> Iterator[RequestId]:
+    def pop_completed(self) -> Iterator[RequestId]:
         """Makes the changes that are ready, and yields whose they were."""
         if self._newcomers:
             wait(self._newcomers, _GRACE_SECONDS)

@@ -85,7 +85,7 @@ class Recorder:
         for first in range(0, decoded.token_ids.shape[1], _HELD_TOKENS):
             part: np.ndarray = records.view(_OPAQUE)[:, first : first + _HELD_TOKENS]
             for slot in slots[self._counts[slots] + part.shape[1] > _HELD_TOKENS].tolist():
-                self.hand_over(slot)
+                self.flush(slot)
             # Whole rows are written. What lies past a row's count is overwritten later.
             windows = sliding_window_view(self._held, part.shape[1], axis=1, writeable=True)
             windows[slots, self._counts[slots]] = part
@@ -96,13 +96,13 @@ class Recorder:
             self._responses[slot].finished, self._responses[slot].truncated = True, not has_ended
         return int(counts.sum()), sorted(slots[finished].tolist())
 
-    def hand_over(self, slot: int) -> None:
+    def flush(self, slot: int) -> None:
         """Brings the slot's response up to date."""
         self._responses[slot].extend(self._held[slot, : self._counts[slot]].view(_RECORD))
         self._counts[slot] = 0
 
     def close(self, slot: int) -> None:
-        self.hand_over(slot)
+        self.flush(slot)
         del self._responses[slot]
 
     def _last(self, slot: int, count: int) -> list[int]:

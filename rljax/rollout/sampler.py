@@ -1,228 +1,457 @@
-"""A policy's rollouts: its engines, and the responses that are in flight between updates."""
+"""The Sampler: everything that generates tokens, behind one object.
 
-from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+It owns the engine with its KV cache, the scheduler with the responses in flight, and a copy of
+the weights with their version. New weights arrive only through `Sampler.update_params`. It knows
+nothing of training: `Policy` passes the learner's weights across.
+"""
 
-from rljax.config.fields import RolloutConfig
-from rljax.data.rows import Row
-from rljax.errors import RljaxError
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from rljax import buckets
+from rljax.config.conversion import build, checked
+from rljax.config.fields import CountOrZero, RolloutConfig
+from rljax.devices import hardware, sharding
+from rljax.errors import unknown_name
 from rljax.importing import import_function
-from rljax.models.weights import Params
-from rljax.policy_job import Job
-from rljax.rollout.batch import sample_all
+from rljax.models.spec import ModelSpec
+from rljax.models.weights import Params, abstract_params
+from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
+from rljax.rollout.interfaces import EngineInterface, EnvironmentRunner
 from rljax.rollout.jetstream.external_engine import EngineSettings, ExternalEngine
 from rljax.rollout.recorder import Detokenize
-from rljax.rollout.scheduler import RolloutCounters, Scheduler, SchedulerState
-from rljax.tasks.prompts import EncodedPrompts
-from rljax.tools.episodes import TaskProtocols, environment_runner_for
-from rljax.trajectories import Group, Prompt
+from rljax.rollout.sampling import SamplingParams
+from rljax.rollout.scheduler import RolloutCounters, Scheduler
+from rljax.trajectories import Group, Prompt, SchedulerState
 
 OnFinished = Callable[[Group], None]
+RandomStream = tuple[int, ...]  # With the seed and a request's id, it decides the request's draws.
 
-# Streams of random numbers. The odd ones are `fixed_stream`'s.
-_TRAINING, _BESIDE_A_SCHEDULE = 0, 2
-
-
-def fixed_stream(seed: int) -> int:
-    return 2 * seed + 1
-
-
-@runtime_checkable
-class Prompts(Protocol):
-    """Where a schedule draws from."""
-
-    longest: int
-    scripts: TaskProtocols
-
-    def draw(self, number: int, step: int) -> Prompt: ...
-
-    def row_of(self, prompt: Prompt) -> Row: ...
+# The even streams are ours, and the odd ones are `fixed_stream`'s.
+_TRAINING_STREAM = 0
+_SIDE_STREAM = 2  # For `sample` while a schedule is running.
+_SETTINGS_PER_CALL = (
+    "group_size",
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "stop",
+    "max_turns",
+)
 
 
-class InOrder:
-    """Rows from first to last, over and over."""
+class PromptSource(Protocol):
+    """The endless sequence of prompts that a schedule draws from."""
 
-    def __init__(self, encoded: EncodedPrompts) -> None:
-        self._prompts, (self._rows,), self.longest = encoded.prompts, encoded.rows, encoded.longest
-        self.scripts = encoded.scripts
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt can have."""
 
     def draw(self, number: int, step: int) -> Prompt:
-        return self._prompts[number % len(self._prompts)]
-
-    def row_of(self, prompt: Prompt) -> Row:
-        own = self._prompts[prompt.row : prompt.row + 1]
-        is_reset = any(script and script.toolbox.has_environment for script in self.scripts)
-        if not own or not (is_reset or list(own[0].token_ids) == list(prompt.token_ids)):
-            raise RljaxError(
-                "The responses in flight are to other rows. Give `take` the same ones."
-            )
-        return self._rows[prompt.row]
+        """Returns the prompt of the group with this number."""
 
 
-class Generation:
-    """A schedule is opened by the first `take`.
+class ReservedMemory(NamedTuple):
+    """The bytes on each device that the KV cache must leave to others."""
+
+    always: int  # The weights as they are given, the optimizer's state, and any local graders.
+    during_update: int | None = None  # The peak of an update, or None if nothing trains.
+
+
+class _Limits(NamedTuple):
+    """The lengths that an engine has room for, and the spec that has the right RoPE for them."""
+
+    spec: ModelSpec
+    prompt_tokens: int
+    response_tokens: int
+
+    def grown_to(self, prompt_tokens: int, response_tokens: int) -> "_Limits":
+        arch = self.spec.arch.for_length(prompt_tokens + response_tokens)
+        return _Limits(
+            replace(self.spec, arch=arch),
+            buckets.prompt_bucket(self.prompt_tokens, prompt_tokens),
+            max(self.response_tokens, response_tokens),
+        )
+
+
+class Sampler:
+    """Samples groups of responses, either to given prompts or as `config.schedule` has them ready.
+
+    Making one allocates nothing, so it also works on an abstract mesh, to plan a run.
+
+    Args:
+        spec: the model, with the mesh that the weights are given on.
+        longest_prompt: the tokens to leave room for. A longer prompt makes a larger engine.
+        reserved: by default, only the float32 weights.
+        has_turns: tools or an environment may answer, so a waiting response keeps its KV cache.
+        model_name: is passed to another engine's factory, if `config.engine` names one.
+        cache_grows: the KV cache starts small and doubles as needed.
+        is_cast: the weights will be given in the compute dtype.
 
     Attributes:
-        sampled: the groups that `sample` has numbered.
-        between_updates: the scheduler as the last update left it, which is what is saved.
+        version: of the weights. Every token is stamped with the version that sampled it.
+        groups_sampled: the groups that `sample` has numbered, which makes each call's draws new.
+        saved_state: the schedule as the last update left it. This is what a checkpoint holds.
+        last_counters: the schedule's work under the previous version, or None if it did none.
     """
 
-    def __init__(self, job: Job, model_name: str, seed: int, detokenize: Detokenize) -> None:
-        self._detokenize = detokenize
-        self.job, self._model_name, self._seed = job, model_name, seed
-        self.sampled, self.between_updates = 0, SchedulerState(0, 0, [])
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: RolloutConfig,
+        *,
+        longest_prompt: int,
+        end_tokens: tuple[int, ...],
+        seed: int = 0,
+        detokenize: Detokenize | None = None,
+        reserved: ReservedMemory | None = None,
+        has_turns: bool = False,
+        model_name: str = "",
+        cache_grows: bool = False,
+        is_cast: bool = False,
+    ) -> None:
+        self.spec = spec
+        self.config = config
+        self.has_turns = has_turns
+        self.reserved = reserved or ReservedMemory(weight_bytes(spec))
         self.on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None
-        self._engine: Engine | ExternalEngine | None = None
+        self._limits = _Limits(spec, longest_prompt, config.max_new_tokens)
+        self._end_tokens = end_tokens
+        self._seed = seed
+        self._detokenize = detokenize
+        self._model_name = model_name
+        self._cache_grows = cache_grows
+        self._is_cast = is_cast or bool(spec.lora.rank)
+
+        self.groups_sampled = 0
+        self.saved_state = SchedulerState(0, 0, [])
+        self.last_counters: RolloutCounters | None = None
+        self._new_params: Params | None = None  # Until an engine has laid them out for decoding.
+        self._loaded_engine: Engine | ExternalEngine | None = None  # It has the weights.
+        self._training_engine: Engine | ExternalEngine | None = None
+        self._side_engine_key: tuple | None = None  # Set while `sample`'s engine is the loaded one.
         self._scheduler: Scheduler | None = None
-        self._source: Prompts | None = None
-        self._is_loaded = False
+        self._source: PromptSource | None = None
+
+    @property
+    def version(self) -> int:
+        return self.saved_state.version
 
     @property
     def follows_schedule(self) -> bool:
-        return bool(self._scheduler or self.between_updates.next_number)
+        """Whether `next_batch` has been called, now or before the state was saved."""
+        return bool(self._scheduler or self.saved_state.next_number)
 
     @property
-    def in_flight(self) -> list[Group]:
+    def groups_in_flight(self) -> list[Group]:
         return list(self._scheduler.groups.values()) if self._scheduler else []
 
     @property
     def slots(self) -> int:
-        return self._training_engine().slots
+        return self._get_training_engine().slots
+
+    def update_params(self, params: Params, version: int) -> None:
+        """Takes the weights to sample with. They are laid out for decoding when first needed.
+
+        Give them again after `release_memory`. A new version, which must be the next one, ends the
+        schedule's step: unfinished responses continue under the new weights, or are discarded if
+        `config.max_staleness` is 0.
+        """
+        if version != self.version:
+            assert version == self.version + 1
+            self.release_memory()
+            self._advance()
+        self._new_params = params
+
+    def release_memory(self) -> None:
+        """Frees the weights, and the KV cache unless `config.keep_cache` keeps it."""
+        self._new_params = None
+        self._unload()
 
     def sample(
         self,
-        params: Params,
-        rollout: RolloutConfig,
-        encoded: EncodedPrompts,
-        seed: int | None,
-        on_finished: OnFinished,
+        prompts: Sequence[Prompt],
+        config: RolloutConfig | None = None,
+        *,
+        longest_prompt: int = 0,
+        stream: RandomStream | None = None,
+        environment_runner: EnvironmentRunner | None = None,
+        on_finished: OnFinished = lambda group: None,
+        on_growth: Callable[[list[Group]], None] | None = None,
     ) -> list[Group]:
-        """Beside a schedule, it leaves that one's random numbers and sizes as they are."""
-        self.rest()
-        version, first = self.between_updates.version, self.sampled if seed is None else 0
-        job = self.job.holding(encoded.longest, rollout.max_new_tokens)
-        stream = (_BESIDE_A_SCHEDULE, version) if self.follows_schedule else (_TRAINING,)
-        stream = stream if seed is None else (fixed_stream(seed),)
-        is_usual = job.sampling(rollout) == job.sampling(job.rollout)
-        if job.rollout.engine and stream == (_TRAINING,) and is_usual:
-            self._resize(job)
-            engine = self._training_engine()
-        else:
-            engine = Engine(job.capacity(rollout), (self._seed, *stream))
-        engine.load(params)
-        options: dict[str, Any] = {"on_finished": on_finished, "on_dispatch": self.on_dispatch}
-        try:
-            groups = sample_all(
-                engine,
-                rollout,
-                encoded.prompts,
-                partner=environment_runner_for(encoded.scripts, rollout, encoded.longest),
-                version=version,
-                first_number=first,
-                detokenize=self._detokenize,
-                **options,
-            )
-        finally:
-            engine.unload()
-        self.sampled += len(groups) * (seed is None)
+        """Samples one group per prompt, to the end.
+
+        While a schedule is running, it uses a separate engine and random stream, so calling it
+        during training doesn't change the run.
+
+        Args:
+            config: how to sample, if not as the sampler's own config says.
+            longest_prompt: the tokens to leave room for, if an environment adds to the prompts.
+            stream: the same stream gives the same draws. By default each call has new ones.
+        """
+        config = config or self.config
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        limits = self._limits.grown_to(max(longest_prompt, *lengths), config.max_new_tokens)
+        engine = self._engine_for_sample(limits, config, stream)
+        groups = sample_all(
+            engine,
+            config,
+            prompts,
+            detokenize=self._detokenize,
+            environment_runner=environment_runner,
+            version=self.version,
+            first_number=self.groups_sampled if stream is None else 0,
+            on_finished=self._labelling(on_finished, config, limits),
+            on_dispatch=self.on_dispatch,
+            on_growth=on_growth,
+        )
+        if stream is None:
+            self.groups_sampled += len(groups)
         return groups
 
-    def take(
-        self, params: Params, source: Prompts, count: int, on_finished: OnFinished
+    def next_batch(
+        self,
+        source: PromptSource,
+        count: int,
+        *,
+        environment_runner: EnvironmentRunner | None = None,
+        on_finished: OnFinished = lambda group: None,
     ) -> list[Group]:
+        """Returns the next `count` groups that the schedule has ready. The rest stay in flight."""
+        limits = self._limits.grown_to(source.longest, self.config.max_new_tokens)
+        on_finished = self._labelling(on_finished, self.config, limits)
         if self._scheduler is None or source is not self._source:
-            self._open(source, on_finished)
+            self._start_schedule(source, limits, environment_runner, on_finished)
         assert self._scheduler
         self._scheduler.on_finished = on_finished
-        self._load(params)
+        self._load(self._get_training_engine())
         try:
-            return self._scheduler.take(count)
+            return self._scheduler.next_batch(count)
         except BaseException:
-            if any(source.scripts):  # Another `take` goes on as a resume would.
+            if environment_runner:  # The next call reopens the episodes, as a resume would.
                 self._source = None
                 self._scheduler.close()
             raise
 
-    def warm_up(self, params: Params) -> None:
-        rollout = self.job.rollout
-        resumed = rollout.max_new_tokens * (rollout.schedule != "sync" or self.job.has_turns)
-        self._load(params)
-        self._training_engine().warm_up(self.job.longest_prompt + resumed)
-        self.rest()
-
-    def rest(self) -> None:
-        """Frees the devices of all that no running response needs."""
-        if self._scheduler:
-            self._scheduler.pause()
-        if self._engine and self._is_loaded:
-            self._engine.unload()
-        self._is_loaded = False
+    def warm_up(self) -> None:
+        """Compiles the programs that the schedule will need."""
+        longest_prefill = self._limits.prompt_tokens
+        if self.config.schedule != "sync" or self.has_turns:  # Responses are prefilled too.
+            longest_prefill += self.config.max_new_tokens
+        engine = self._get_training_engine()
+        self._load(engine)
+        engine.warm_up(longest_prefill)
+        self.release_memory()
 
     def close(self) -> None:
         """Closes the environments of the episodes in flight."""
         if self._scheduler:
             self._scheduler.close()
 
-    def advance(self) -> RolloutCounters | None:
-        """Call it once the weights have changed. Returns what the schedule did for that step."""
-        if self.follows_schedule:
-            self.sampled = 0
-        if not self._scheduler:
-            self.between_updates = self.between_updates._replace(
-                version=self.between_updates.version + 1
-            )
-            return None
-        counters, self.between_updates = self._scheduler.advance(), self._scheduler.state()
-        return counters
+    def capacity(self, prompt_tokens: int = 0, response_tokens: int = 0) -> Capacity:
+        """Returns the sizes of an engine that has room for at least these lengths."""
+        return self._capacity(self._limits.grown_to(prompt_tokens, response_tokens), self.config)
 
-    def _open(self, source: Prompts, on_finished: OnFinished) -> None:
-        self.rest()
-        state = self._scheduler.state() if self._scheduler else self.between_updates
-        self._resize(self.job.holding(source.longest, self.job.rollout.max_new_tokens))
-        if self._scheduler:  # Its slots may still hold a kept cache.
-            self._engine = None
-            self._scheduler.close()
-        self._source, self._scheduler = (
-            source,
-            Scheduler(
-                self.job.rollout,
-                self._training_engine(),
-                source.draw,
-                detokenize=self._detokenize,
-                partner=environment_runner_for(source.scripts, self.job.rollout, source.longest),
-                on_finished=on_finished,
-                on_dispatch=self.on_dispatch,
-            ),
+    def _capacity(self, limits: _Limits, sampling_config: RolloutConfig) -> Capacity:
+        config = self.config
+        devices = self.spec.hardware
+        most_cache_bytes = math.inf
+        caches = 1
+        if config.keeps_cache and self.reserved.during_update is not None:
+            caches = 2  # An evaluation's cache lies beside the kept one.
+            if not devices.is_cpu:
+                usable_bytes = hardware.USABLE_SHARE * devices.memory_bytes
+                most_cache_bytes = usable_bytes - self.reserved.during_update
+        batch_responses = config.prompts * config.group_size
+        return Capacity(
+            limits.spec,
+            _sampling_params(sampling_config),
+            self._end_tokens,
+            slots=config.slots or batch_responses,
+            parked=batch_responses if self.has_turns else 0,
+            max_length=limits.prompt_tokens + limits.response_tokens,
+            cache_tokens=config.cache_tokens,
+            held_bytes=self.reserved.always,
+            most_cache_bytes=most_cache_bytes,
+            caches=caches,
+            grows=self._cache_grows,
+            is_cast=self._is_cast,
         )
+
+    def _advance(self) -> None:
+        if self.follows_schedule:
+            self.groups_sampled = 0  # The side stream is new for each version.
+        if self._scheduler:
+            self.last_counters = self._scheduler.advance()
+            self.saved_state = self._scheduler.state()
+        else:
+            self.saved_state = self.saved_state._replace(version=self.version + 1)
+
+    def _start_schedule(
+        self,
+        source: PromptSource,
+        limits: _Limits,
+        environment_runner: EnvironmentRunner | None,
+        on_finished: OnFinished,
+    ) -> None:
+        """Makes a scheduler for `source`, which takes over any groups in flight."""
+        self._unload()
+        state = self._scheduler.state() if self._scheduler else self.saved_state
+        self._set_limits(limits)
+        if self._scheduler:
+            self._training_engine = None  # Its slots may still hold a kept KV cache.
+            self._scheduler.close()
+        self._scheduler = Scheduler(
+            self.config,
+            self._get_training_engine(),
+            source.draw,
+            detokenize=self._detokenize,
+            environment_runner=environment_runner,
+            on_finished=on_finished,
+            on_dispatch=self.on_dispatch,
+        )
+        self._source = source
         self._scheduler.restore(state)
 
-    def _resize(self, job: Job) -> None:
-        if job != self.job:
-            self.job, self._engine = job, None
+    def _labelling(
+        self, on_finished: OnFinished, config: RolloutConfig, limits: _Limits
+    ) -> OnFinished:
+        """Wraps `on_finished`, so that each group first records how it was sampled."""
+        long_rope = limits.spec.arch.rope != self.spec.arch.rope
+        detokenize = self._detokenize
 
-    def _load(self, params: Params) -> None:
-        if not self._is_loaded:
-            self._training_engine().load(params)
-        self._is_loaded = True
+        def label(group: Group) -> None:
+            group.temperature = config.temperature
+            group.long_rope = long_rope
+            if detokenize:
+                for response in group.responses:
+                    response.detokenize = detokenize
+            on_finished(group)
 
-    def _training_engine(self) -> Engine | ExternalEngine:
-        if self._engine is None:
-            self._engine = self._new_engine()
-        return self._engine
+        return label
 
-    def _new_engine(self) -> Engine | ExternalEngine:
-        rollout = self.job.rollout
-        capacity = self.job.capacity(rollout)
-        if not rollout.engine:
-            return Engine(capacity, (self._seed, _TRAINING))
+    def _engine_for_sample(
+        self, limits: _Limits, config: RolloutConfig, stream: RandomStream | None
+    ) -> Engine | ExternalEngine:
+        """Returns an engine that has the weights. It is the last call's, if that still fits."""
+        if stream is None:
+            stream = (_SIDE_STREAM, self.version) if self.follows_schedule else (_TRAINING_STREAM,)
+        sampling = _sampling_params(config)
+        key = (limits, sampling, stream)
+        if self._loaded_engine and key == self._side_engine_key:
+            return self._loaded_engine
+        self._unload()
+        is_training = stream == (_TRAINING_STREAM,) and sampling == _sampling_params(self.config)
+        if (
+            self.config.engine and is_training
+        ):  # Another engine's settings are fixed when it is made.
+            self._set_limits(limits)
+            engine = self._get_training_engine()
+        else:
+            engine = Engine(self._capacity(limits, config), (self._seed, *stream))
+        self._load(engine)
+        self._side_engine_key = key
+        return engine
+
+    def _load(self, engine: Engine | ExternalEngine) -> None:
+        """Gives the weights to `engine`. Only one engine has them at a time."""
+        if engine is not self._loaded_engine:
+            if self._loaded_engine:
+                self._unload()
+            assert self._new_params is not None, "Call update_params first."
+            engine.load(self._new_params)
+            self._loaded_engine = engine
+        self._new_params = None
+
+    def _unload(self) -> None:
+        if self._scheduler:
+            self._scheduler.pause()
+        if self._loaded_engine:
+            self._loaded_engine.unload()
+        self._loaded_engine = None
+        self._side_engine_key = None
+
+    def _set_limits(self, limits: _Limits) -> None:
+        if limits != self._limits:
+            self._limits = limits
+            self._training_engine = None
+
+    def _get_training_engine(self) -> Engine | ExternalEngine:
+        if self._training_engine is None:
+            self._training_engine = self._new_training_engine()
+        return self._training_engine
+
+    def _new_training_engine(self) -> Engine | ExternalEngine:
+        capacity = self.capacity()
+        if not self.config.engine:
+            return Engine(capacity, (self._seed, _TRAINING_STREAM))
         settings = EngineSettings(
             model=self._model_name,
             slots=capacity.slots,
             max_length=capacity.max_length,
             seed=self._seed,
-            vocab_size=self.job.spec.vocab_limit,
-            end_tokens=self.job.end_tokens,
+            vocab_size=self.spec.vocab_limit,
+            end_tokens=self._end_tokens,
             **vars(capacity.decoding.sampling),
         )
-        return ExternalEngine(import_function(rollout.engine), settings)
+        return ExternalEngine(import_function(self.config.engine), settings)
+
+
+def sample_all(
+    engine: EngineInterface,
+    config: RolloutConfig,
+    prompts: Sequence[Prompt],
+    *,
+    detokenize: Detokenize | None = None,
+    environment_runner: EnvironmentRunner | None = None,
+    version: int = 0,
+    first_number: int = 0,
+    on_finished: OnFinished = lambda group: None,
+    on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None,
+    on_growth: Callable[[list[Group]], None] | None = None,
+) -> list[Group]:
+    """Returns a finished group for each prompt, in order. The engine must have its weights."""
+    scheduler = Scheduler(
+        replace(config, schedule="sync"),
+        engine,
+        lambda number, step: prompts[number - first_number],
+        detokenize=detokenize,
+        environment_runner=environment_runner,
+        on_finished=on_finished,
+        on_dispatch=on_dispatch,
+    )
+    scheduler.on_growth = on_growth
+    scheduler.restore(SchedulerState(version, first_number, []))
+    try:
+        return scheduler.next_batch(len(prompts))
+    finally:
+        scheduler.close()
+
+
+def fixed_stream(seed: int) -> RandomStream:
+    """Returns the random stream for a user's `seed`, which training never uses."""
+    return (2 * seed + 1,)
+
+
+def with_sampling_settings(
+    config: RolloutConfig, settings: Mapping[str, Any], seed: int | None
+) -> RolloutConfig:
+    """Checks the settings that a user gave for one call, and returns `config` with them."""
+    checked("seed", seed or 0, CountOrZero)
+    for name in settings:
+        if name not in _SETTINGS_PER_CALL:
+            raise unknown_name("sampling setting", name, _SETTINGS_PER_CALL)
+    return build(RolloutConfig, {**vars(config), **settings})
+
+
+def weight_bytes(spec: ModelSpec) -> int:
+    """Returns the bytes that a model's float32 weights take on each device."""
+    return sharding.device_bytes(abstract_params(spec.weights, spec.mesh))
+
+
+def _sampling_params(config: RolloutConfig) -> SamplingParams:
+    return SamplingParams(config.temperature, config.top_k, config.top_p)

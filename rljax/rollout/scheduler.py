@@ -1,301 +1,375 @@
-"""Decides which responses decode, and which groups train. Host code only: no JAX."""
+"""The scheduler: which responses decode, and which groups train. It is host code, with no JAX.
+
+A request is one response of one group. It moves between these states:
+
+    waiting ──start──▶ running ──ends──▶ finished
+       ▲                │   │
+       └──preemption────┘   └─turn ends─▶ pending (a tool is working) ─▶ answered ─▶ running
+
+When the KV cache is full, the youngest running request is preempted: its pages are freed, its
+tokens are kept, and it is prefilled again when there is room. See `Scheduler.dispatch`.
+"""
 
 import heapq
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rljax.config.fields import RolloutConfig
 from rljax.rollout.interfaces import EngineInterface, EnvironmentRunner, PendingToolCalls, RequestId
 from rljax.rollout.recorder import Detokenize, Recorder, StopStrings
 from rljax.rollout.schedules import SCHEDULES
-from rljax.trajectories import Group, Prompt, Response
+from rljax.trajectories import Group, Prompt, Response, SchedulerState
 
-_POLL_SECONDS = 0.1  # While every episode waits, this often a run can be stopped.
-
-
-class SchedulerState(NamedTuple):
-    version: int
-    next_number: int
-    groups: list[Group]
+_POLL_SECONDS = 0.1  # While every episode waits for a tool, a run can be stopped this often.
 
 
 @dataclass
 class RolloutCounters:
+    """The work of one step's rollouts. The fields are logged as metrics under these names."""
+
     decode_steps: int = 0
     generated_tokens: int = 0
     discarded_tokens: int = 0
     reprefilled_tokens: int = 0
     restarted_episodes: int = 0
-    waiting_seconds: float = 0.0  # With nothing to decode.
+    waiting_seconds: float = 0.0  # Spent waiting for tools, with nothing to decode.
 
 
 class Scheduler:
+    """Keeps an engine's slots busy, and hands over groups as they become ready to train.
+
+    Args:
+        draw_prompt: returns the prompt for a new group, given its number and the current step.
+        detokenize: is needed for stop strings.
+        environment_runner: answers the model's turns. Without one, every episode has one turn.
+        on_finished: is called with each group when its last response ends.
+        on_dispatch: is called after each dispatch, and while waiting for tools.
+
+    Attributes:
+        groups: those that have been drawn but not handed over, by number.
+        version: of the weights that the engine has.
+        on_growth: is called with the groups so far after each dispatch. It costs a copy per slot.
+    """
+
     def __init__(
         self,
         config: RolloutConfig,
         engine: EngineInterface,
-        draw: Callable[[int, int], Prompt],
+        draw_prompt: Callable[[int, int], Prompt],
         *,
         detokenize: Detokenize | None = None,
-        partner: EnvironmentRunner | None = None,
+        environment_runner: EnvironmentRunner | None = None,
         on_finished: Callable[[Group], None] = lambda group: None,
         on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None,
     ) -> None:
-        """`draw` is given a new group's number, and the step that is under way.
-
-        Stop strings need `detokenize`. Without a `partner`, every episode has one turn.
-        """
-        assert detokenize or not config.stop
-        stops = StopStrings(config.stop, detokenize) if detokenize and config.stop else None
-        self._config, self._engine, self._draw_prompt = config, engine, draw
-        self.on_finished, self._on_dispatch = on_finished, on_dispatch
-        self.on_growth: Callable[[list[Group]], None] | None = None  # It costs a copy per slot.
+        self._config = config
+        self._engine = engine
+        self._draw_prompt = draw_prompt
+        self._environment_runner = environment_runner
         self._schedule = SCHEDULES[config.schedule](config)
-        self._next_number = 0
-        self._waiting: list[RequestId] = []  # A heap: the oldest group goes first.
-        self._running: dict[int, RequestId] = {}
-        self._partner, self._away = partner, PendingToolCalls()
-        self._answered: deque[RequestId] = deque()  # They have a cache, so they go first.
-        self._free_slots = list(range(engine.slots))  # A heap too.
-        self._recorder = Recorder(engine.slots, stops)
-        self._queued_steps: deque[int] = deque()
-        self._deadlines: dict[int, int] = {}  # The last version that may train each begun group.
-        self._ready: dict[int, int] = {}  # Each finished group's tokens.
-        self.groups: dict[int, Group] = {}
-        self.version = 0  # Of the weights that the engine has.
-        self.counters = RolloutCounters()
+        stop_strings = None
+        if config.stop:
+            assert detokenize
+            stop_strings = StopStrings(config.stop, detokenize)
+        self._recorder = Recorder(engine.slots, stop_strings)
+        self._on_dispatch = on_dispatch
+        self.on_finished = on_finished
+        self.on_growth: Callable[[list[Group]], None] | None = None
 
-    def take(self, count: int) -> list[Group]:
-        """Decodes until `count` groups can train, and hands them over in the order drawn."""
-        while self._choose(count) is None:
-            self._draw(self._schedule.draws(count - len(self.groups)))
+        self.groups: dict[int, Group] = {}
+        self.version = 0
+        self.counters = RolloutCounters()
+        self._next_number = 0
+        self._waiting: list[RequestId] = []  # A heap, so the oldest group goes first.
+        self._running: dict[int, RequestId] = {}  # By slot.
+        self._pending = PendingToolCalls()
+        self._answered: deque[RequestId] = deque()  # They have a KV cache, so they start first.
+        self._free_slots = list(range(engine.slots))  # A heap too.
+        self._queued_steps: deque[int] = deque()  # Of each dispatch that isn't collected yet.
+        self._deadlines: dict[int, int] = {}  # The last version that may train each begun group.
+        self._ready: dict[int, int] = {}  # The number of tokens in each finished group.
+
+    def next_batch(self, count: int) -> list[Group]:
+        """Decodes until `count` groups can train, and returns them in the order drawn."""
+        while self._choose_batch(count) is None:
+            self._add_groups(self._schedule.prompts_to_draw(count - len(self.groups)))
             self._fill_slots(count)
             if self._running:
-                self._schedule.decode(self)
-            elif self._away:
-                self._wait()
-            self._welcome_back()
+                self._decode()
+            elif self._pending:
+                self._wait_for_tools()
+            self._resume_answered()
         self._collect()
-        if self._partner:
-            self._partner.end_batch()
-        chosen = self._choose(count) or ()
+        if self._environment_runner:
+            self._environment_runner.end_batch()
+        chosen = self._choose_batch(count) or ()
         for number in chosen:
-            del self._ready[number], self._deadlines[number]
+            del self._ready[number]
+            del self._deadlines[number]
         return [self.groups.pop(number) for number in sorted(chosen)]
 
     def pause(self) -> None:
-        """Brings every response up to date, and frees the slots unless their cache is kept."""
+        """Brings every response up to date. Unless the config keeps the KV cache, frees it."""
+        if self._config.keeps_cache:
+            for slot in self._running:
+                self._recorder.flush(slot)
+            return
         for slot in list(self._running):
-            if self._config.keeps_cache:
-                self._recorder.hand_over(slot)
-            else:
-                self._pause(slot)
-        for identity in () if self._config.keeps_cache else (*self._away, *self._answered):
-            self._engine.forget(identity)
+            self._preempt(slot)
+        for request in (*self._pending, *self._answered):
+            self._engine.free_parked(request)
 
     def close(self) -> None:
-        """Gives up the calls that are under way, and closes every environment."""
-        if self._partner:
-            self._away.clear()
-            self._partner.close(list(self.groups.values()))
+        """Cancels the pending tool calls, and closes every environment."""
+        if self._environment_runner:
+            self._pending.clear()
+            self._environment_runner.close(list(self.groups.values()))
 
     def advance(self) -> RolloutCounters:
-        """Ends a step, after which the weights change. Returns the step's counters."""
+        """Moves on to the next version of the weights. Returns the counters of the last step."""
         self.version += 1
         self.pause()
         if self._config.max_staleness == 0:
             self.close()
             for group in self.groups.values():
-                self._discard(group)
-        self._reindex()  # As a resume would: a group paused before its first token hasn't begun.
-        counters, self.counters = self.counters, RolloutCounters()
+                self._discard_responses(group)
+        # A resume rebuilds the queues, so doing it here too makes the two behave alike.
+        self._rebuild_queues()
+        counters = self.counters
+        self.counters = RolloutCounters()
         return counters
 
     def state(self) -> SchedulerState:
-        """Call it between steps. Later steps don't change it."""
-        return SchedulerState(
-            self.version, self._next_number, [g.snapshot() for g in self.groups.values()]
-        )
+        """Returns a copy of the groups in flight. Call it between steps."""
+        groups = [group.snapshot() for group in self.groups.values()]
+        return SchedulerState(self.version, self._next_number, groups)
 
     def restore(self, state: SchedulerState) -> None:
-        self.version, self._next_number = state.version, state.next_number
+        """Continues from `state`. A group whose environments can't be restored starts over."""
+        self.version = state.version
+        self._next_number = state.next_number
         self.groups = {group.number: group.snapshot() for group in state.groups}
         for group in self.groups.values():
-            if self._partner and not self._partner.resume(group):
-                self.counters.restarted_episodes += sum(r.length > 0 for r in group.responses)
-                self._discard(group)
-        self._reindex()
+            if self._environment_runner and not self._environment_runner.resume(group):
+                begun = [response for response in group.responses if response.length > 0]
+                self.counters.restarted_episodes += len(begun)
+                self._discard_responses(group)
+        self._rebuild_queues()
         for number in sorted(self._ready):
             self.on_finished(self.groups[number])
 
-    def _discard(self, group: Group) -> None:
+    def _discard_responses(self, group: Group) -> None:
         self.counters.discarded_tokens += group.token_count
         group.responses = [Response() for _ in group.responses]
 
-    def _reindex(self) -> None:
-        self._waiting, self._answered, self._ready, self._deadlines = [], deque(), {}, {}
-        busy = {*self._running.values(), *self._away}
+    def _rebuild_queues(self) -> None:
+        """Derives the queues and the deadlines from the groups."""
+        self._waiting = []
+        self._answered = deque()
+        self._ready = {}
+        self._deadlines = {}
+        busy = {*self._running.values(), *self._pending}
         for number, group in self.groups.items():
-            unfinished = ((number, i) for i, r in enumerate(group.responses) if not r.finished)
-            self._waiting += [identity for identity in unfinished if identity not in busy]
+            for index, response in enumerate(group.responses):
+                if not response.finished and (number, index) not in busy:
+                    self._waiting.append((number, index))
             if group.finished:
                 self._ready[number] = group.token_count
-            if (oldest := group.oldest_version) is not None:
-                self._deadlines[number] = oldest + self._config.max_staleness
+            if (oldest_version := group.oldest_version) is not None:
+                self._deadlines[number] = oldest_version + self._config.max_staleness
         # A group that was overtaken keeps its place, or it could block those behind it for ever.
-        last = max(self._deadlines, default=-1)
-        for number in (number for number in self.groups if number < last):
-            self._deadlines.setdefault(number, self.version + self._config.max_staleness)
+        last_begun = max(self._deadlines, default=-1)
+        for number in self.groups:
+            if number < last_begun:
+                self._deadlines.setdefault(number, self.version + self._config.max_staleness)
 
-    def _choose(self, count: int) -> set[int] | None:
-        """The shortest ready groups whose training lets every other one meet its deadline."""
+    def _choose_batch(self, count: int) -> set[int] | None:
+        """Returns the shortest ready groups that let every other group still meet its deadline.
+
+        Returns None if there is no such choice yet.
+        """
         if len(self._ready) < count:
             return None
-        ready = sorted(self._ready, key=lambda number: (self._ready[number], number))
+        shortest_first = sorted(self._ready, key=lambda number: (self._ready[number], number))
         chosen: set[int] = set()
         # With a limit of 0 nothing is waited for: what isn't trained now is sampled again.
-        for deadline in sorted(set(self._deadlines.values()) if self._config.max_staleness else ()):
-            due = {n for n, last in self._deadlines.items() if last <= deadline} - chosen
-            later_places = (deadline - self.version) * self._config.prompts
-            needed = max(len(due) - later_places, 0)
-            candidates = [number for number in ready if number in due]
-            if len(candidates) < needed:
+        deadlines = set(self._deadlines.values()) if self._config.max_staleness else set()
+        for deadline in sorted(deadlines):
+            due = {number for number, last in self._deadlines.items() if last <= deadline} - chosen
+            places_in_later_steps = (deadline - self.version) * self._config.prompts
+            needed_now = max(len(due) - places_in_later_steps, 0)
+            candidates = [number for number in shortest_first if number in due]
+            if len(candidates) < needed_now:
                 return None
-            chosen.update(candidates[:needed])
-        others = [number for number in ready if number not in chosen]
+            chosen.update(candidates[:needed_now])
+        others = [number for number in shortest_first if number not in chosen]
         return chosen.union(others[: count - len(chosen)])
 
-    def _draw(self, groups: int) -> None:
-        for number in range(self._next_number, self._next_number + groups):
-            members = range(self._config.group_size)
+    def _add_groups(self, count: int) -> None:
+        """Draws `count` prompts, and queues a request for each of their responses."""
+        group_size = self._config.group_size
+        for number in range(self._next_number, self._next_number + count):
             prompt = self._draw_prompt(number, self.version + 1)
-            self.groups[number] = Group(number, prompt, [Response() for _ in members])
-            for member in members:
-                heapq.heappush(self._waiting, (number, member))
+            self.groups[number] = Group(number, prompt, [Response() for _ in range(group_size)])
+            for index in range(group_size):
+                heapq.heappush(self._waiting, (number, index))
             self._next_number += 1
 
-    def _fill_slots(self, count: int) -> None:
+    def _fill_slots(self, batch_size: int) -> None:
+        """Starts waiting requests, oldest first, until one can't start."""
+        max_staleness = self._config.max_staleness
         # Begin no more groups than this step and the next ones can train in time.
-        places = count + self._config.prompts * self._config.max_staleness
+        most_begun = batch_size + self._config.prompts * max_staleness
         while self._free_slots and not self._answered:
-            span = self._next_number - next(iter(self.groups))
-            if not self._waiting and self._schedule.draws_ahead(span):
-                self._draw(self._schedule.draws(1))
+            drawn_since_oldest = self._next_number - next(iter(self.groups))
+            if not self._waiting and self._schedule.fills_idle_slots(drawn_since_oldest):
+                self._add_groups(self._schedule.prompts_to_draw(1))
             if not self._waiting:
                 return
-            number, member = identity = self._waiting[0]
-            begins = number not in self._deadlines
-            if begins and self._config.max_staleness and len(self._deadlines) >= places:
+            number, _ = self._waiting[0]
+            is_new_group = number not in self._deadlines
+            if is_new_group and max_staleness and len(self._deadlines) >= most_begun:
                 return
-            group = self.groups[number]
-            episode = group.responses[member].episode
-            if self._partner and self._partner.needs_opening(group):
-                # An environment may be costly, so few are opened ahead of their slots.
-                if sum(not self._response(x).episode for x in self._away) >= self._engine.slots:
-                    return
-                members = [heapq.heappop(self._waiting) for _ in group.responses]
-                self._away.add(self._partner.open(group), members)
-            elif episode and episode.is_waiting:
-                self._ask(heapq.heappop(self._waiting))
-            elif self._start(identity):
-                heapq.heappop(self._waiting)
-            else:
+            if not self._admit_first_waiting():
                 return
-            self._deadlines.setdefault(number, self.version + self._config.max_staleness)
+            self._deadlines.setdefault(number, self.version + max_staleness)
 
-    def _start(self, identity: RequestId) -> bool:
-        slot, response = self._free_slots[0], self._response(identity)
-        limit = response.episode.limit if response.episode else self._config.max_new_tokens
-        prompt, allowed = self.groups[identity[0]].prompt.token_ids, limit - len(response)
-        prefilled = self._engine.start(slot, identity, prompt, response.token_ids, allowed)
-        if prefilled is None:
+    def _admit_first_waiting(self) -> bool:
+        """Starts the oldest waiting request, or what it first needs. Returns False if it can't."""
+        request = self._waiting[0]
+        group = self.groups[request[0]]
+        episode = self._response(request).episode
+        if self._environment_runner and self._environment_runner.needs_opening(group):
+            # An environment may be costly, so few are opened ahead of their slots.
+            being_opened = sum(not self._response(other).episode for other in self._pending)
+            if being_opened >= self._engine.slots:
+                return False
+            requests = [heapq.heappop(self._waiting) for _ in group.responses]
+            self._pending.add(self._environment_runner.open(group), requests)
+        elif episode and episode.is_waiting:
+            self._request_answer(heapq.heappop(self._waiting))
+        elif self._start(request):
+            heapq.heappop(self._waiting)
+        else:
             return False
-        self._running[heapq.heappop(self._free_slots)] = identity
-        self._recorder.open(slot, response, allowed)
-        self.counters.reprefilled_tokens += prefilled if response.written.any() else 0
         return True
 
-    def _ask(self, identity: RequestId) -> None:
-        assert self._partner
-        future = self._partner.answer(self.groups[identity[0]], self._response(identity))
-        self._away.add(future, [identity])
+    def _start(self, request: RequestId) -> bool:
+        """Gives a request the first free slot. Returns False if the KV cache has no room."""
+        slot = self._free_slots[0]
+        response = self._response(request)
+        prompt = self.groups[request[0]].prompt.token_ids
+        limit = response.episode.limit if response.episode else self._config.max_new_tokens
+        tokens_left = limit - len(response)
+        prefilled = self._engine.start(slot, request, prompt, response.token_ids, tokens_left)
+        if prefilled is None:
+            return False
+        heapq.heappop(self._free_slots)
+        self._running[slot] = request
+        self._recorder.open(slot, response, tokens_left)
+        if response.written.any():
+            self.counters.reprefilled_tokens += prefilled
+        return True
 
-    def _wait(self) -> None:
-        begun = time.perf_counter()
-        self._away.wait(_POLL_SECONDS)
-        self.counters.waiting_seconds += time.perf_counter() - begun
-        self._on_dispatch(self.counters)
-
-    def _welcome_back(self) -> None:
-        for identity in self._away.leave():
-            if (response := self._response(identity)).finished:
-                self._engine.forget(identity)
-                self._note_if_finished(identity[0])
-            elif response.written.any():
-                self._answered.append(identity)
-            else:
-                heapq.heappush(self._waiting, identity)
-        while self._answered and self._free_slots and self._start(self._answered[0]):
-            self._answered.popleft()
-
-    def run_segment(self, steps: int) -> None:
-        counters = self.counters
-        end = counters.decode_steps + steps
-        while self._running and (left := end - counters.decode_steps - sum(self._queued_steps)) > 0:
-            self.dispatch(left)
-            self._welcome_back()
+    def _decode(self) -> None:
+        """Decodes until the schedule wants the free slots filled again."""
+        segment_steps = self._schedule.segment_steps()
+        if segment_steps is None:
+            self.dispatch(self._config.max_new_tokens)
+            return
+        segment_end = self.counters.decode_steps + segment_steps
+        while self._running:
+            steps_left = segment_end - self.counters.decode_steps - sum(self._queued_steps)
+            if steps_left <= 0:
+                break
+            self.dispatch(steps_left)
+            self._resume_answered()
         self._collect()
 
     def dispatch(self, max_steps: int) -> None:
-        while crowded := self._engine.crowded():
-            self._pause(max(crowded, key=self._running.__getitem__))
+        """Queues a few decode steps. If the KV cache is full, preempts the youngest requests."""
+        while slots := self._engine.preemption_candidates():
+            youngest = max(slots, key=self._running.__getitem__)
+            self._preempt(youngest)
         self._queued_steps.append(self._engine.dispatch(max_steps))
-        self._collect(leaving=self._engine.ahead)
+        self._collect(leave_queued=self._engine.ahead)
 
-    def _collect(self, leaving: int = 0) -> None:
-        while len(self._queued_steps) > leaving:
+    def _preempt(self, slot: int) -> None:
+        """Frees a running request's slot and pages. It waits again, with its tokens so far."""
+        self._engine.stop(slot)
+        heapq.heappush(self._waiting, self._free_slot(slot))
+
+    def _collect(self, leave_queued: int = 0) -> None:
+        """Waits for the oldest dispatches, and records their tokens."""
+        while len(self._queued_steps) > leave_queued:
             self._queued_steps.popleft()
             decoded = self._engine.collect()
-            added, finished = self._recorder.add(decoded, self.version)
-            self.counters.generated_tokens += added
+            added_tokens, ended_slots = self._recorder.add(decoded, self.version)
+            self.counters.generated_tokens += added_tokens
             self.counters.decode_steps += int(decoded.counts.max(initial=0))
-            for number in sorted({self._end_turn(slot) for slot in finished}):
-                self._note_if_finished(number)
+            group_numbers = {self._running[slot][0] for slot in ended_slots}
+            for slot in ended_slots:
+                self._end_turn(slot)
+            for number in sorted(group_numbers):
+                self._mark_ready_if_finished(number)
             self._on_dispatch(self.counters)
             if self.on_growth:
                 for slot in self._running:
-                    self._recorder.hand_over(slot)
+                    self._recorder.flush(slot)
                 self.on_growth(list(self.groups.values()))
 
-    def _end_turn(self, slot: int) -> int:
-        """Returns the group's number."""
-        identity = self._release(slot)
-        group, response = self.groups[identity[0]], self._response(identity)
-        if response.episode:
-            length = len(group.prompt.token_ids) + len(response)
-            self._engine.park(slot, identity, length)
-            response.finished, response.episode = False, response.episode._replace(is_waiting=True)
-            self._ask(identity)
-        else:
+    def _end_turn(self, slot: int) -> None:
+        """Frees the slot of a response that has stopped. An episode then awaits its answer."""
+        request = self._free_slot(slot)
+        response = self._response(request)
+        if not response.episode:
             self._engine.stop(slot)
-        return group.number
+            return
+        length = len(self.groups[request[0]].prompt.token_ids) + len(response)
+        self._engine.park(slot, request, length)
+        response.finished = False
+        response.episode = response.episode._replace(is_waiting=True)
+        self._request_answer(request)
 
-    def _note_if_finished(self, number: int) -> None:
-        if (group := self.groups[number]).finished:
+    def _request_answer(self, request: RequestId) -> None:
+        assert self._environment_runner
+        future = self._environment_runner.answer(self.groups[request[0]], self._response(request))
+        self._pending.add(future, [request])
+
+    def _wait_for_tools(self) -> None:
+        started = time.perf_counter()
+        self._pending.wait(_POLL_SECONDS)
+        self.counters.waiting_seconds += time.perf_counter() - started
+        self._on_dispatch(self.counters)
+
+    def _resume_answered(self) -> None:
+        """Takes back the requests whose tool calls have returned, and starts those that can."""
+        for request in self._pending.pop_completed():
+            response = self._response(request)
+            if response.finished:
+                self._engine.free_parked(request)
+                self._mark_ready_if_finished(request[0])
+            elif response.written.any():
+                self._answered.append(request)
+            else:  # Its environment has only just been opened.
+                heapq.heappush(self._waiting, request)
+        while self._answered and self._free_slots and self._start(self._answered[0]):
+            self._answered.popleft()
+
+    def _mark_ready_if_finished(self, number: int) -> None:
+        group = self.groups[number]
+        if group.finished:
             self._ready[number] = group.token_count
             self.on_finished(group)
 
-    def _pause(self, slot: int) -> None:
-        self._engine.stop(slot)
-        heapq.heappush(self._waiting, self._release(slot))
-
-    def _release(self, slot: int) -> RequestId:
+    def _free_slot(self, slot: int) -> RequestId:
+        """Returns the request that had the slot."""
         self._recorder.close(slot)
         heapq.heappush(self._free_slots, slot)
         return self._running.pop(slot)
 
-    def _response(self, identity: RequestId) -> Response:
-        return self.groups[identity[0]].responses[identity[1]]
+    def _response(self, request: RequestId) -> Response:
+        number, index = request
+        return self.groups[number].responses[index]

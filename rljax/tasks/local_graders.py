@@ -27,10 +27,7 @@ from rljax.models.weights import Params, abstract_params
 from rljax.rewards.contract import PromptTexts, answers, in_process, opens_thinking
 from rljax.rewards.endpoint import EndpointJudge
 from rljax.rewards.judges import Conversation, CutOff, Judge
-from rljax.rollout.batch import sample_all
-from rljax.rollout.capacity import Capacity
-from rljax.rollout.engine import Engine
-from rljax.rollout.sampling import SamplingParams
+from rljax.rollout.sampler import ReservedMemory, Sampler
 from rljax.trajectories import Prompt
 
 # A judge that is a local model on our own engine.
@@ -58,31 +55,22 @@ class LocalJudge:
         kernels: str = "auto",
     ) -> None:
         self.name = os.fspath(model)
-        self._concurrency = concurrency
-        self._rollout = RolloutConfig(group_size=1, max_new_tokens=max_tokens)
+        self._rollout = RolloutConfig(
+            group_size=1, max_new_tokens=max_tokens, temperature=0, slots=concurrency
+        )
         self.use(for_grading(model, kernels))
 
     def use(self, source: ModelSource) -> None:
         """Judges with `source` from now on. A resumed run gives the version that it began with."""
         self.source = source
-        self._tokenizer, mesh = source.tokenizer, sharding.make_mesh(local=True)
-        self._spec = spec = source.spec(mesh, warnings.warn)
-        memory = spec.hardware.memory_bytes
-        self._engines: dict[Architecture, Engine] = {}
-        self._capacity_for = functools.partial(
-            Capacity,
-            sampling=SamplingParams(0),
-            end_tokens=self._tokenizer.end_tokens,
-            slots=self._concurrency,
-            max_length=spec.arch.context,
-            held_bytes=int((hardware.USABLE_SHARE - _MEMORY_SHARE) * memory),
-            grows=True,  # Its conversations are seldom as long as its context.
-            is_cast=True,
-        )
-        weights = sharding.device_bytes(abstract_params(spec.weights, mesh, spec.dtype))
-        hardware.claims[self] = weights + min(
-            self._capacity_for(spec).own_bytes, int(_MEMORY_SHARE * memory)
-        )
+        self._tokenizer = source.tokenizer
+        self._spec = source.spec(sharding.make_mesh(local=True), warnings.warn)
+        self._samplers: dict[Architecture, Sampler] = {}
+        spec = self._spec
+        weight_bytes = sharding.device_bytes(abstract_params(spec.weights, spec.mesh, spec.dtype))
+        engine_bytes = self._new_sampler(spec.arch).capacity().own_bytes
+        allowed_bytes = int(_MEMORY_SHARE * spec.hardware.memory_bytes)
+        hardware.claims[self] = weight_bytes + min(engine_bytes, allowed_bytes)
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[str | None]:
         replies: list[str | None] = [None] * len(conversations)
@@ -95,19 +83,33 @@ class LocalJudge:
             length = len(prompt.token_ids) + self._rollout.max_new_tokens
             by_arch[self._spec.arch.for_length(length)].append(prompt)
         for arch, own in by_arch.items():
-            for group in sample_all(self._engine(arch), self._rollout, own):
+            for group in self._sampler(arch).sample(own, stream=()):
                 (response,), row = group.responses, group.prompt.row
                 text = self._tokenizer.decode(response.token_ids.tolist())
                 text = "<think>" * opens_thinking(self._tokenizer.render(conversations[row])) + text
                 replies[row] = CutOff(text) if response.truncated else text
         return replies
 
-    def _engine(self, arch: Architecture) -> Engine:
-        if arch not in self._engines:
-            spec = replace(self._spec, arch=arch)
-            self._engines[arch] = Engine(self._capacity_for(spec), (0,))
-            self._engines[arch].load(self.source.params(arch, spec.mesh, spec.dtype))
-        return self._engines[arch]
+    def _sampler(self, arch: Architecture) -> Sampler:
+        """Returns a sampler that has the weights. It keeps them and its KV cache between calls."""
+        if arch not in self._samplers:
+            sampler = self._new_sampler(arch)
+            params = self.source.params(arch, self._spec.mesh, self._spec.dtype)
+            sampler.update_params(params, version=0)
+            self._samplers[arch] = sampler
+        return self._samplers[arch]
+
+    def _new_sampler(self, arch: Architecture) -> Sampler:
+        others_share = hardware.USABLE_SHARE - _MEMORY_SHARE
+        return Sampler(
+            replace(self._spec, arch=arch),
+            self._rollout,
+            longest_prompt=arch.context - self._rollout.max_new_tokens,
+            end_tokens=self._tokenizer.end_tokens,
+            reserved=ReservedMemory(int(others_share * self._spec.hardware.memory_bytes)),
+            cache_grows=True,  # Its conversations are seldom as long as its context.
+            is_cast=True,
+        )
 
 
 def local_judge_from_config(config: JudgeConfig, kernels: str = "auto") -> Judge:

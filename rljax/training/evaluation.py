@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from rljax import assembly, buckets
 from rljax.algorithms.loading import PluginLoader
 from rljax.checkpoints import files, saved_config
 from rljax.checkpoints.model_source import ModelSource, PathLike
@@ -15,26 +16,22 @@ from rljax.config.fields import Config
 from rljax.config.validation import validate
 from rljax.devices import hosts
 from rljax.errors import RljaxError
-from rljax.learner.learner import Learner, Weights
-from rljax.learner.packing import Example
 from rljax.models import hub
-from rljax.policy_job import open_job
-from rljax.rollout.batch import sample_all
-from rljax.rollout.engine import Engine
+from rljax.models.spec import warnings_of
 from rljax.rollout.sampler import fixed_stream
 from rljax.tasks import demonstrations
 from rljax.tasks.loading import with_rewards_checked
-from rljax.tasks.prompts import EncodedPrompts, encode_split
+from rljax.tasks.prompts import EncodedPrompts, check_has_embedding, encode_split
 from rljax.tasks.scoring import ScoredGroup, Scorer, open_pool
 from rljax.tasks.task import Task
 from rljax.tools.episodes import environment_runner_for
-from rljax.training import metrics as eval_metrics
-from rljax.training import pinned_inputs, progress, supervision
+from rljax.training import pinned_inputs, progress
 from rljax.training.logs import sample_records
-from rljax.training.metrics import Metrics
+from rljax.training.metrics import Metrics, evaluation_metrics, sft_evaluation_metrics
 from rljax.training.progress import Display
 
 SEED = 0  # Every evaluation draws the same random numbers.
+_RESPONSE_LENGTH_UNIT = 64
 
 
 def evaluate(
@@ -49,7 +46,7 @@ def evaluate(
     environment_factory: Any = None,
     parser: Any = None,
 ) -> Metrics:
-    """The `eval_…` metrics of a model, or of a run's last checkpoint.
+    """Returns the `eval_…` metrics of a model, or of a run's last checkpoint.
 
     Args:
         model_or_run: a hub name, a model's folder or a run's folder.
@@ -57,110 +54,158 @@ def evaluate(
             apply wherever it has the default.
         step: another saved step of the run.
         data: rows or a file, or a mapping from names to those, in place of `config.data.eval`.
-        rewards, tools, environment_factory, parser: as for `Trainer`.
+        rewards: as for `Trainer`, and so are `tools`, `environment_factory` and `parser`.
         output: a new file, for every response with its scores, as JSON Lines.
     """
-    answering = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
-    own = validate(saved_config.config_of(model_or_run) if config is None else config, **answering)
-    own = saved_config.inheriting(own, model_or_run)[0]
+    tool_use = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
+    if config is None:
+        config = saved_config.config_of(model_or_run)
+    valid, _ = saved_config.inheriting(validate(config, **tool_use), model_or_run)
     return evaluate_with(
-        model_or_run, own, step, output, eval_data=data, rewards=rewards, **answering
+        model_or_run, valid, step, output, eval_data=data, rewards=rewards, **tool_use
     )
 
 
 def evaluate_with(
     model_or_run: PathLike, config: Config, step: int | None, output: PathLike | None, **given: Any
 ) -> Metrics:
+    """Does the work of `evaluate`, with a config that has been validated."""
     hosts.connect(config.hosts)
-    path = Path(output).expanduser() if output and hosts.is_first() else None
-    if path:
-        files.check_is_new(path)
+    output_path = Path(output).expanduser() if output and hosts.is_first() else None
+    if output_path:
+        files.check_is_new(output_path)
     tasks = pinned_inputs.for_evaluation(config, RunFolder(model_or_run), **given)
     if not any(task.eval for task in tasks):
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
-    model, metrics = ModelSource(model_or_run, step, config), Metrics()
+    model = ModelSource(model_or_run, step, config)
+    metrics = Metrics()
     if config.data.supervised:
-        metrics = _loss(model, tasks)
-        is_default = config.rewards == Config.rewards and given.get("rewards") is None
-        if is_default and not output and not any(map(_has_short_answer, tasks)):
+        metrics = _held_out_loss(model, tasks)
+        has_rewards = config.rewards != Config.rewards or given.get("rewards") is not None
+        if not (has_rewards or output or any(_has_short_answer(task) for task in tasks)):
             return files.strict_json(metrics)
-        tasks = list(map(with_rewards_checked, tasks))
-    sampled = sample_model(model, tasks)
-    if path:
-        files.write_lines(path, sample_records(sampled, tasks, model.tokenizer, held_out=True))
-    return files.strict_json(metrics | eval_metrics.evaluation_metrics(sampled, tasks))
+        tasks = [with_rewards_checked(task) for task in tasks]
+    scored = sample_model(model, tasks)
+    if output_path:
+        samples = sample_records(scored, tasks, model.tokenizer, held_out=True)
+        files.write_lines(output_path, samples)
+    return files.strict_json(metrics | evaluation_metrics(scored, tasks))
 
 
-def sampling_of(config: Config) -> dict[str, Any]:
-    """The fields of `rollout` that an evaluation has values of its own for."""
-    chosen, training = config.eval, config.rollout
+def sampling_settings(config: Config) -> dict[str, Any]:
+    """Returns the values that an evaluation uses in place of those of `config.rollout`."""
+    settings = config.eval
+    temperature = settings.temperature
     return {
-        "group_size": chosen.samples,
-        "max_new_tokens": chosen.max_new_tokens or training.max_new_tokens,
-        "temperature": training.temperature if chosen.temperature is None else chosen.temperature,
-        "top_k": chosen.top_k,
-        "top_p": chosen.top_p,
+        "group_size": settings.samples,
+        "max_new_tokens": settings.max_new_tokens or config.rollout.max_new_tokens,
+        "temperature": config.rollout.temperature if temperature is None else temperature,
+        "top_k": settings.top_k,
+        "top_p": settings.top_p,
     }
 
 
-def held_out(
+def encode_held_out(
     model: ModelSource, tasks: Sequence[Task], warn: Callable[[str], None]
 ) -> EncodedPrompts:
-    sampling, stated = sampling_of(model.settings), model.settings.data.max_prompt_tokens
+    """Encodes the tasks' evaluation prompts, with room for an evaluation's responses."""
+    sampling = sampling_settings(model.settings)
     if sampling["group_size"] > 1 and not sampling["temperature"]:
         warn("At temperature 0 a prompt's samples are all alike. Set eval.samples to 1.")
-    new_tokens = sampling["max_new_tokens"]
-    return encode_split(model.tokenizer, model.arch, tasks, "eval", stated, new_tokens, warn)
+    limits = model.settings.data.max_prompt_tokens, sampling["max_new_tokens"]
+    return encode_split(model.tokenizer, model.arch, tasks, "eval", *limits, warn)
+
+
+def encode_demonstrations(
+    model: ModelSource, tasks: Sequence[Task], split: str, warn: Callable[[str], None]
+) -> EncodedPrompts:
+    """Encodes the conversations of the split "train" or "eval", with the responses to imitate."""
+    config = model.settings
+    context = model.arch.context
+    limits = demonstrations.Limits(
+        config.data.max_prompt_tokens or context, config.rollout.max_new_tokens, context
+    )
+    encoded = demonstrations.encode_split(model.tokenizer, tasks, split, limits, warn)
+    for prompt in encoded.prompts:
+        reply = encoded.replies[prompt.task, prompt.row]
+        largest_id = max(max(prompt.token_ids), int(reply.token_ids.max()))
+        check_has_embedding(largest_id, model.arch, f"data.{split}")
+    return encoded
+
+
+def sized_for_demonstrations(config: Config, encoded: EncodedPrompts) -> Config:
+    """Lowers `rollout.max_new_tokens` to the longest given response, so that rows are shorter."""
+    longest = max(len(reply.token_ids) for reply in encoded.replies.values())
+    limit = min(buckets.round_up(longest, _RESPONSE_LENGTH_UNIT), config.rollout.max_new_tokens)
+    return replace(config, rollout=replace(config.rollout, max_new_tokens=limit))
 
 
 def sample_model(model: ModelSource, tasks: list[Task]) -> list[ScoredGroup]:
-    """Loads a model with no optimizer, and samples it on the tasks' held-out rows."""
-    config, display = model.settings, Display(stderr=True)
-    rollout = replace(config.rollout, **sampling_of(config))
-    # A limit for conversations to imitate says nothing of what the engine must hold.
-    config = replace(config, rollout=rollout) if config.data.supervised else config
+    """Loads a model with no optimizer, and samples and scores it on the tasks' held-out rows."""
+    config = model.settings
+    rollout = replace(config.rollout, **sampling_settings(config))
+    if config.data.supervised:
+        # A limit for conversations to imitate says nothing of what the engine must hold.
+        config = replace(config, rollout=rollout)
+    display = Display(stderr=True)
     with display.live(), open_pool(tasks, config.scoring) as pool:
         progress.describe_data(tasks, display)
         progress.describe_rewards(tasks, display)
-        is_here = hub.has_weights_on_disk(model.name, config.model.revision)
-        display.wait(f"{'Loading' if is_here else 'Downloading'} {model.name}")
-        prompts = held_out(model, tasks, display.warn)
-        progress.describe_prompts(tasks, prompts, model.tokenizer, display)
-        job = open_job(config, model, prompts.longest, None, display.warn)
-        job = job.holding(prompts.longest, rollout.max_new_tokens)
-        engine = Engine(job.capacity(rollout), (config.seed, fixed_stream(SEED)))
-        engine.load(model.params(job.spec.arch, job.spec.mesh))
+        is_on_disk = hub.has_weights_on_disk(model.name, config.model.revision)
+        display.wait(f"{'Loading' if is_on_disk else 'Downloading'} {model.name}")
+        encoded = encode_held_out(model, tasks, display.warn)
+        progress.describe_prompts(tasks, encoded, model.tokenizer, display)
+
+        spec = assembly.spec_on_devices(model, display.warn)
+        sampler = assembly.build_sampler(
+            spec,
+            config,
+            encoded.longest,
+            end_tokens=model.tokenizer.end_tokens,
+            detokenize=model.tokenizer.decode,
+            grader_bytes=assembly.grader_bytes(),
+        )
+        capacity = sampler.capacity(encoded.longest, rollout.max_new_tokens)
+        for warning in (*warnings_of(spec), *capacity.warnings):
+            display.warn(warning)
+        sampler.update_params(model.params(spec.arch, spec.mesh), version=0)
+        sampler.on_dispatch = lambda counters: display.phase(
+            f"sampling: {counters.generated_tokens:,} tokens"
+        )
+
         display.wait("Sampling")
         scorer = Scorer(tasks, model.tokenizer, pool, rollout.max_new_tokens, evaluation=True)
-        groups = sample_all(
-            engine,
+        groups = sampler.sample(
+            encoded.prompts,
             rollout,
-            prompts.prompts,
-            detokenize=model.tokenizer.decode,
-            partner=environment_runner_for(prompts.scripts, rollout, prompts.longest),
+            longest_prompt=encoded.longest,
+            stream=fixed_stream(SEED),
+            environment_runner=environment_runner_for(encoded.scripts, rollout, encoded.longest),
             on_finished=scorer.submit,
-            on_dispatch=lambda c: display.phase(f"sampling: {c.generated_tokens:,} tokens"),
         )
         return scorer.collect(groups)
 
 
 def _has_short_answer(task: Task) -> bool:
+    """Returns whether a conversation has an answer to check, apart from its last message."""
     return any(
         row.get("answer") not in (None, row["completion"][-1]["content"]) for row in task.eval
     )
 
 
-def _loss(model: ModelSource, tasks: Sequence[Task]) -> Metrics:
+def _held_out_loss(model: ModelSource, tasks: Sequence[Task]) -> Metrics:
+    """Measures the cross-entropy of the held-out conversations."""
     warn = Display(stderr=True).warn
-    encoded = supervision.encode(model, tasks, "eval", warn)
-    config = supervision.fitted(model.settings, encoded)
-    spec = open_job(config, model, encoded.longest, None, warn).spec
-    rollout = replace(config.rollout, temperature=1.0)
-    settings = PluginLoader(Config(rollout=rollout, learner=config.learner), warn).update_settings()
-    learner = Learner(
-        spec, settings, Weights(model.params(spec.arch, spec.mesh), {}), encoded.longest
-    )
+    encoded = encode_demonstrations(model, tasks, "eval", warn)
+    rollout = sized_for_demonstrations(model.settings, encoded).rollout
+    config = Config(rollout=replace(rollout, temperature=1.0), learner=model.settings.learner)
+    spec = assembly.spec_on_devices(model, warn)
+    for warning in warnings_of(spec):
+        warn(warning)
+    plugins = PluginLoader(config, warn)
+    learner = assembly.build_learners(spec, config, plugins, encoded.longest).policy
+    learner.load(model.params(spec.arch, spec.mesh), optimizer_state={})
     groups = [demonstrations.group_of(encoded, prompt) for prompt in encoded.prompts]
-    scores = dict(learner.scores([Example(group, group.responses[0]) for group in groups]))
+    scores = learner.score(groups)
     logprobs = [scores[group.responses[0]]["logprobs"] for group in groups]
-    return eval_metrics.sft_evaluation_metrics(groups, logprobs, tasks)
+    return sft_evaluation_metrics(groups, logprobs, tasks)

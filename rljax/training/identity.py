@@ -1,5 +1,6 @@
 """Whether a run that is resumed still has its data, its held-out rows and its rewards."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -7,25 +8,141 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rljax.algorithms.loading import user_plugins
-from rljax.checkpoints import saved_config
+from rljax.algorithms.loading import PluginLoader, overriding_defaults, user_plugins
+from rljax.checkpoints import pins, resumed_models, retention, saved_config
 from rljax.checkpoints.files import read_lines
+from rljax.checkpoints.origin import Origin
 from rljax.checkpoints.run_folder import RunFolder, default_values
 from rljax.config.conversion import flatten
 from rljax.config.fields import PLUG_INS, Config, EvalConfig
-from rljax.errors import from_python, is_from_python
+from rljax.devices import hosts
+from rljax.errors import RljaxError, from_python, is_from_python
 from rljax.importing import function_name
 from rljax.learner.optimizer import learning_rate
+from rljax.models import hub
+from rljax.policy import Policy
 from rljax.rewards import contract
 from rljax.tasks.order import Epochs, next_task
+from rljax.tasks.prompts import EncodedPrompts
 from rljax.tasks.task import Task
 from rljax.training import code_digest
-from rljax.training.preparation import Prepared
-
-# Whether a run that is resumed still has its data, its held-out rows and its rewards.
+from rljax.training.pinned_inputs import PinnedTasks
+from rljax.training.progress import Display
 
 _STEPS_COMPARED = 20
 _AFFECT_SCORES = ("judge.model", "judge.url", "scoring.timeout", "episodes.timeout", "tasks")
+
+
+class RunIdentity:
+    """What config.json and run.json record of a run, and whether it continues its folder's.
+
+    Making one refuses a config that differs from the folder's, and hosts that disagree.
+
+    Args:
+        settings: from `settings_to_record`.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: dict[str, Any],
+        origin: Origin,
+        inputs: PinnedTasks,
+        plugins: PluginLoader,
+    ) -> None:
+        self._folder = folder
+        self._config = origin.model.settings
+        self._inputs = inputs
+        self._settings = plugins.recorded(settings)
+        self._record = describe_run(self._config, inputs.tasks, plugins.given)
+        self._pins = {**origin.pins, **inputs.resumed_pins}
+        self._verified_fields = resumed_models.fields_of(self._pins)
+        resumes = folder.is_run and bool(folder.checkpoints.steps())
+
+        self._compared_settings = self._settings
+        self._changed_fields: list[str] = []
+        if resumes and folder.record()["format_version"] < 3:
+            # That run recorded the config's defaults, and its plug-ins kept their own.
+            self._compared_settings = settings
+            self._changed_fields = overriding_defaults(
+                self._config, plugins.assigned, plugins.given
+            )
+        hosts.together(lambda: folder.check(self._compared_settings, self._verified_fields))
+        _check_hosts_agree(self._settings, [self._record["rows"], self._record["held_out"]])
+
+        # A chat template may write the date, which must stay that of the run's first start.
+        tokenizer = origin.model.tokenizer
+        date = folder.record().get("date", tokenizer.now) if resumes else tokenizer.now
+        tokenizer.now = hosts.share(date)[0]
+        self._record |= {"date": tokenizer.now, "origin": origin.record}
+        if tokenizer.given_template:
+            self._record["plug_ins"]["chat template"] = code_digest.digest(tokenizer.given_template)
+
+    def warnings(self, training: EncodedPrompts) -> list[str]:
+        """Returns what has changed since the run was last started. Other data is refused."""
+        warnings, _ = hosts.together(lambda: self._compare(training))[0]
+        return warnings + [
+            f"From now on the plug-in gets {field}, not its own default."
+            for field in self._changed_fields
+        ]
+
+    def claim_folder(
+        self,
+        policy: Policy,
+        training: EncodedPrompts,
+        display: Display,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        """Pins the run's models, locks its folder until `stack` closes, and records the run."""
+        checksums = hosts.together(lambda: self._pin_models(policy, display))
+        if any(other != checksums[0] for other in checksums):
+            raise RljaxError("The hosts read different weights. Give them all the same.")
+        hosts.together(lambda: self._write(policy, training, stack))
+        if not all(hosts.share(self._folder.is_at_home)):
+            raise RljaxError("Not every host sees the workdir. Use a shared folder or a bucket.")
+
+    def _pin_models(self, policy: Policy, display: Display) -> dict[str, str]:
+        """Pins each model that has no pin yet, which downloads it. Returns all the checksums."""
+        if "model" not in self._pins and not self._config.init_from:
+            model = self._config.model
+            is_on_disk = hub.has_weights_on_disk(model.name, model.revision)
+            display.wait(f"{'Reading' if is_on_disk else 'Downloading'} {model.name}")
+        self._pins = policy.storage.model_pins(self._pins)
+        for role, grader in self._inputs.graders.items():
+            if role not in self._pins:
+                self._pins[role] = grader.source.pin().with_checksum()
+        return {role: pin.checksum for role, pin in self._pins.items()}
+
+    def _write(self, policy: Policy, training: EncodedPrompts, stack: contextlib.ExitStack) -> None:
+        folder = self._folder
+        stack.enter_context(folder.locked())
+        folder.check(self._compared_settings, self._verified_fields)
+        _, best_since = self._compare(training)
+        record = self._record | {
+            "best_since": best_since,
+            "changes": changes_so_far(folder, self._record, self._changed_fields),
+            "models": pins.as_json(self._pins),
+            "datasets": self._inputs.dataset_commits,
+        }
+        keeps_best = may_score_differently(folder, self._record, self._settings)
+        retention.carry_over(folder, self._config.checkpoint, keeps_best=keeps_best)
+        policy.storage.describe_in(folder, self._settings, record)
+        self._compared_settings = self._settings
+        self._changed_fields = []
+        critic = policy.learners.critic
+        if critic and critic.source and not critic.has_frozen_params:
+            folder.keep_critic_description(critic.source.description)
+
+    def _compare(self, training: EncodedPrompts) -> tuple[list[str], int]:
+        return compare(self._folder, self._record, self._config, self._inputs.tasks, training)
+
+
+def _check_hosts_agree(settings: dict[str, Any], rows: list[Any]) -> None:
+    """Refuses hosts whose settings or data differ: they would run different programs and hang."""
+    compared = {name: value for name, value in settings.items() if name != "hosts"}
+    first, *others = hosts.share(compared | {"the rows": rows})
+    if differing := [name for name in first if any(other[name] != first[name] for other in others)]:
+        raise RljaxError(f"The hosts differ in {', '.join(differing)}. Give them all the same.")
 
 
 def describe_run(config: Config, tasks: Sequence[Task], plug_ins: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +165,13 @@ def describe_run(config: Config, tasks: Sequence[Task], plug_ins: dict[str, Any]
     }
 
 
-def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple[list[str], int]:
+def compare(
+    folder: RunFolder,
+    now: dict[str, Any],
+    config: Config,
+    tasks: Sequence[Task],
+    training: EncodedPrompts,
+) -> tuple[list[str], int]:
     """Returns warnings, and the step after which evaluations compare. Other data is refused."""
     if not (steps := folder.checkpoints.steps()):
         return [], 0
@@ -56,7 +179,9 @@ def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple
     # Format 1 has only the rows as they were read.
     if before.get("rows", before["data"]) != now["rows"]:
         is_same = (
-            before["data"] == now["data"] if "rows" in before else _draws_alike(folder, prepared)
+            before["data"] == now["data"]
+            if "rows" in before
+            else _draws_alike(folder, config, tasks, training)
         )
         if not is_same:
             raise folder.refusal(["  the rows of the training data"])
@@ -72,8 +197,8 @@ def compare(folder: RunFolder, now: dict[str, Any], prepared: Prepared) -> tuple
         f"The code or the arguments of the {kind} changed since the run was last started."
         for kind in _edited(before, now, "plug_ins")
     ]
-    changes += _other_changes_to_evaluation(folder, now, prepared.setup.config)
-    config, earlier = prepared.setup.config, folder.config()["steps"]
+    changes += _other_changes_to_evaluation(folder, now, config)
+    earlier = folder.config()["steps"]
     if config.optimizer.schedule != "constant" and config.steps != earlier:
         was, now_at = (
             learning_rate(config.optimizer, steps[-1] + 1, n, config.idle_steps)
@@ -167,14 +292,20 @@ def _digest(values: Iterable[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _draws_alike(folder: RunFolder, prepared: Prepared) -> bool:
+def _draws_alike(
+    folder: RunFolder, config: Config, tasks: Sequence[Task], training: EncodedPrompts
+) -> bool:
     """Format 1 kept no count of the rows. But with another, the order of prompts would differ."""
     files = sorted((folder.home / "samples").glob("step_*.jsonl"))[:_STEPS_COMPARED]
     drawn = {s["group"]: contract.text_of(s["prompt"]) for file in files for s in read_lines(file)}
-    tasks = [task for task in prepared.tasks if task.train]
-    for rows in ([task.train for task in tasks], prepared.usable_rows):
+    tasks = [task for task in tasks if task.train]
+    usable_rows = [
+        [training.row_of(prompt) for prompt in training.prompts if prompt.task == index]
+        for index in range(len(tasks))
+    ]
+    for rows in ([task.train for task in tasks], usable_rows):
         prompts = list(
-            zip(range(max(drawn, default=0) + 1), _prompts(prepared, rows), strict=False)
+            zip(range(max(drawn, default=0) + 1), _prompts(config, tasks, rows), strict=False)
         )
         same = sum(drawn[number] in prompt for number, prompt in prompts if number in drawn)
         if 3 * same >= 2 * len(drawn):
@@ -182,13 +313,13 @@ def _draws_alike(folder: RunFolder, prepared: Prepared) -> bool:
     return False
 
 
-def _prompts(prepared: Prepared, rows: Sequence[Sequence[Any]]) -> Iterator[str]:
-    config, counts = prepared.setup.config, [0] * len(rows)
+def _prompts(config: Config, tasks: Sequence[Task], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
+    counts = [0] * len(rows)
     orders = [
         Epochs(own, config.seed, index, config.data.shuffle) for index, own in enumerate(rows)
     ]
     while True:
-        task = next_task(counts, [task.weight for task in prepared.tasks if task.train])
+        task = next_task(counts, [task.weight for task in tasks])
         yield contract.text_of(rows[task][orders[task].pick(counts[task])]["prompt"])
         counts[task] += 1
 

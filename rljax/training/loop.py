@@ -1,64 +1,194 @@
-"""One step of training: rollout, rewards, advantages, update. It knows no method by name."""
+"""The RL loop: sample, score, compute advantages, update. It knows no method by name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rljax.algorithms.training_batch import AdvantageComputer, RewardedGroup
-from rljax.config.fields import RolloutConfig
+from rljax.algorithms.loading import PluginLoader
+from rljax.algorithms.training_batch import AdvantageComputer, RewardCombiner, RewardedGroup
+from rljax.checkpoints.model_source import ModelSource
+from rljax.devices.hosts import StopRequest
 from rljax.policy import Policy
 from rljax.tasks.order import PromptStream
-from rljax.tasks.scoring import Scorer
-from rljax.training import metrics
-from rljax.training.metrics import Metrics
-from rljax.training.stopwatch import Stopwatch
+from rljax.tasks.prompts import EncodedPrompts, encode_split
+from rljax.tasks.scoring import Scorer, open_pool
+from rljax.tasks.task import Task
+from rljax.training import evaluation
+from rljax.training.alarms import Alarms
+from rljax.training.logs import SAMPLED_GROUPS, sample_records
+from rljax.training.metrics import Metrics, evaluation_metrics, step_metrics
+from rljax.training.progress import Display
+from rljax.trajectories import Group
+
+_PHASE_LABELS = {"rollout": "sampling", "reward": "scoring", "update": "updating"}
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
+    """What a step or an evaluation gives the trainer to log."""
+
     metrics: Metrics
-    batch: list[RewardedGroup]
-    dropped: list[RewardedGroup]
+    samples: Sequence[Metrics] = ()  # Responses, for a person to read.
+    groups: Sequence[Group] = ()
 
 
-@dataclass
-class Loop:
-    policy: Policy
-    prompts: PromptStream
-    scorer: Scorer
-    assigner: AdvantageComputer
-    rollout: RolloutConfig
-    on_phase: Callable[[str], None]
+class RLLoop:
+    """Trains a policy on rewards. It holds the state that the policy doesn't.
 
-    def step(self) -> Step:
-        policy, rollout, watch = self.policy, self.rollout, Stopwatch(self.on_phase)
-        step, batch, dropped = policy.step + 1, list[RewardedGroup](), list[RewardedGroup]()
+    Attributes:
+        training: the training prompts, encoded.
+        held_out: the evaluation prompts, encoded.
+    """
 
-        # Dynamic sampling draws again for the groups that had no signal, but keeps its last round.
+    def __init__(
+        self, model: ModelSource, tasks: list[Task], plugins: PluginLoader, display: Display
+    ) -> None:
+        config = model.settings
+        self.config = config
+        self._tasks = tasks
+        self._tokenizer = model.tokenizer
+        self._display = display
+        limits = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+        self.training = encode_split(
+            model.tokenizer, model.arch, tasks, "train", *limits, display.warn
+        )
+        self.held_out = evaluation.encode_held_out(model, tasks, display.warn)
+
+        trained_tasks = [task for task in tasks if task.train]
+        combiner = RewardCombiner(trained_tasks, config.advantage, config.rollout.max_new_tokens)
+        self._advantages = AdvantageComputer(
+            combiner,
+            config.selection,
+            plugins.estimator(len(combiner.dimensions)),
+            config.rollout.dynamic_sampling,
+            config.teacher.weight if config.teacher.name else 0.0,
+        )
+        self._prompts = prompt_stream(self.training, tasks, plugins)
+
+    @contextlib.contextmanager
+    def running(self, stop: StopRequest) -> Iterator[None]:
+        """Keeps the reward workers alive. `step` and `evaluate` work only inside this."""
+        with open_pool(self._tasks, self.config.scoring) as pool:
+            self._pool = pool
+            self._stop = stop
+            self._alarms = Alarms(self._tasks, self._display.warn)
+            self._scorer = self._new_scorer(self.config.rollout.max_new_tokens)
+            yield
+
+    def step(self, policy: Policy) -> StepResult:
+        """Takes one training step."""
+        self._alarms.raise_if_nothing_is_scored()  # Between steps, where the run can be saved.
+        step = policy.step + 1
+        timer = PhaseTimer(self._display.phase)
+        batch, dropped = self._collect_batch(policy, step, timer)
+
+        with timer.phase("update"):
+            groups = [rewarded.group for rewarded in batch]
+            policy.assess(groups)
+            targets, estimate = self._advantages.assign(batch, step)
+            update_metrics = policy.update(groups, **targets._asdict())
+
+        metrics = step_metrics(
+            update_metrics, batch, dropped, targets.counted, estimate, self._scorer.tasks
+        )
+        scored = [rewarded.scored for rewarded in (*batch, *dropped)]
+        self._alarms.check_scores(scored)
+        if not self.config.keep_all_samples:
+            scored = scored[: min(SAMPLED_GROUPS, len(batch))]
+        samples = sample_records(scored, self._tasks, self._tokenizer)
+        return StepResult(metrics | timer.metrics(), samples, groups)
+
+    def _collect_batch(
+        self, policy: Policy, step: int, timer: "PhaseTimer"
+    ) -> tuple[list[RewardedGroup], list[RewardedGroup]]:
+        """Samples and scores until the batch is full. Returns it, and the groups that were dropped.
+
+        Dynamic sampling drops the groups whose rewards are all equal, except in its last round.
+        """
+        rollout = self.config.rollout
         rounds_left = rollout.dynamic_rounds if rollout.dynamic_sampling else 1
+        batch: list[RewardedGroup] = []
+        dropped: list[RewardedGroup] = []
         while missing := rollout.prompts - len(batch):
             rounds_left -= 1
-            with watch.phase("rollout"):
-                groups = policy.take(self.prompts, missing, on_finished=self.scorer.submit)
-            with watch.phase("reward"):
-                for each in self.assigner.weigh(self.scorer.collect(groups), step):
-                    self.prompts.observe(each.group, each.total, each.correct, step)
-                    (batch if each.has_signal or not rounds_left else dropped).append(each)
+            with timer.phase("rollout"):
+                # Each group is scored as soon as it ends, while the others still decode.
+                groups = policy.take(self._prompts, missing, on_finished=self._scorer.submit)
+            with timer.phase("reward"):
+                for rewarded in self._advantages.weigh(self._scorer.collect(groups), step):
+                    self._prompts.observe(rewarded.group, rewarded.total, rewarded.correct, step)
+                    if rewarded.has_signal or not rounds_left:
+                        batch.append(rewarded)
+                    else:
+                        dropped.append(rewarded)
+        return batch, dropped
 
-        with watch.phase("update"):
-            groups = [each.group for each in batch]
-            policy.assess(groups)
-            credit, estimate = self.assigner.assign(batch, step)
-            learned = policy.update(groups, **credit._asdict())
-
-        line = metrics.step_metrics(
-            learned, batch, dropped, credit.counted, estimate, self.scorer.tasks
+    def evaluate(self, policy: Policy) -> StepResult:
+        """Samples and scores the held-out prompts."""
+        sampling = evaluation.sampling_settings(self.config)
+        scorer = self._new_scorer(sampling["max_new_tokens"], evaluation=True)
+        groups = policy.sample(
+            self.held_out, seed=evaluation.SEED, on_finished=scorer.submit, **sampling
         )
-        return Step(line | watch.metrics(), batch, dropped)
+        if sampling["temperature"]:  # Greedy responses can't estimate a KL from the teacher.
+            policy.assess(groups, values=False)
+        scored = scorer.collect(groups)
+        samples = sample_records(scored, self._tasks, self._tokenizer, held_out=True)
+        return StepResult(evaluation_metrics(scored, self._tasks), samples)
+
+    def check_fits(self, policy: Policy) -> None:
+        """Refuses the run now if an evaluation wouldn't fit the models or the KV cache."""
+        new_tokens = evaluation.sampling_settings(self.config)["max_new_tokens"]
+        policy.check_fits(self.held_out.longest, new_tokens)
+        policy.sampler.capacity(self.held_out.longest, new_tokens)
 
     def state(self) -> dict[str, Any]:
-        """All that the policy doesn't hold. Call it between steps."""
-        return {"prompts": self.prompts.state(), "advantage": self.assigner.state()}
+        """Returns the loop's part of a checkpoint, as JSON. Call it between steps."""
+        return {"prompts": self._prompts.state(), "advantage": self._advantages.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.prompts.restore(state["prompts"])
-        self.assigner.restore(state["advantage"])
+        self._prompts.restore(state["prompts"])
+        self._advantages.restore(state["advantage"])
+
+    def _new_scorer(self, max_new_tokens: int, *, evaluation: bool = False) -> Scorer:
+        return Scorer(
+            self._tasks,
+            self._tokenizer,
+            self._pool,
+            max_new_tokens,
+            evaluation=evaluation,
+            stop=self._stop,
+        )
+
+
+class PhaseTimer:
+    """Times the phases of a step, and shows which one is under way."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        self._show = show
+        self._seconds = dict.fromkeys(_PHASE_LABELS, 0.0)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._show(_PHASE_LABELS[name])
+        started = time.perf_counter()
+        yield
+        self._seconds[name] += time.perf_counter() - started
+
+    def metrics(self) -> dict[str, float]:
+        seconds = {"step": sum(self._seconds.values()), **self._seconds}
+        return {f"{name}_seconds": value for name, value in seconds.items()}
+
+
+def prompt_stream(
+    training: EncodedPrompts, tasks: Sequence[Task], plugins: PluginLoader
+) -> PromptStream:
+    """Returns the order of the training prompts: tasks by weight, and rows by the curriculum."""
+    weights = [task.weight for task in tasks if task.train]
+    prompts_by_task = [
+        [prompt for prompt in training.prompts if prompt.task == index]
+        for index in range(len(weights))
+    ]
+    rows_by_task = [[training.row_of(prompt) for prompt in prompts] for prompts in prompts_by_task]
+    curricula = plugins.curricula(rows_by_task, sum(len(rows) for rows in training.rows))
+    return PromptStream(prompts_by_task, training, weights, curricula)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rljax import diagnostics, policy_metrics
+from rljax import diagnostics
 from rljax.algorithms.advantage_plugin import Estimate
 from rljax.algorithms.training_batch import RewardedGroup
 from rljax.config.fields import Config
 from rljax.errors import RljaxError
 from rljax.rewards import contract, registry
+from rljax.rollout.metrics import episode_metrics, teacher_metrics
 from rljax.tasks.local_graders import RewardModel
 from rljax.tasks.scoring import ScoredGroup
 from rljax.tasks.task import Task
@@ -134,7 +135,7 @@ def _of_rewards(seen: Sequence[RewardedGroup], tasks: Sequence[Task]) -> Metrics
         "flat_fraction": mean([[not weighed.has_signal for weighed in seen]]),
         "missing_rewards": sum(int(np.isnan(weighed.scored.scores).sum()) for weighed in seen),
         "reward_failures": sum(weighed.scored.failures for weighed in seen),
-        **policy_metrics.of_episodes(responses),
+        **episode_metrics(responses),
     }
     for index, task in enumerate(tasks):
         own = [weighed for weighed in seen if weighed.group.prompt.task == index]
@@ -232,8 +233,8 @@ def evaluation_metrics(sampled: Sequence[ScoredGroup], tasks: Sequence[Task]) ->
             "prompts": len(own),
             "response_length": mean([[response.length for response in responses]]),
             "truncated_fraction": mean([[response.truncated for response in responses]]),
-            **policy_metrics.of_teacher(responses),
-            **policy_metrics.of_episodes(responses),
+            **teacher_metrics(responses),
+            **episode_metrics(responses),
         }
         for column, reward in enumerate(task.rewards if task else ()):
             found[f"rewards/{reward.name}"] = mean(sampled[i].scores[:, column] for i in own)

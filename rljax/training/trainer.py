@@ -1,33 +1,45 @@
-"""The way into a run from Python."""
+"""Trainer: a run from its config to its last checkpoint.
+
+Making a `Trainer` checks everything that needs no weights. Iterating it starts or resumes the run,
+and then repeats `Trainer._advance`: one step of the loop (loop.py, or sft.py), an evaluation if
+one is due, the logs, and a checkpoint if one is due.
+"""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
-from rljax.algorithms import loading
-from rljax.checkpoints import origin, pins, resumed_models, retention, saved_config
+from rljax import plugins as plugin_contract
+from rljax.algorithms.loading import PluginLoader
+from rljax.checkpoints import origin, pins, retention, saved_config
 from rljax.checkpoints.run_folder import RunFolder
+from rljax.checkpoints.store import DamagedCheckpointError
 from rljax.config import validation
 from rljax.config.conversion import ConfigWatcher, assigned_fields
-from rljax.config.validation import validate
+from rljax.config.fields import Config
 from rljax.data.sources import Source
 from rljax.devices import hosts
+from rljax.devices.hosts import Interrupted, StopRequest
 from rljax.errors import RljaxError, advice_for
 from rljax.importing import import_function
 from rljax.learner import memory
-from rljax.models import hub
 from rljax.policy import Policy
-from rljax.policy_persistence import model_pins
+from rljax.rollout.scheduler import RolloutCounters
+from rljax.tasks.task import Task
 from rljax.tools.toolbox import Toolbox
-from rljax.training import code_digest, identity, logs, pinned_inputs, progress
+from rljax.training import alarms, pinned_inputs, progress
+from rljax.training.identity import RunIdentity, settings_to_record
+from rljax.training.logs import Logs, import_wandb, wandb_logger
+from rljax.training.loop import RLLoop
 from rljax.training.metrics import Metrics
-from rljax.training.preparation import prepare
 from rljax.training.progress import Display
-from rljax.training.run import Run
-from rljax.trajectories import Group
+from rljax.training.sft import SFTLoop
+from rljax.trajectories import Group, Response
 
 
 class Trainer:
@@ -43,10 +55,13 @@ class Trainer:
         eval_data: the same, or a mapping from names to those, in place of `config.data.eval`.
         rewards: in place of `config.rewards`: a function, a list of them, or a mapping from names
             to functions. The first is the main reward.
-        advantage, loss, optimizer, curriculum: plug-ins, in place of `advantage.estimator`,
-            `loss.surrogate`, `optimizer.name` and `data.curriculum`. See docs/own-method.md.
-        tools, environment_factory, parser: a list of functions, a class or a mapping of them, and
-            a function, in place of `tools`, `environment` and `episodes.parser`. See docs/tools.md.
+        advantage: a plug-in, in place of `advantage.estimator`. See docs/own-method.md.
+        loss: a plug-in, in place of `loss.surrogate`.
+        optimizer: a plug-in, in place of `optimizer.name`.
+        curriculum: a plug-in, in place of `data.curriculum`.
+        tools: a list of functions, in place of `config.tools`. See docs/tools.md.
+        environment_factory: a class, or a mapping from names to classes, in place of `environment`.
+        parser: a function that reads tool calls, in place of `episodes.parser`.
 
     Attributes:
         history: the lines of metrics.jsonl, with the evaluation at step 0, once iteration begins.
@@ -68,193 +83,332 @@ class Trainer:
         environment_factory: Any = None,
         parser: Any = None,
     ) -> None:
-        plug_ins = {
+        given_plugins = {
             "advantage": advantage,
             "loss": loss,
             "optimizer": optimizer,
             "curriculum": curriculum,
         }
-        answering = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
-        checked = validate(config, **plug_ins, **answering)
-        if checked.data.supervised and (rewards is not None or advantage is not None):
+        tool_use = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
+        valid = validation.validate(config, **given_plugins, **tool_use)
+        if valid.data.supervised and (rewards is not None or advantage is not None):
             raise RljaxError("Supervised training has no rewards or advantages. Leave them out.")
-        self._values, self._since_made = config, ConfigWatcher(config)
-        hosts.connect(checked.hosts)
-        self._folder, self._display = RunFolder(checked.workdir, writes=hosts.is_first()), Display()
+        self.history: list[Metrics] = []
+        self.groups: list[Group] = []
+        self._user_config = config
+        self._config_when_made = ConfigWatcher(config)
+        self._display = Display()
+        self._policy: Policy | None = None
+        self._is_running = False
+
+        # The folder, the data and the rewards.
+        hosts.connect(valid.hosts)
+        self._folder = RunFolder(valid.workdir, writes=hosts.is_first())
         resumes = self._folder.is_run and bool(self._folder.checkpoints.steps())
         assigned = assigned_fields(config)
-        checked = saved_config.as_started(checked, assigned, self._folder)
+        valid = saved_config.as_started(valid, assigned, self._folder)
         if not resumes:
-            validation.check_quoting(checked)
-        self._inputs = pinned_inputs.for_training(
-            checked,
+            validation.check_quoting(valid)
+        inputs = pinned_inputs.for_training(
+            valid,
             self._folder,
             resumes=resumes,
             data=data,
             eval_data=eval_data,
             rewards=rewards,
-            **answering,
+            **tool_use,
         )
-        tasks = self._inputs.tasks
-        caller = next((task.toolbox.caller for task in tasks if task.toolbox), None)
-        toolbox = Toolbox.of(checked, caller, **answering) if checked.tasks else tasks[0].toolbox
-        if checked.rollout.engine:
-            import_function(checked.rollout.engine)
-        if checked.wandb.project:
-            logs.import_wandb()
+        self._tasks = inputs.tasks
+        toolbox = _toolbox_for_user_prompts(valid, self._tasks, tool_use)
+        _check_imports(valid)
         self._folder.check_is_free_or_a_run()
+
         with self._display.live():
-            progress.describe_data(tasks, self._display)
-            progress.describe_rewards([] if checked.data.supervised else tasks, self._display)
+            # The model's small files, and whether this config continues the folder's run.
+            progress.describe_data(self._tasks, self._display)
+            if not valid.data.supervised:
+                progress.describe_rewards(self._tasks, self._display)
             self._display.wait(
-                f"Reading the config and tokenizer of {checked.init_from or checked.model.name}"
+                f"Reading the config and tokenizer of {valid.init_from or valid.model.name}"
             )
-            found = origin.find(checked, self._folder, self._display.warn)
-        sources = {"train": data, "eval": eval_data}
-        plain = identity.settings_to_record(found.model.settings, plug_ins, sources, rewards, tasks)
-        saved = loading.with_plugin_values(plain, checked, assigned, plug_ins)
-        self._saved_config, self._identity = saved, identity.describe_run(checked, tasks, plug_ins)
-        self._changed_settings: list[str] = []
-        self._compared_config = saved
-        if resumes and self._folder.record()["format_version"] < 3:
-            # That run recorded the config's defaults, and its plug-ins kept their own.
-            self._compared_config = plain
-            self._changed_settings = loading.overriding_defaults(checked, assigned, plug_ins)
-        self._pins = {**found.pins, **self._inputs.resumed_pins}
-        self._verified_fields = resumed_models.fields_of(self._pins)
-        hosts.together(lambda: self._folder.check(self._compared_config, self._verified_fields))
-        _check_hosts_agree(saved, [self._identity[name] for name in ("rows", "held_out")])
-        with self._display.live():
-            tokenizer, first = found.model.tokenizer, self._folder.record() if resumes else {}
-            tokenizer.now = hosts.share(first.get("date", tokenizer.now))[0]
-            self._identity |= {"date": tokenizer.now, "origin": found.record}
-            if tokenizer.given_template:
-                self._identity["plug_ins"]["chat template"] = code_digest.digest(
-                    tokenizer.given_template
-                )
-            self._prepared = prepare(found, tasks, plug_ins, assigned, toolbox, self._display.warn)
-            progress.describe_prompts(tasks, self._prepared.training, tokenizer, self._display)
-            if data is None:
-                progress.warn_of_default_data(checked, self._prepared.training, self._display)
-            for warning in hosts.together(self._compare)[0][0]:
-                self._display.warn(warning)
-            for field in self._changed_settings:
-                self._display.warn(f"From now on the plug-in gets {field}, not its own default.")
-        self.history: list[Metrics] = []
-        self.groups: list[Group] = []
-        self._run: Run | None = None
-        self._policy: Policy | None = None
+            model_origin = origin.find(valid, self._folder, self._display.warn)
+            model = model_origin.model
+            plugins = PluginLoader(model.settings, self._display.warn, assigned, **given_plugins)
+            sources = {"train": data, "eval": eval_data}
+            settings = settings_to_record(
+                model.settings, given_plugins, sources, rewards, self._tasks
+            )
+            self._identity = RunIdentity(self._folder, settings, model_origin, inputs, plugins)
+
+            # The prompts, the plug-ins and the devices.
+            loop_class = SFTLoop if valid.data.supervised else RLLoop
+            self._loop = loop_class(model, self._tasks, plugins, self._display)
+            self._config = self._loop.config
+            self._initial_loop_state = self._loop.state()
+            plugins.config = self._config  # SFT has lowered the response length to fit its data.
+            self._unloaded_policy = Policy.for_run(
+                self._config, model_origin, plugins, toolbox, self._loop.training.longest
+            )
+            self._loop.check_fits(self._unloaded_policy)
+            self._preview(uses_config_data=data is None)
 
     @property
     def policy(self) -> Policy:
-        """The run's, to sample, save or export. Outside the loop it is read from the workdir."""
+        """The run's policy, to sample, save or export. Outside the loop it is read from disk."""
         if self._policy is None:
-            policy = Policy(self._prepared.setup)
+            policy = self._unloaded_policy.unloaded_copy()
             if self._folder.checkpoints.steps():
                 policy.restore(self._folder.home)
-            self._policy, policy.is_read_only = policy, True
+            policy.is_read_only = True
+            self._policy = policy
         return self._policy
 
     def log(self, **metrics: float) -> None:
         """Adds numbers to this step's line, in every log. Call it inside the loop."""
-        if self._run is None:
+        if not self._is_running:
             raise RljaxError("trainer.log joins a step's line, so call it in `for … in trainer:`.")
-        self._run.log(metrics)
+        plugin_contract.check_free("trainer.log", metrics, [task.name for task in self._tasks])
+        if taken := metrics.keys() & self._names_logged:
+            raise RljaxError(f"trainer.log logs {min(taken)!r}, and so does a plug-in. Rename it.")
+        self._logs.add({name: _as_number(name, value) for name, value in metrics.items()})
 
     def __iter__(self) -> Iterator[Metrics]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._display.live())
-            try:
-                checksums = hosts.together(self._pin_models)
-                if any(theirs != checksums[0] for theirs in checksums):
-                    raise RljaxError("The hosts read different weights. Give them all the same.")
-                hosts.together(lambda: self._claim_folder(stack))
-                if not all(hosts.share(self._folder.is_at_home)):
-                    raise RljaxError(
-                        "Not every host sees the workdir. Use a shared folder or a bucket."
+            with _explaining_failures():
+                self._identity.claim_folder(
+                    self._unloaded_policy, self._loop.training, self._display, stack
+                )
+                if changed := self._config_when_made.changed():
+                    self._display.warn(
+                        f"This trainer keeps its own {', '.join(changed)}, from when it was made."
                     )
-                yield from self._steps(stack)
-            except OSError as error:
-                advice = advice_for(error, "Once that is mended, run the same command again.")
-                raise RljaxError(
-                    f"The run stopped on a system error: {error}. Its checkpoints are whole. "
-                    f"{advice}"
-                ) from error
-            except (RuntimeError, ValueError) as error:
-                if "RESOURCE_EXHAUSTED" in str(error):
-                    raise memory.exhausted(error) from error
-                if isinstance(error, jax.errors.JaxRuntimeError) and jax.process_count() > 1:
-                    raise RljaxError(
-                        f"The run stopped, perhaps because another host did: {str(error)[:300]}\n"
-                        "Its checkpoints are whole. Start every host again to resume."
-                    ) from error
-                raise
+                config_watcher = ConfigWatcher(self._user_config)
+                self._start_or_resume(stack)
+                with contextlib.closing(self._steps()) as steps:
+                    for metrics in steps:
+                        yield metrics
+                        _check_unchanged(config_watcher)
 
-    def _steps(self, stack: contextlib.ExitStack) -> Iterator[Metrics]:
-        if changed := self._since_made.changed():
-            self._display.warn(
-                f"This trainer keeps its own {', '.join(changed)}, from when it was made."
-            )
-        watch, self._policy = ConfigWatcher(self._values), None
-        stack.callback(self._forget_run)
-        run = Run(self._prepared, self._folder, self._display, stack)
-        self._run, self._policy, self.history = run, run.policy, run.logs.history
-        with contextlib.closing(run.steps()) as steps:
-            for metrics in steps:
-                self.groups = run.groups
-                yield metrics
-                if changed := watch.changed():
-                    raise RljaxError(
-                        f"{', '.join(changed)} changed while the trainer was running, and can't "
-                        "take effect. The run is saved. For other settings, make a new Trainer."
-                    )
+    def _preview(self, *, uses_config_data: bool) -> None:
+        """Shows a prompt, and warns of whatever may not be as its user means."""
+        display = self._display
+        training = self._loop.training
+        if not self._loop.held_out.prompts:
+            for warning in validation.unused_evaluation_warnings(self._config):
+                display.warn(warning)
+        tokenizer = self._unloaded_policy.model.tokenizer
+        progress.describe_prompts(self._tasks, training, tokenizer, display)
+        if uses_config_data:
+            progress.warn_of_default_data(self._config, training, display)
+        for warning in self._identity.warnings(training):
+            display.warn(warning)
 
-    def _forget_run(self) -> None:
-        self._run = self._policy = None
-
-    def _pin_models(self) -> dict[str, str]:
-        """Pins each model that has no pin yet, which downloads it. Returns all the checksums."""
-        setup = self._prepared.setup
-        if "model" not in self._pins and not setup.config.init_from:
-            model = setup.config.model
-            is_here = hub.has_weights_on_disk(model.name, model.revision)
-            self._display.wait(f"{'Reading' if is_here else 'Downloading'} {model.name}")
-        self._pins = model_pins(setup, self._pins)
-        for role, grader in self._inputs.graders.items():
-            if role not in self._pins:
-                self._pins[role] = grader.source.pin().with_checksum()
-        return {role: pin.checksum for role, pin in self._pins.items()}
-
-    def _claim_folder(self, stack: contextlib.ExitStack) -> None:
+    def _start_or_resume(self, stack: contextlib.ExitStack) -> None:
+        """Loads the weights, and opens the reward workers and the logs until `stack` closes."""
         folder = self._folder
-        setup = self._prepared.setup
-        stack.enter_context(folder.locked())
-        folder.check(self._compared_config, self._verified_fields)
-        record = self._identity | {
-            "best_since": self._compare()[1],
-            "changes": identity.changes_so_far(folder, self._identity, self._changed_settings),
-            "models": pins.as_json(self._pins),
-            "datasets": self._inputs.dataset_commits,
-        }
-        keeps_best = identity.may_score_differently(folder, self._identity, self._saved_config)
-        retention.carry_over(folder, setup.config.checkpoint, keeps_best=keeps_best)
-        self._folder.write(
-            self._saved_config,
-            record,
-            setup.model.description,
-            setup.job.spec.dtype,
-            setup.model.tokenizer.given_template,
-            setup.model.other_weights,
+        self._policy = self._unloaded_policy.unloaded_copy()
+        self._is_running = True
+        stack.callback(self._release_policy)
+        self._stop = StopRequest()
+        self._sampling_progress = _SamplingProgress(self._display, self._stop)
+        self._policy.sampler.on_dispatch = self._sampling_progress
+        stack.enter_context(self._loop.running(self._stop))
+
+        self._best_since = folder.record()["best_since"]
+        self._save_failed = False
+        self._saved_step = -1
+        saved_steps = hosts.share(folder.checkpoints.steps())[0]
+        state = self._resume(saved_steps) if saved_steps else self._start()
+        self._loop.restore(state["loop"])
+        self._loop_state = state["loop"]  # As the last whole step left it.
+        self._loop_state_step = self._policy.step
+        # A step's metrics wait here for its evaluation, so an interrupted one is taken up again.
+        self._unlogged: Metrics | None = state["unlogged"]
+
+        folder.remove_leftovers()
+        self._logs = Logs(folder.path, self._saved_step + 1)
+        stack.callback(folder.publish)
+        stack.callback(self._logs.close)
+        self.history = self._logs.history
+        self._send_to_wandb: Callable[[Metrics], None] = lambda metrics: None
+        if self._config.wandb.project and folder.writes:
+            self._send_to_wandb = stack.enter_context(wandb_logger(folder, self.history))
+        if self.history and self.history[-1]["step"] == self._policy.step:
+            self._unlogged = None
+
+    def _release_policy(self) -> None:
+        self._policy = None
+        self._is_running = False
+
+    def _start(self) -> dict[str, Any]:
+        """Loads the starting model. Returns the state of a run that hasn't taken a step."""
+        self._display.wait("Loading the weights")
+        self.policy.storage.copy_starting_weights(self._folder)
+        self.policy.storage.load()
+        unlogged = {"step": 0} if self._loop.held_out.prompts else None
+        return {"loop": self._initial_loop_state, "unlogged": unlogged}
+
+    def _resume(self, saved_steps: list[int]) -> dict[str, Any]:
+        """Restores the newest whole checkpoint, and sets aside the damaged ones after it.
+
+        Any other error stops the run with the folder as it is, and so does a lack of whole ones.
+        """
+        policy = self.policy
+        folder = self._folder
+        pinned = pins.recorded(folder)
+        damage: dict[int, str] = {}
+        for step in reversed(saved_steps):
+            self._display.wait(f"Resuming {folder.home} from step {step}")
+            try:
+                state = policy.storage.read_checkpoint(folder, step, policy.sampler, pinned)
+            except DamagedCheckpointError as error:
+                damage[step] = str(error)
+                self._display.warn(str(error))
+                continue
+            if folder.writes:
+                for damaged_step in damage:
+                    folder.checkpoints.set_aside(damaged_step)
+            self._saved_step = step
+            self._restart_outdated_groups()
+            return state["run"]
+        raise RljaxError(
+            f"{damage[saved_steps[-1]]}\nNo checkpoint is whole. Choose another workdir."
         )
 
-        self._compared_config = self._saved_config
-        self._changed_settings = []
-        for companion in setup.job.companions:
-            if companion.source and not companion.has_own_base:
-                folder.keep_critic_description(companion.source.description)
+    def _restart_outdated_groups(self) -> None:
+        """Samples a group in flight again if its row now gives another prompt.
 
-    def _compare(self) -> tuple[list[str], int]:
-        return identity.compare(self._folder, self._identity, self._prepared)
+        Otherwise its responses would be scored against a row that they never saw.
+        """
+        prompts = {(prompt.task, prompt.row): prompt for prompt in self._loop.training.prompts}
+        for group in self.policy.sampler.saved_state.groups:
+            prompt = prompts.get((group.prompt.task, group.prompt.row))
+            if prompt is None or self._tasks[prompt.task].has_environment:
+                continue  # An environment adds to the prompt, and restores its episodes itself.
+            if list(prompt.token_ids) != list(group.prompt.token_ids):
+                group.prompt = prompt
+                group.responses = [Response() for _ in group.responses]
+
+    def _steps(self) -> Generator[Metrics, None, None]:
+        """Yields each step's metrics. However it ends, it saves the last whole step."""
+        policy = self.policy
+        display = self._display
+        self._warm_up()
+        try:
+            while self._unlogged or policy.step < self._config.steps:
+                with self._stop.listening():
+                    metrics = self._advance()
+                policy.is_read_only = True
+                self._sampling_progress.activity = ""
+                try:
+                    if metrics["step"]:  # Step 0 is only an evaluation.
+                        yield metrics
+                finally:
+                    policy.is_read_only = False
+                    self._send_to_wandb(metrics)  # Only now does it have what the user added.
+        except GeneratorExit:
+            self._save()
+            raise
+        except Interrupted:
+            self._save()
+            display.say(f"Stopped after step {policy.step}. Run the same command to resume.")
+            raise self._stop.exception() from None
+        except Exception as error:
+            self._save_after_error(error)
+            raise
+        self._save()
+        display.say(
+            f"Step {policy.step} is saved in {self._folder.home}. Raise `steps` to continue, "
+            f"or write the model out with: rljax export {self._folder.home} FOLDER"
+        )
+
+    def _warm_up(self) -> None:
+        """Compiles ahead, if there are steps left to take."""
+        policy = self.policy
+        steps = self._config.steps
+        if policy.step > steps:
+            self._display.warn(f"`steps` is {steps}, but the run is at step {policy.step} already.")
+        if policy.step < steps:
+            self._display.wait("Compiling")
+            policy.storage.warm_up()
+            if policy.learner.spec.hardware.compiles_ahead:
+                policy.warm_up(samples=not self._config.data.supervised)
+
+    def _advance(self) -> Metrics:
+        """Takes a step, evaluates and saves it if that is due, and returns its line of metrics."""
+        config = self._config
+        policy = self.policy
+        self._display.count(policy.step, config.steps)
+        self._stop.check()
+        if not self._unlogged:
+            self._sampling_progress.activity = "sampling"
+            result = self._loop.step(policy)
+            self._loop_state = self._loop.state()
+            self._loop_state_step = policy.step
+            self._unlogged = result.metrics
+            self.groups = list(result.groups)
+            self._logs.write_samples(policy.step, result.samples)
+
+        step = policy.step
+        metrics = self._unlogged
+        is_evaluation_due = step in (0, config.steps) or _is_due(step, config.eval.every)
+        if self._loop.held_out.prompts and is_evaluation_due:
+            self._sampling_progress.activity = "evaluating"
+            result = self._loop.evaluate(policy)
+            self._logs.write_samples(step, result.samples, held_out=True)
+            metrics = metrics | result.metrics
+        self._write_metrics(metrics)
+
+        is_save_due = _is_due(step, config.checkpoint.every) or config.checkpoint.lasts(step)
+        if step and (is_save_due or self._best_step() == step):
+            self._save()
+        return self.history[-1]
+
+    def _write_metrics(self, metrics: Metrics) -> None:
+        self._logs.write(metrics)
+        self._names_logged = set(metrics)
+        self._folder.publish()
+        self._unlogged = None
+        self._display.report(metrics, self._config.steps)
+        for warning in alarms.of_history(self.history):
+            self._display.warn(warning)
+        if self.policy.step == 1 and (unread := sorted(self.policy.plugins.extra.unread)):
+            self._display.warn(f"No plug-in has read config.extra.{', '.join(unread)} so far.")
+
+    def _save(self) -> None:
+        """Saves the present step, unless it is saved already."""
+        policy = self.policy
+        folder = self._folder
+        if policy.step == self._saved_step:
+            return
+        self._display.phase("saving")
+        state = {"loop": self._loop_state, "unlogged": self._unlogged}
+        self._save_failed = True
+        retention.before_saving(folder, policy.step, self._config.checkpoint, self._best_step())
+        policy.storage.write_checkpoint(folder.checkpoints, policy.sampler, run=state)
+        self._save_failed = False
+        self._saved_step = policy.step
+        retention.prune(folder, self._config.checkpoint)
+
+    def _save_after_error(self, error: Exception) -> None:
+        """Saves the last whole step, if the weights are still that step's."""
+        step = self.policy.step
+        # All the hosts must save together, and only our own errors are raised on all of them.
+        is_on_all_hosts = jax.process_count() == 1 or isinstance(error, RljaxError)
+        if step <= max(self._saved_step, 0) or not is_on_all_hosts or self._save_failed:
+            return
+        try:
+            if self._loop_state_step != step:
+                raise RljaxError("The step had already changed the weights.")
+            self._save()
+        except Exception as save_error:
+            self._display.warn(f"The last step couldn't be saved. {str(save_error)[:300]}")
+        else:
+            self._display.say(f"Step {step} is saved. Run the same command to resume.")
+
+    def _best_step(self) -> int:
+        return retention.best_step(self.history, self._best_since)
 
 
 def train(
@@ -290,9 +444,78 @@ def train(
     return trainer.history
 
 
-def _check_hosts_agree(config: dict[str, Any], rows: list[Any]) -> None:
-    """Otherwise they would run different programs, and hang."""
-    own = {name: value for name, value in config.items() if name != "hosts"} | {"the rows": rows}
-    first, *others = hosts.share(own)
-    if differing := [name for name in first if any(other[name] != first[name] for other in others)]:
-        raise RljaxError(f"The hosts differ in {', '.join(differing)}. Give them all the same.")
+@dataclass
+class _SamplingProgress:
+    """Shows the tokens sampled so far, and stops between dispatches if that was asked for.
+
+    The sampler refers to this and not to the trainer, since a cycle would keep the weights alive.
+    """
+
+    display: Display
+    stop: StopRequest
+    activity: str = ""  # Empty while the user has the policy.
+
+    def __call__(self, counters: RolloutCounters) -> None:
+        if self.activity:
+            self.display.phase(f"{self.activity}: {counters.generated_tokens:,} tokens")
+            self.stop.check()
+
+
+def _toolbox_for_user_prompts(
+    config: Config, tasks: list[Task], tool_use: dict[str, Any]
+) -> Toolbox | None:
+    """Returns the tools for prompts that belong to no task, as in `trainer.policy.sample`."""
+    if not config.tasks:
+        return tasks[0].toolbox
+    caller = next((task.toolbox.caller for task in tasks if task.toolbox), None)
+    return Toolbox.of(config, caller, **tool_use)
+
+
+def _check_imports(config: Config) -> None:
+    """Fails now, and not after the weights have loaded, if something can't be imported."""
+    if config.rollout.engine:
+        import_function(config.rollout.engine)
+    if config.wandb.project:
+        import_wandb()
+
+
+def _check_unchanged(config_watcher: ConfigWatcher) -> None:
+    if changed := config_watcher.changed():
+        raise RljaxError(
+            f"{', '.join(changed)} changed while the trainer was running, and can't "
+            "take effect. The run is saved. For other settings, make a new Trainer."
+        )
+
+
+@contextlib.contextmanager
+def _explaining_failures() -> Iterator[None]:
+    """Turns the errors of the system and of XLA into messages that say how to go on."""
+    try:
+        yield
+    except OSError as error:
+        advice = advice_for(error, "Once that is mended, run the same command again.")
+        raise RljaxError(
+            f"The run stopped on a system error: {error}. Its checkpoints are whole. {advice}"
+        ) from error
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise memory.out_of_memory_error(error) from error
+        if isinstance(error, jax.errors.JaxRuntimeError) and jax.process_count() > 1:
+            raise RljaxError(
+                f"The run stopped, perhaps because another host did: {str(error)[:300]}\n"
+                "Its checkpoints are whole. Start every host again to resume."
+            ) from error
+        raise
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _as_number(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    number = np.asarray(value)
+    if number.ndim or number.dtype.kind not in "biufV":  # NumPy gives bfloat16 the kind V.
+        raise RljaxError(f"trainer.log takes one number for {name!r}, not {str(value)[:80]}.")
+    return int(number) if number.dtype.kind in "biu" else float(number)

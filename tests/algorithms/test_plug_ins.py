@@ -111,8 +111,8 @@ def test_a_loss_may_skip_zero_advantages_and_what_it_doesnt_name(train, monkeypa
         return -advantages * logprobs
 
     reinforce.skips_zero_advantages = True
-    monkeypatch.setattr("rljax.learner.gradient.score_all", None)
-    monkeypatch.setattr("rljax.policy_persistence.Persistence._read_start", None)
+    monkeypatch.setattr("rljax.learner.learner.score_stack", None)
+    monkeypatch.setattr("rljax.policy_storage.PolicyStorage._read_frozen_params", None)
     ends = in_process(lambda completion_ids: [0, 1, 1, 2])
     changes = TWO_UPDATES | {"steps": 1, "loss.importance_cap": None}
     (line,) = train("run", changes, loss=reinforce, rewards=ends)

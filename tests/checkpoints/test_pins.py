@@ -53,10 +53,10 @@ def start_with(role, name, model, workdir, changes=None):
 def weights_in_use(role, trainer):
     """Returns the final norm of the model that has this role."""
     if role in ("model", "reference"):
-        return np.asarray(trainer.policy.persistence.weights.start["final_norm"])
+        return np.asarray(trainer.policy.learner.frozen_params["final_norm"])
     if role in ("teacher", "critic"):
-        return np.asarray(trainer.policy.persistence.companions.by_role[role].start["final_norm"])
-    function = trainer._prepared.tasks[0].rewards[0].function
+        return np.asarray(getattr(trainer.policy.learners, role).frozen_params["final_norm"])
+    function = trainer._tasks[0].rewards[0].function
     source = (function.keywords["judge"] if role == "judge" else function).source
     return np.asarray(source.params(source.arch, sharding.make_mesh(1, 1))["final_norm"])
 
@@ -230,9 +230,9 @@ def test_a_policy_is_restored_with_its_teachers_old_step(model, trained_further,
     shutil.copytree(late, source, dirs_exist_ok=True)
     policy = rljax.Policy(config)
     policy.restore(tmp_path / "saved")
-    teacher = policy.persistence.companions.by_role["teacher"]
+    teacher = policy.learners.teacher
     np.testing.assert_array_equal(
-        teacher.start["final_norm"], tiny.saved_params(early)["final_norm"]
+        teacher.frozen_params["final_norm"], tiny.saved_params(early)["final_norm"]
     )
 
 
@@ -241,12 +241,12 @@ def test_a_resume_needs_only_what_the_checkpoint_lacks(tmp_path):
     critic = change_weights(tiny.write_model(tmp_path / "critic", rope_theta=50.0))
     norm = stored_norm(critic)
     changes = {"critic.name": str(critic), "loss.kl_weight": 0.0}
-    first = start(model, tmp_path / "run", "ppo", changes).policy.generation.job.companions
+    first = start(model, tmp_path / "run", "ppo", changes).policy.learners.critic
     shutil.rmtree(model)
     shutil.rmtree(critic)
     policy = start(model, tmp_path / "run", "ppo", changes).policy
-    assert policy.generation.job.companions == first
-    restored = policy.persistence.companions.by_role["critic"]
+    assert policy.learners.critic.objective == first.objective
+    restored = policy.learners.critic
     np.testing.assert_array_equal(restored.params["final_norm"], norm)
 
 

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import rljax
-from rljax import cli
+from rljax import assembly, cli
 from rljax.algorithms.loading import PluginLoader
 from rljax.cli import flags, plan_compile
 from rljax.cli import plan as report
@@ -19,7 +19,6 @@ from rljax.devices import hardware
 from rljax.learner import learner
 from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
-from rljax.policy_job import Job
 from tests import tiny
 from tests.devices import shapes
 
@@ -42,8 +41,9 @@ def described(name, folder):
     return validate(values)
 
 
-def job_of(spec, config, prompt):
-    return Job.of(spec, config, prompt, PluginLoader(config, print).update_settings())
+def sampler_and_learners(spec, config, prompt_tokens):
+    learners = assembly.build_learners(spec, config, PluginLoader(config, print), prompt_tokens)
+    return assembly.build_sampler(spec, config, prompt_tokens, learners=learners), learners
 
 
 def plan(*arguments, **options):
@@ -231,8 +231,8 @@ def test_running_out_of_memory_names_the_same_settings(model, tmp_path, monkeypa
 
 def compiled_bytes(spec, config, prompt, name):
     """With the optimizer, and whatever else the device holds beside the program."""
-    return plan_compile.compiled(
-        plan_compile.of_run(job_of(spec, config, prompt))[name], "cpu"
+    return plan_compile.compile_program(
+        plan_compile.programs_of_run(*sampler_and_learners(spec, config, prompt))[name], "cpu"
     ).total
 
 
@@ -262,7 +262,7 @@ def test_the_plan_is_within_a_fifth_of_xlas_analysis(tmp_path, name, changes):
     spec, config = spec_here(
         shapes.describe(name, tmp_path), changes | {"rollout.cache_tokens": 2**17}
     )
-    needs = job_of(spec, config, 100).needs()
+    needs = assembly.memory_needs(*sampler_and_learners(spec, config, 100))
     for phase, program in (("update", "gradient"), ("rollout", "decode")):
         parts = getattr(needs, phase)
         # Neither program is given the optimizer, and decoding needs no room for a prefill.
@@ -280,9 +280,9 @@ def test_training_memory_is_linear_in_length(model):
     for row in (2**13, 2**15, 2**17):
         spec, config = spec_here(model, {"rollout.max_new_tokens": row - 1})
         sizes[row] = compiled_bytes(spec, config, 1, "gradient")
-        assert sum(job_of(spec, config, 1).needs().update.values()) == pytest.approx(
-            sizes[row], rel=0.2
-        )
+        assert sum(
+            assembly.memory_needs(*sampler_and_learners(spec, config, 1)).update.values()
+        ) == pytest.approx(sizes[row], rel=0.2)
     print(sizes)
     assert sizes[2**17] < 4.2 * sizes[2**15] and sizes[2**15] < 4.2 * sizes[2**13]
 

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from rljax import cli
+from rljax import assembly, cli
 from rljax.algorithms.loading import PluginLoader
 from rljax.cli import accelerators, flags, plan, plan_compile
 from rljax.config.validation import validate
 from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
-from rljax.policy_job import Job
 from tests.devices import hlo_traffic, shapes
 
 pytestmark = pytest.mark.slow
@@ -43,13 +42,17 @@ class Case:
             plan.abstract_spec(self.config, arch, devices, count), gpu
         )
         self.prompt = self.config.data.max_prompt_tokens or 512
-        self.job = Job.of(
-            self.spec, self.config, self.prompt, PluginLoader(self.config, print).update_settings()
+        plugins = PluginLoader(self.config, print)
+        self.learners = assembly.build_learners(self.spec, self.config, plugins, self.prompt)
+        self.sampler = assembly.build_sampler(
+            self.spec, self.config, self.prompt, learners=self.learners
         )
-        self.capacity = self.job.capacity()
+        self.capacity = self.sampler.capacity()
 
     def compiled(self, name):
-        return plan_compile.compiled(plan_compile.of_run(self.job)[name], "gpu")
+        return plan_compile.compile_program(
+            plan_compile.programs_of_run(self.sampler, self.learners)[name], "gpu"
+        )
 
 
 def weight_count(arch):
@@ -120,7 +123,7 @@ def test_experts_train_on_the_default_mesh_in_little_room_and_in_a_fixed_order(t
     gradient = case.compiled("gradient")
     print(f"Temporaries: {gradient.temporaries / GIB:.2f} GiB")
     assert gradient.temporaries < 4 * GIB
-    activations = case.job.needs().update["activations"]
+    activations = assembly.memory_needs(case.sampler, case.learners).update["activations"]
     assert activations == pytest.approx(gradient.temporaries, rel=0.15)
     # A GPU adds a scatter's updates in any order, so the embedding's mustn't repeat an index.
     scatters = re.findall(r"\[151936,\d+\]\S* scatter\(.*", gradient.text)
@@ -156,7 +159,7 @@ def test_experts_need_little_room_and_no_loop_of_unknown_length(tmp_path):
     assert [len(loops_without_a_fixed_length(x.text)) for x in (decode, gradient)] == [0, 2]
     sent = [op[2] for op in launched(decode.text) if COLLECTIVE.match(op[1])]
     assert max(map(math.prod, sent)) == 2 * case.capacity.most_rows * case.spec.arch.width
-    activations = case.job.needs().update["activations"]
+    activations = assembly.memory_needs(case.sampler, case.learners).update["activations"]
     assert activations == pytest.approx(gradient.temporaries, rel=0.15)
 
 

@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rljax
-from rljax import policy
 from rljax.checkpoints.store import Checkpoints
 from rljax.models.weights import write_params
 from tests import tiny
@@ -19,22 +18,22 @@ def train(model, workdir, changes=None, recipe="grpo", **options):
     return rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids, **options)
 
 
-def test_only_the_adapters_train_and_the_base_is_the_reference(model, tmp_path, monkeypatch):
-    learners, make = [], policy.Learner
-    monkeypatch.setattr(
-        policy, "Learner", lambda *a, **k: learners.append(make(*a, **k)) or learners[-1]
-    )
-    history = train(model, tmp_path, {"steps": 60})
+def test_only_the_adapters_train_and_the_base_is_the_reference(model, tmp_path):
+    config = tiny.config(model, tmp_path, "grpo", LORA | {"steps": 60})
+    trainer = rljax.Trainer(config, data=tiny.ROWS, rewards=tiny.low_ids)
+    for _ in trainer:
+        learner = trainer.policy.learner
+    history = trainer.history
     rewards = [line["reward"] for line in history]
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
     # Policy and reference are different programs, so they agree to rounding: k3 ≈ (5e-7)² / 2.
     assert history[0]["kl"] < 1e-11 and history[-1]["kl"] > 0.01
     assert max(line["logprob_gap"] for line in history) < 1e-4
-    weights, context, (_, base) = learners[-1].weights, learners[-1].context(1, 1), tiny.load(model)
-    assert all(
-        "_lora_" in name or "count" in name for name in (*weights.params, *weights.optimizer)
-    )
-    assert all(context.reference[name] is weights.whole[name] for name in base)
+    context = learner.context(learner.objective, denominator=1)
+    _, base = tiny.load(model)
+    trained_names = [*learner.params, *learner.optimizer_state]
+    assert all("_lora_" in name or "count" in name for name in trained_names)
+    assert all(context.reference[name] is learner.all_params[name] for name in base)
     jax.tree.map(np.testing.assert_array_equal, context.reference, base)
 
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 from rljax.config.fields import Config, LearnerConfig, RolloutConfig
 from rljax.devices import hardware, sharding
-from rljax.learner.learner import TrainingTargets
+from rljax.learner.targets import TrainingTargets
 from rljax.rollout import forward_passes, placement
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
@@ -59,7 +59,7 @@ def step(folder, mesh, rollout_mesh=(1, 1, 1)):
     advantages = np.linspace(-1, 2, 9).reshape(3, 3)
     learner = tiny.learner(spec, CONFIG, params, 8)
     grads, stats = learner.gradient(
-        *tiny.prepared(learner, groups, TrainingTargets(advantages, *[advantages < 9] * 2))
+        tiny.minibatch(learner, groups, TrainingTargets(advantages, *[advantages < 9] * 2))
     )
     return (
         [list(r.token_ids) for g in groups for r in g.responses],
@@ -91,9 +91,9 @@ def test_a_mesh_gives_the_one_device_step_from_shares_of_its_state(
     def share(x):
         return x.size / max(shard.data.size for shard in x.addressable_shards)
 
-    state = learner.weights.optimizer
+    state = learner.optimizer_state
     moments = ({name: state[f"1-0-{moment}-{name}"] for name in grads} for moment in ("mu", "nu"))
-    for tree in (learner.weights.params, *moments, sharded_grads):
+    for tree in (learner.params, *moments, sharded_grads):
         matrices = [x for name, x in tree.items() if x.ndim > 2 and name != "router"] + [
             tree["embedding"]
         ]

@@ -36,9 +36,9 @@ def meter():
 def test_the_meter_counts_the_work_of_a_step(meter):
     spec, meter = meter
     rollouts = synthetic.Rollouts(spec, RolloutConfig(2, 4, 48), 8, lambda _: 5)
-    learner = synthetic.learner_for(spec, synthetic.random_params(spec), 56)
+    learner = synthetic.learner_for(spec, synthetic.random_params(spec), 8, 48)
     with meter.running():
-        synthetic.update(learner, rollouts.take(learner.weights.params))
+        synthetic.update(learner, rollouts.take(learner.params))
     # A prompt's 7 shared tokens see 28 keys in all, and a response's 5 see 8 + ... + 12.
     prompt, response = 2 * 7 * LAYER + 128 * 28, 2 * 5 * (LAYER + HEAD) + 128 * 50
     assert meter.total("prefill").flops == 2 * prompt

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import rljax
 from rljax import cli
 from rljax.algorithms import estimators
+from rljax.assembly import memory_needs
 from rljax.cli import plan
 from rljax.config.validation import validate
 from rljax.models import hub
@@ -30,8 +31,8 @@ def trainer(model, workdir, changes=None, **given):
 
 
 def critics(policy):
-    policy.persistence.load()
-    return policy.persistence.companions.by_role["critic"]
+    policy.storage.load()
+    return policy.learners.critic
 
 
 def torch_update(model, scorer, groups, *, rate, temperature, gamma, lam, clip, epochs):
@@ -181,8 +182,11 @@ def test_only_the_critic_learns_in_its_warm_up_and_only_the_policy_is_exported(m
 
 def test_under_lora_it_is_a_second_adapter_on_the_one_base(model, tmp_path):
     for _ in (run := trainer(model, tmp_path, {"lora.rank": 2, "critic.learning_rate": 1e-2})):
-        own, critic = run.policy.persistence.weights, critics(run.policy)
-        assert critic.start is own.start and critic.params.keys() == {*own.params, "head"}
+        own, critic = run.policy.learner, critics(run.policy)
+        assert critic.frozen_params is own.frozen_params and critic.params.keys() == {
+            *own.params,
+            "head",
+        }
         assert np.any(critic.params["up_lora_b"]) and np.any(own.params["up_lora_b"])
         assert np.any(critic.params["up_lora_b"] != own.params["up_lora_b"])
 
@@ -263,11 +267,12 @@ def test_the_plan_counts_what_a_run_holds(model, tmp_path):
     for changes in ({}, {"lora.rank": 2}, {"lora.rank": 2, "critic.name": str(teacher)}):
         config = tiny.config(model, tmp_path, "ppo", changes | {"teacher.name": str(teacher)})
         policy = rljax.Policy(config)
-        held = [policy.persistence.weights, *policy.persistence.companions.by_role.values()]
-        needs = policy.generation.job.needs().update
+        policy.storage.load()
+        held = policy.learners.all
+        needs = memory_needs(policy.sampler, policy.learners).update
         for part, trees in (
-            ("weights", [(x.params, x.start) for x in held]),
-            ("optimizer", [x.optimizer for x in held]),
+            ("weights", [(x.params, x.frozen_params) for x in held]),
+            ("optimizer", [x.optimizer_state for x in held]),
         ):
             sizes = {id(x): x.nbytes for x in jax.tree.leaves(trees)}
             assert needs[part] == pytest.approx(sum(sizes.values()), rel=0.002)

@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rljax import RljaxError
 from rljax.algorithms.loading import PluginLoader
+from rljax.assembly import build_learners
 from rljax.config.fields import Config, LearnerConfig, LossConfig, OptimizerConfig, RolloutConfig
 from rljax.learner import objective, packing
-from rljax.learner.learner import Learner, TrainingTargets, Weights
+from rljax.learner.learner import Learner
+from rljax.learner.targets import TrainingTargets, examples_by_group
 from rljax.models.layout import weight_table
 from rljax.models.weights import abstract_params
 from tests import tiny
@@ -136,7 +138,7 @@ SAMPLER = {"old_logprobs": "sampler"}
 def test_packed_gradient_equals_the_padded_one(model, groups, loss, cut):
     plain, learner = PlainModel(model), make_learner(model, loss, **cut)
     expected_loss, expected = padded_loss(plain, groups, CREDIT, loss)(plain.tensors)
-    grads, stats = learner.gradient(*tiny.prepared(learner, groups, CREDIT))
+    grads, stats = learner.gradient(tiny.minibatch(learner, groups, CREDIT))
     assert_allclose(stats.loss, expected_loss, rtol=1e-4, atol=1e-6)
     assert_same_tensors(model, grads, expected, atol=1e-5)
     assert ("importance_capped_fraction" in stats.sums) == ("old_logprobs" not in loss)
@@ -149,7 +151,7 @@ def test_packed_gradient_equals_the_padded_one(model, groups, loss, cut):
 def test_several_updates_equal_optax_on_the_padded_loss(model, groups):
     settings = {"minibatches": 2, "epochs": 2, "weight_decay": 0.1, "warmup_steps": 4}
     plain, learner = PlainModel(model), make_learner(model, **settings)
-    metrics = learner.update(groups, CREDIT, step=1)
+    metrics = learner.update(groups, CREDIT)
     adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2 / 4, weight_decay=0.1))
     tensors, state = plain.tensors, adamw.init(plain.tensors)
     parts = [slice(0, 2), slice(2, 3)]
@@ -160,37 +162,37 @@ def test_several_updates_equal_optax_on_the_padded_loss(model, groups):
     for loss in losses * 2:
         updates, state = jax.jit(adamw.update)(loss(tensors)[1], state, tensors)
         tensors = optax.apply_updates(tensors, updates)
-    assert_same_tensors(model, learner.weights.params, tensors, atol=1e-4)
+    assert_same_tensors(model, learner.params, tensors, atol=1e-4)
     assert metrics["updates"] == 4 and metrics["clip_high_fraction"] > 0
 
 
 def test_no_work_is_spent_without_need(model, groups, monkeypatch):
-    monkeypatch.setattr(Learner, "_score", None)
+    monkeypatch.setattr(Learner, "_score_stack", None)
     learner = make_learner(model)
     lengths = np.array([list(map(len, group.responses)) for group in groups])
-    metrics = learner.update(groups, CREDIT, 1)
+    metrics = learner.update(groups, CREDIT)
     assert metrics["trained_tokens"] == lengths[CREDIT.counted & (CREDIT.advantages != 0)].sum()
-    before = jax.tree.map(np.array, learner.weights.params)
-    assert learner.update(groups, CREDIT._replace(advantages=np.zeros((3, 3))), 2)["updates"] == 0
-    jax.tree.map(assert_array_equal, learner.weights.params, before)
+    before = jax.tree.map(np.array, learner.params)
+    assert learner.update(groups, CREDIT._replace(advantages=np.zeros((3, 3))))["updates"] == 0
+    jax.tree.map(assert_array_equal, learner.params, before)
 
 
 def test_many_rows_are_all_trained(model):
     many = [tiny.group([5, 6], [tiny.response([7] * LIMIT)] * 3)] * 36
     learner, ones = make_learner(model, {"importance_cap": None}), np.ones((36, 3))
-    stacks, context = tiny.prepared(learner, many, TrainingTargets(ones, ones > 0, ones > 0))
-    assert len(stacks) == 3
-    assert_allclose(learner.gradient(stacks, context)[1].loss, -1, rtol=1e-5)
+    minibatch = tiny.minibatch(learner, many, TrainingTargets(ones, ones > 0, ones > 0))
+    assert len(minibatch.stacks) == 3
+    assert_allclose(learner.gradient(minibatch)[1].loss, -1, rtol=1e-5)
 
 
 def test_a_bad_gradient_changes_nothing_and_several_stop_the_run(model, groups):
     learner, bad = make_learner(model), CREDIT._replace(advantages=np.full((3, 3), np.inf))
-    learner.update(groups, CREDIT, 1)
-    before = jax.tree.map(np.array, (learner.weights.params, learner.weights.optimizer))
-    assert [learner.update(groups, bad, step)["skipped_updates"] for step in (2, 3)] == [1, 1]
-    jax.tree.map(assert_array_equal, (learner.weights.params, learner.weights.optimizer), before)
+    learner.update(groups, CREDIT)
+    before = jax.tree.map(np.array, (learner.params, learner.optimizer_state))
+    assert [learner.update(groups, bad)["skipped_updates"] for _ in range(2)] == [1, 1]
+    jax.tree.map(assert_array_equal, (learner.params, learner.optimizer_state), before)
     with pytest.raises(RljaxError, match="3 updates in a row"):
-        learner.update(groups, bad, 4)
+        learner.update(groups, bad)
 
 
 def test_small_updates_survive_a_bfloat16_run(tmp_path):
@@ -199,7 +201,7 @@ def test_small_updates_survive_a_bfloat16_run(tmp_path):
     learner = tiny.learner(spec, Config(), params, 1)
     for _ in range(1000):
         learner.apply(grads, objective.Stats(0.0, 0.0, {}), 1e-6)
-    assert_allclose(learner.weights.params["up"], 0.999, atol=2e-5)
+    assert_allclose(learner.params["up"], 0.999, atol=2e-5)
 
 
 def test_the_full_logits_never_exist(model):
@@ -211,16 +213,18 @@ def test_the_full_logits_never_exist(model):
         loss=LossConfig(entropy_weight=0.01),
         learner=LearnerConfig(remat=True),
     )
-    learner = Learner(spec, PluginLoader(config, print).update_settings(), Weights({}, {}), 1)
+    learner = build_learners(spec, config, PluginLoader(config, print), 1).policy
+    (examples,) = examples_by_group([group], TrainingTargets(*np.ones((3, 1, 4))))
+    remat_objective = dataclasses.replace(learner.objective_for([group]), remat=True)
     for row, rows in ((512, 4), (2048, 1)):
-        learner.row_shapes = packing.RowShapes([row], rows)
-        (stack,), context = tiny.prepared(learner, [group], TrainingTargets(*np.ones((3, 1, 4))))
+        minibatch = learner.prepare(remat_objective, examples, packing.RowShapes([row], rows))
+        (stack,) = minibatch.stacks
         compiled = (
             jax.jit(objective.Objective.gradient, static_argnums=0)
             .lower(
-                learner.objective(),
+                remat_objective,
                 abstract_params(spec.trained, spec.mesh),
-                context,
+                minibatch.context,
                 jax.tree.map(lambda x: x[0], stack.batch),
                 None,
             )

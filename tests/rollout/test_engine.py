@@ -41,7 +41,7 @@ def roll_out(sampler, prompts=PROMPTS, **changes):
     source = (Prompt(0, 0, tokens) for tokens in itertools.cycle(prompts))
     scheduler, done = Scheduler(config, sampler, lambda *_: next(source)), {}
     while not set(range(len(prompts))) <= set(done):
-        done |= {group.number: group for group in scheduler.take(2)}
+        done |= {group.number: group for group in scheduler.next_batch(2)}
         scheduler.advance()
     return [done[number] for number in range(len(prompts))]
 
@@ -146,7 +146,7 @@ def test_a_groups_responses_share_their_prompts_pages(model):
     """Eight copies of this prompt would take 40 pages, and there are 26."""
     sampler = make_sampler(model, devices=AHEAD, cache_tokens=26 * 16)
     assert [sampler.start(n, (0, n), PROMPTS[2], [], 9) for n in range(8)] == [70] + [0] * 7
-    assert sampler.crowded() == []
+    assert sampler.preemption_candidates() == []
 
 
 def test_the_caches_size_is_judged_in_tokens_whatever_the_page(model):

@@ -77,9 +77,9 @@ def test_training_through_another_engine(
     plain, weights, lags, update = PlainModel(model), [], [], Learner.update
     convert = other_engines.old(type("Settings", (), {"model": model, "seed": 0}))[1]
 
-    def checked_update(learner, groups, credit, step):
+    def checked_update(learner, groups, targets, objective):
         """Each token's log-prob must be that of the weights that sampled it."""
-        weights.append(convert(learner.weights.params))
+        weights.append(convert(learner.params))
         for group, response in ((g, r) for g in groups for r in g.responses):
             for version in set(response.versions):
                 plain.tensors, own = weights[version], np.array(response.versions) == version
@@ -88,8 +88,8 @@ def test_training_through_another_engine(
                 np.testing.assert_allclose(
                     np.array(response.logprobs)[own], expected[own], atol=1e-4
                 )
-                lags.append(step - 1 - version)
-        return update(learner, groups, credit, step)
+                lags.append(learner.step - version)
+        return update(learner, groups, targets, objective)
 
     monkeypatch.setattr(Learner, "update", checked_update)
     changes = {"steps": 25, "rollout.temperature": temperature}

@@ -58,7 +58,7 @@ def take_step(scheduler, config, drop_share=0.0):
     """As the loop does under dynamic sampling."""
     kept, dropped = [], []
     while missing := config.prompts - len(kept):
-        groups = scheduler.take(missing)
+        groups = scheduler.next_batch(missing)
         assert len(groups) == missing
         for group in groups:
             is_flat = random.Random(group.number).random() < drop_share
@@ -112,7 +112,7 @@ def test_one_long_group_among_short_ones_is_not_starved(schedule, staleness):
     scheduler = make(config, 16, lambda identity: 2 if identity[0] else 1000)
     trained_at = {}
     for step in range(10):
-        trained_at |= {group.number: step for group in scheduler.take(2)}
+        trained_at |= {group.number: step for group in scheduler.next_batch(2)}
         scheduler.advance()
     assert trained_at[1] == 0
     assert trained_at[0] == (staleness or 7)
@@ -143,13 +143,13 @@ def test_a_restored_scheduler_does_the_same(schedule, seed):
 def test_the_state_copies_no_token_and_stays_as_it_was(keep_cache):
     config = RolloutConfig(2, 2, 1000, schedule="sorted", keep_cache=keep_cache)
     scheduler = make(config, 16, lambda identity: 30 * (identity[0] + 1))
-    scheduler.take(2), scheduler.advance()
+    scheduler.next_batch(2), scheduler.advance()
     state = scheduler.state()
     before, (saved, *_) = contents(state.groups), state.groups
     assert np.shares_memory(
         saved.responses[0].token_ids, scheduler.groups[2].responses[0].token_ids
     )
-    scheduler.take(2), scheduler.advance()
+    scheduler.next_batch(2), scheduler.advance()
     assert contents(state.groups) == before and not saved.finished
 
 
@@ -163,7 +163,7 @@ def test_a_resumed_response_keeps_its_budget(limit, segments, pieces):
         config, 2, lambda identity: 1 if identity[0] else 99, on_finished=scored.append
     )
     for _ in range(4):
-        scheduler.take(1), scheduler.advance()
+        scheduler.next_batch(1), scheduler.advance()
     ((response,),) = (group.responses for group in scored if group.number == 0)
     assert np.bincount(response.versions).tolist() == pieces and response.truncated
 
@@ -172,7 +172,7 @@ def test_the_papers_rule_consumes_a_cohort_from_short_to_long():
     config = RolloutConfig(prompts=2, group_size=1, schedule="sorted", overlap_cohorts=False)
     scheduler, order = make(config, 16, lambda identity: 200 - 10 * identity[0]), []
     for _ in range(5):
-        order.append([group.number for group in scheduler.take(2)])
+        order.append([group.number for group in scheduler.next_batch(2)])
         scheduler.advance()
     assert order == [[6, 7], [4, 5], [2, 3], [0, 1], [14, 15]]
 

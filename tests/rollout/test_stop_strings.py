@@ -39,7 +39,7 @@ def test_it_cuts_where_a_plain_loop_does_across_dispatches_and_pauses(strings, w
         )
         counted, running = counted + added, [slot for slot in running if slot not in finished]
         for slot in (*finished, *running[::2]):
-            recorder.hand_over(slot)
+            recorder.flush(slot)
     expected = [first_stop(row[:limit].tolist(), strings, decode) for row in tokens]
     assert any(expected) and counted == sum(n or limit for n in expected)
     for row, response, length in zip(tokens, responses, expected, strict=True):

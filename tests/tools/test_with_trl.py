@@ -68,7 +68,7 @@ def test_both_libraries_run_them_alike(tmp_path, monkeypatch):
 
     sampler = scripted.Stage(model, TURNS, rollout={"group_size": 2}, **GIVEN).sampler
     sampler.load = sampler.unload = sampler.warm_up = lambda *_: None
-    monkeypatch.setattr("rljax.rollout.sampler.Generation._new_engine", lambda _: sampler)
+    monkeypatch.setattr("rljax.rollout.sampler.Sampler._new_training_engine", lambda _: sampler)
     changes = {"steps": 1, "rollout.prompts": 1, "rollout.group_size": 2}
     config = tiny.config(model, tmp_path / "run", changes=changes | {"rollout.max_new_tokens": 600})
     trainer = rljax.Trainer(config, data=ROWS, rewards=recording(seen := []), **GIVEN)

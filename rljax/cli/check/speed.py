@@ -11,20 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
 from rljax.cli.check import synthetic
 from rljax.cli.check.results import Finding
 from rljax.cli.check.synthetic import LengthOf, long_tailed
 from rljax.config.fields import Config, RolloutConfig
 from rljax.devices import hardware
-from rljax.learner.learner import Learner, Weights
+from rljax.learner.learner import Learner
 from rljax.models.architecture import Architecture
 from rljax.models.kernels.products import contract
 from rljax.models.layout import weight_table
+from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params
-from rljax.policy_job import Job
 from rljax.rollout.engine import DeviceState
 from rljax.rollout.forward_passes import Rows
+from rljax.rollout.sampler import Sampler
 from rljax.trajectories import Group, Prompt, Response, given
 
 # What the machine can do at best, and the least that a model needs of it.
@@ -118,25 +120,44 @@ _MEDIAN_SHARE = 0.18  # The median response, as a share of the length limit.
 
 
 class _Workload(NamedTuple):
-    job: Job
+    """A run's sampler and learner for a random model, with no weights loaded."""
+
+    sampler: Sampler
+    learners: assembly.Learners
     description: str
     steps: int  # For each schedule.
 
     @property
+    def spec(self) -> ModelSpec:
+        return self.sampler.spec
+
+    @property
+    def rollout(self) -> RolloutConfig:
+        return self.sampler.config
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.learners.policy.longest_prompt
+
+    @property
+    def planned_peak_bytes(self) -> int:
+        return sum(assembly.memory_needs(self.sampler, self.learners).peak.values())
+
+    @property
     def length_of(self) -> LengthOf:
-        limit = self.job.rollout.max_new_tokens
+        limit = self.rollout.max_new_tokens
         return long_tailed(np.log(_MEDIAN_SHARE * limit), 2, limit, seed=0)
 
     @property
     def costs(self) -> Costs:
-        return Costs(self.job.spec.arch, self.job.spec.dtype)
+        return Costs(self.spec.arch, self.spec.dtype)
 
 
 def measure_decode() -> Finding:
     """Times dispatches of a full batch, halfway through its responses."""
     workload = _workload()
-    machine = measure(workload.job.spec.dtype)
-    device, rows = _decoding(workload.job, synthetic.random_params(workload.job.spec))
+    machine = measure(workload.spec.dtype)
+    device, rows = _decoding(workload, synthetic.random_params(workload.spec))
     dispatches = 4  # Queued one behind the other, as in a run.
     seconds = median_seconds(lambda: [device.decode(rows) for _ in range(dispatches)])
     seconds /= dispatches
@@ -162,9 +183,9 @@ def measure_decode() -> Finding:
 def measure_training() -> Finding:
     """Times whole updates: packing, the gradient and the optimizer."""
     workload = _workload()
-    machine = measure(workload.job.spec.dtype)
-    learner = _learner(workload.job)
-    groups = _groups(workload.job, workload.length_of)
+    machine = measure(workload.spec.dtype)
+    learner = _learner(workload)
+    groups = _groups(workload, workload.length_of)
     seconds = median_seconds(lambda: synthetic.update(learner, groups), repeats=3)
     flops = workload.costs.training([(group, r) for group in groups for r in group.responses]).flops
     share = flops / seconds / machine.flops_per_second
@@ -183,13 +204,13 @@ def measure_training() -> Finding:
 
 def measure_memory() -> Finding:
     """Runs the case that `rljax plan` estimates: a full cache, and the longest responses."""
-    job = _workload().job
-    learner = _learner(job)
-    device, rows = _decoding(job, learner.weights.params)
+    workload = _workload()
+    learner = _learner(workload)
+    device, rows = _decoding(workload, learner.params)
     jax.block_until_ready(device.decode(rows))
     device.unload(keep_pool=False)
-    synthetic.update(learner, _groups(job, lambda _: job.rollout.max_new_tokens)[:1])
-    estimate = sum(job.needs().peak.values())
+    synthetic.update(learner, _groups(workload, lambda _: workload.rollout.max_new_tokens)[:1])
+    estimate = workload.planned_peak_bytes
     peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     measured = f"{peak / 2**30:.2f} GiB" if peak else "JAX reports no peak for this device"
     detail = f"{measured}; `rljax plan` estimates {estimate / 2**30:.3g} GiB"
@@ -199,13 +220,16 @@ def measure_memory() -> Finding:
 def measure_schedules() -> Finding:
     """Times rollouts alone. Tokens that are still in flight at the end don't count."""
     workload = _workload()
-    job = workload.job
-    params = synthetic.random_params(job.spec)
+    params = synthetic.random_params(workload.spec)
     rates = {}
     for schedule in ("sync", *_SCHEDULES):
-        config = replace(job.rollout, schedule=schedule)  # type: ignore[arg-type]
+        config = replace(workload.rollout, schedule=schedule)  # type: ignore[arg-type]
         rollouts = synthetic.Rollouts(
-            job.spec, config, job.longest_prompt, workload.length_of, job.capacity()
+            workload.spec,
+            config,
+            workload.prompt_tokens,
+            workload.length_of,
+            workload.sampler.capacity(),
         )
         rollouts.warm_up(params)
         started = time.perf_counter()
@@ -223,53 +247,61 @@ def _workload() -> _Workload:
     devices = hardware.detect()
     if devices.is_cpu:
         sizes = {"width": 32, "mlp": 64, "heads": 2, "kv_heads": 1, "head_dim": 16}
-        job = _job(RolloutConfig(2, 4, 48), 8, vocab=256, layers=1, **sizes)
-        return _Workload(job, "a tiny model", steps=3)
+        sampler, learners = _build(RolloutConfig(2, 4, 48), 8, vocab=256, layers=1, **sizes)
+        return _Workload(sampler, learners, "a tiny model", steps=3)
     # Half of the layers compile in half the time.
     for layers in (14, 7, 3):
         sizes = {"width": 2048, "mlp": 6144, "heads": 16, "kv_heads": 8, "head_dim": 128}
         vocab = 151_936 * layers // 28 // 128 * 128
-        job = _job(RolloutConfig(16, 8, 1024), 128, vocab=vocab, layers=layers, **sizes)
-        fits = sum(job.needs().peak.values()) <= hardware.USABLE_SHARE * devices.memory_bytes
-        if fits and job.capacity().never_fills:
+        rollout = RolloutConfig(16, 8, 1024)
+        sampler, learners = _build(rollout, 128, vocab=vocab, layers=layers, **sizes)
+        kernels = synthetic.describe_kernels(sampler.spec)
+        description = f"Qwen3-1.7B cut to {layers} of its 28 layers, {kernels}"
+        workload = _Workload(sampler, learners, description, steps=6)
+        fits = workload.planned_peak_bytes <= hardware.USABLE_SHARE * devices.memory_bytes
+        if fits and sampler.capacity().never_fills:
             break
-    kernels = synthetic.describe_kernels(job.spec)
-    return _Workload(job, f"Qwen3-1.7B cut to {layers} of its 28 layers, {kernels}", steps=6)
+    return workload
 
 
-def _job(rollout: RolloutConfig, prompt_tokens: int, **sizes: int) -> Job:
+def _build(
+    rollout: RolloutConfig, prompt_tokens: int, **sizes: int
+) -> tuple[Sampler, assembly.Learners]:
     config = Config(rollout=rollout)
     spec = synthetic.spec_for(**sizes, qk_norm=True)
-    job = Job.of(spec, config, prompt_tokens, PluginLoader(config, print).update_settings())
-    return replace(job, end_tokens=())
+    learners = assembly.build_learners(spec, config, PluginLoader(config, print), prompt_tokens)
+    sampler = assembly.build_sampler(spec, config, prompt_tokens, learners=learners, end_tokens=())
+    return sampler, learners
 
 
-def _decoding(job: Job, params: Params) -> tuple[DeviceState, Rows]:
+def _decoding(workload: _Workload, params: Params) -> tuple[DeviceState, Rows]:
     """Returns an engine's state with its whole cache, and rows that share no pages."""
-    capacity = job.capacity()
+    capacity = workload.sampler.capacity()
     device = DeviceState(capacity)
     device.load(params)
     device.reserve(capacity.pages)
     rows = capacity.idle_rows(capacity.slots)
     rows.slots[:] = np.arange(capacity.slots)
-    rows.positions[:] = job.longest_prompt + job.rollout.max_new_tokens // 2
+    rows.positions[:] = workload.prompt_tokens + workload.rollout.max_new_tokens // 2
     rows.budgets[:] = capacity.decoding.steps
     rows.tables[:] = np.arange(rows.tables.size).reshape(rows.tables.shape) % capacity.pages
     return device, rows
 
 
-def _learner(job: Job) -> Learner:
-    assert job.update
-    weights = Weights.fresh(job.spec, job.update, synthetic.random_params(job.spec))
-    return Learner(job.spec, job.update, weights, job.longest_prompt)
+def _learner(workload: _Workload) -> Learner:
+    learner = workload.learners.policy
+    learner.load(synthetic.random_params(workload.spec))
+    return learner
 
 
-def _groups(job: Job, length_of: LengthOf) -> list[Group]:
+def _groups(workload: _Workload, length_of: LengthOf) -> list[Group]:
     rng = np.random.default_rng(0)
     groups = []
-    for number in range(job.rollout.prompts):
-        prompt = Prompt(0, 0, rng.integers(job.spec.vocab_limit, size=job.longest_prompt).tolist())
-        lengths = [length_of((number, index)) for index in range(job.rollout.group_size)]
-        responses = [given(rng.integers(job.spec.vocab_limit, size=n)) for n in lengths]
+    for number in range(workload.rollout.prompts):
+        prompt = Prompt(
+            0, 0, rng.integers(workload.spec.vocab_limit, size=workload.prompt_tokens).tolist()
+        )
+        lengths = [length_of((number, index)) for index in range(workload.rollout.group_size)]
+        responses = [given(rng.integers(workload.spec.vocab_limit, size=n)) for n in lengths]
         groups.append(Group(number, prompt, responses))
     return groups

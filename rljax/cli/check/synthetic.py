@@ -9,9 +9,11 @@ import jax
 import numpy as np
 
 from rljax.algorithms.loading import PluginLoader
+from rljax.assembly import build_learners
 from rljax.config.fields import Config, RolloutConfig
 from rljax.devices import sharding
-from rljax.learner.learner import Learner, TrainingTargets, Weights
+from rljax.learner.learner import Learner
+from rljax.learner.targets import TrainingTargets
 from rljax.models import rope
 from rljax.models.architecture import Architecture
 from rljax.models.decoder import constrain_params
@@ -48,8 +50,12 @@ class ForcedLengths:
         self._inner, self._length_of = inner, length_of
         self._left = np.zeros(inner.slots, int)
         self.slots, self.ahead = inner.slots, inner.ahead
-        self.stop, self.crowded, self.dispatch = inner.stop, inner.crowded, inner.dispatch
-        self.park, self.forget = inner.park, inner.forget
+        self.stop, self.preemption_candidates, self.dispatch = (
+            inner.stop,
+            inner.preemption_candidates,
+            inner.dispatch,
+        )
+        self.park, self.free_parked = inner.park, inner.free_parked
         self.prefilled_tokens = 0
         self.dispatches: list[tuple[int, int]] = []  # Each one's decode steps and tokens.
 
@@ -163,20 +169,22 @@ class Rollouts:
     def take(self, params: Params) -> list[Group]:
         """One step's groups, with the weights loaded and unloaded as the loop does it."""
         self._sampler.load(params)
-        groups = self._scheduler.take(self._prompts)
+        groups = self._scheduler.next_batch(self._prompts)
         self._scheduler.advance()
         self._sampler.unload()
         return groups
 
 
-def learner_for(spec: ModelSpec, params: Params, longest_sequence: int) -> Learner:
-    config = Config(rollout=RolloutConfig(max_new_tokens=longest_sequence))
-    settings = PluginLoader(config, print).update_settings()
-    return Learner(spec, settings, Weights.fresh(spec, settings, params), 0)
+def learner_for(spec: ModelSpec, params: Params, prompt_tokens: int, new_tokens: int) -> Learner:
+    """Returns a learner of the default recipe, with room for sequences of these lengths."""
+    config = Config(rollout=RolloutConfig(max_new_tokens=new_tokens))
+    learner = build_learners(spec, config, PluginLoader(config, print), prompt_tokens).policy
+    learner.load(params)
+    return learner
 
 
 def update(learner: Learner, groups: list[Group]) -> None:
     """Every response has a gradient."""
     advantages = np.random.default_rng(0).normal(size=(len(groups), len(groups[0].responses)))
     everyone = np.ones(advantages.shape, bool)
-    learner.update(groups, TrainingTargets(advantages, everyone, everyone), step=1)
+    learner.update(groups, TrainingTargets(advantages, everyone, everyone))

@@ -107,10 +107,10 @@ class ExternalEngine:
     def park(self, slot: int, identity: tuple[int, int], length: int) -> None:
         self.stop(slot)
 
-    def forget(self, identity: tuple[int, int]) -> None:
+    def free_parked(self, identity: tuple[int, int]) -> None:
         """JetStream keeps no cache outside a slot."""
 
-    def crowded(self) -> list[int]:
+    def preemption_candidates(self) -> list[int]:
         return []
 
     def dispatch(self, max_steps: int) -> int:

@@ -76,7 +76,8 @@ class JetStreamEngine(engine_api.Engine):
         return decode_state
 
     def generate(self, params: Any, decode_state: Engine) -> tuple[Engine, Any]:
-        decode_state.crowded()  # It frees the last prompt's pages, if they are needed.
+        # This frees the last prompt's pages, if they are needed.
+        decode_state.preemption_candidates()
         decode_state.dispatch(max_steps=1)
         decoded, data = decode_state.collect(), np.zeros((self._capacity.slots, 3), np.int32)
         stopping = self._slots_that_complete_a_stop_string(decoded)

@@ -1,0 +1,316 @@
+"""Moves a policy's state to and from the disk: its first weights, and its checkpoints.
+
+checkpoints/store.py describes what a checkpoint holds. This module gathers that from the learners
+and the sampler, and hands it back to them.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rljax import plugin_state
+from rljax.algorithms.loading import PluginLoader
+from rljax.assembly import Learners
+from rljax.checkpoints import pins, resumed_models, retention, saved_config, starting_model, store
+from rljax.checkpoints.model_source import ModelSource, PathLike, TrainedWeights, naming_the_model
+from rljax.checkpoints.origin import Origin
+from rljax.checkpoints.pins import Pin
+from rljax.checkpoints.run_folder import RunFolder
+from rljax.checkpoints.starting_model import KeptStart, Start, StartingModel
+from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
+from rljax.config.fields import Config
+from rljax.devices import hosts, process
+from rljax.errors import RljaxError
+from rljax.learner.critic_and_teacher import AuxiliaryLearner
+from rljax.models import lora
+from rljax.models.weights import Params, abstract_params
+from rljax.rollout.sampler import Sampler
+
+_FINGERPRINTS_KEY = (
+    "companions"  # In a checkpoint's JSON: the critic's and teacher's frozen weights.
+)
+
+
+class PolicyStorage:
+    """Loads the learners' weights when they are first needed, and saves and restores them."""
+
+    def __init__(
+        self, config: Config, origin: Origin, plugins: PluginLoader, learners: Learners
+    ) -> None:
+        self.config = config
+        self._origin = origin
+        self._plugins = plugins
+        self._learners = learners
+        self._spec = learners.policy.spec
+        self._start: Start | None = origin.start
+        self._pins: Mapping[str, Pin] = {}
+        self._is_loaded = False
+        self._restore_failed = False
+        self._last_saved_steps: dict[str, int] = {}  # By the folder's address.
+
+    def load(self) -> None:
+        """Gives the learners the starting model's weights, unless they have weights already."""
+        if self._restore_failed:
+            raise RljaxError(
+                "A restore failed half way, so the policy has no weights. Restore again."
+            )
+        if self._is_loaded:
+            return
+        spec = self._spec
+        self._pins = self.model_pins(self._pins)  # The files may be gone by the time of a save.
+        start = self._starting_model()
+        if isinstance(start, StartingModel):
+            for warning in start.published.warnings(spec.arch):
+                self._plugins.warn(warning)
+        if spec.lora.rank:
+            params = lora.init(spec.arch, spec.mesh, spec.lora.rank, self.config.seed)
+        else:
+            params = start.params(spec.arch, spec.mesh)
+        self._learners.policy.load(params, self._frozen_params_if_needed())
+        for learner in self._learners.auxiliary:
+            with naming_the_model(learner.role):
+                learner.load_initial_weights(self._learners.policy)
+        self._is_loaded = True
+
+    def load_reference_model(self) -> None:
+        """Reads the starting model, if a loss needs it as a reference and it isn't loaded."""
+        if self._learners.policy.frozen_params is None:
+            self._learners.policy.frozen_params = self._read_frozen_params()
+
+    def model_pins(self, known: Mapping[str, Pin]) -> dict[str, Pin]:
+        """Returns `known` plus pins for the starting model, critic and teacher, by role."""
+        sources = {
+            learner.role: learner.source for learner in self._learners.auxiliary if learner.source
+        }
+        if not self.config.init_from:
+            sources["model"] = self._origin.model
+        found = dict(known)
+        for role, source in sources.items():
+            if role not in found:
+                with naming_the_model(role):
+                    found[role] = source.pin().with_checksum()
+        found.pop("parent", None)  # run.json has it under "origin".
+        return found
+
+    def trained_weights(self) -> TrainedWeights:
+        self.load()
+        return TrainedWeights(self._learners.policy.params, self._spec.lora, self._starting_model())
+
+    def copy_starting_weights(self, folder: RunFolder) -> None:
+        """Copies a branch's first weights into its folder, from which they are then read."""
+        start = self._starting_model()
+        if not isinstance(start, StartingModel):
+            spec = self._spec
+            self._start = KeptStart.in_folder(folder, lambda: start.params(spec.arch, spec.mesh))
+
+    def warm_up(self) -> None:
+        """Compiles the checksums that a save computes."""
+        self.load()
+        policy = self._learners.policy
+        store.checksum_of_tree([policy.params, policy.optimizer_state, self._auxiliary_trees()])
+
+    def write_checkpoint(self, checkpoints: Checkpoints, sampler: Sampler, **states: Any) -> None:
+        """Saves the present step. `states` are more JSON, under the names of their owners."""
+        self.load()
+        if any(learner.is_mid_step for learner in self._learners.all):
+            raise RljaxError("The last update was cut short, so these weights belong to no step.")
+        process.reuse_freed_memory()  # Orbax's threads can't use what this one has freed.
+        fingerprints = {
+            learner.role: learner.fingerprint
+            for learner in self._learners.auxiliary
+            if learner.fingerprint
+        }
+        state = {
+            "starting_model": starting_model.as_saved(self._starting_model()),
+            "sampled": sampler.groups_sampled,
+            _FINGERPRINTS_KEY: fingerprints,
+        }
+        checkpoint = PolicyCheckpoint(
+            params=self._learners.policy.params,
+            optimizer=self._learners.policy.optimizer_state,
+            in_flight=sampler.saved_state,
+            state=state | states,
+            others=self._auxiliary_trees(),
+        )
+        checkpoints.save_policy(checkpoint)
+
+    def read_checkpoint(
+        self, folder: RunFolder, step: int, sampler: Sampler, pinned: Mapping[str, Pin]
+    ) -> dict[str, Any]:
+        """Restores a step into the learners and `sampler`. Returns the JSON that was saved with it.
+
+        Args:
+            pinned: the versions of the folder's models, by role.
+        """
+        spec = self._spec
+        policy = self._learners.policy
+        saved = folder.checkpoints.load_policy(
+            step, abstract_params(spec.trained, spec.mesh), policy.optimizer.abstract_state(spec)
+        )
+        start = starting_model.from_saved(
+            folder, saved.state["starting_model"], self.config.model, pinned.get("model")
+        )
+        if isinstance(start, StartingModel) and Path(start.name).is_dir():
+            start.check(spec.arch)
+
+        # The old weights go first, since the devices may not have room for both.
+        self._restore_failed = True
+        for learner in self._learners.all:
+            learner.unload()
+        self._start = start
+        self._pins = pinned
+        policy.load(saved.params, self._frozen_params_if_needed(), saved.optimizer, step)
+        fingerprints = saved.state.get(_FINGERPRINTS_KEY, {})
+        for auxiliary in self._learners.auxiliary:
+            self._restore_auxiliary(auxiliary, folder, step, fingerprints.get(auxiliary.role))
+        self._restore_failed = False
+        self._is_loaded = True
+        sampler.saved_state = saved.in_flight
+        sampler.groups_sampled = saved.state["sampled"]
+        return saved.state
+
+    def save(self, name: PathLike, sampler: Sampler, user_state: Any) -> None:
+        """Saves a policy outside a run, in a folder that has a run's layout."""
+        folder = RunFolder(name, writes=hosts.is_first())
+        encoded_state = plugin_state.encode(user_state, user_state, "The policy")
+        step = self._learners.policy.step
+        with contextlib.ExitStack() as stack:
+            hosts.together(lambda: self._claim_folder(folder, stack))
+            self.load()
+            if self._learners.policy.frozen_params is not None:
+                self.copy_starting_weights(folder)
+            retention.before_saving(folder, step, self.config.checkpoint)
+            self.write_checkpoint(folder.checkpoints, sampler, user=encoded_state)
+            self._last_saved_steps[folder.address] = step
+            retention.prune(folder, self.config.checkpoint)
+
+    def restore(self, name: PathLike, step: int | None, sampler: Sampler, like: Any) -> Any:
+        """Restores a policy outside a run, and returns its user's state."""
+        folder = RunFolder(name)
+        step = folder.saved_step(step)
+        pinned = resumed_models.find(folder, self.config)
+        self._check_same_model(name, resumed_models.fields_of(pinned))
+        # The state is decoded first, so that one that doesn't fit `like` changes nothing.
+        _, saved_state = folder.checkpoints.load(step, {})
+        user_state = plugin_state.decode(saved_state.get("user"), like)
+        self.read_checkpoint(folder, step, sampler, pinned)
+        tokenizer = self._origin.model.tokenizer
+        tokenizer.now = folder.record().get("date", tokenizer.now)
+        self._last_saved_steps = {folder.address: step}
+        return user_state
+
+    def describe_in(
+        self, folder: RunFolder, config: dict[str, Any], record: dict[str, Any]
+    ) -> None:
+        """Writes the folder's config.json and run.json, and its copy of the model's small files."""
+        model = self._origin.model
+        folder.write(
+            config,
+            record,
+            model.description,
+            self._spec.dtype,
+            model.tokenizer.given_template,
+            model.other_weights,
+        )
+
+    def _restore_auxiliary(
+        self, learner: AuxiliaryLearner, folder: RunFolder, step: int, fingerprint: str | None
+    ) -> None:
+        role = learner.role
+        spec = learner.spec
+        wanted: dict[str, Any] = {}
+        if learner.trains:
+            wanted[role] = abstract_params(spec.trained, spec.mesh)
+            if abstract_state := learner.optimizer.abstract_state(spec):
+                wanted[f"{role}_optimizer"] = abstract_state
+        trees, _ = folder.checkpoints.load(step, wanted)
+        with naming_the_model(role):
+            source = learner.source
+            # A policy outside a run learns only now which version of the model the folder used.
+            if role in self._pins and learner.has_frozen_params:
+                source = ModelSource.of_pin(self._pins[role], Config())
+            frozen_params = learner.read_frozen_params(self._learners.policy, source)
+        if fingerprint and learner.fingerprint and fingerprint != learner.fingerprint:
+            raise RljaxError(
+                f"The weights of the {role} have changed since step {step} was saved. Put the "
+                "old ones back, or start a branch with init_from."
+            )
+        learner.load(trees.get(role, {}), frozen_params, trees.get(f"{role}_optimizer", {}), step)
+
+    def _auxiliary_trees(self) -> dict[str, Any]:
+        trees = {}
+        for learner in self._learners.auxiliary:
+            trees[learner.role] = learner.params
+            trees[f"{learner.role}_optimizer"] = learner.optimizer_state
+        return trees
+
+    def _check_same_model(self, name: PathLike, verified_fields: list[str]) -> None:
+        """Refuses a folder that was saved with settings that decide the shapes of its arrays.
+
+        Args:
+            verified_fields: name models whose weights have been compared, so these may differ.
+        """
+        config = self.config
+        saved = saved_config.config_of(name)
+        compared: dict[str, tuple[Any, Any]] = {}
+        if not Path(config.model.name).expanduser().is_dir():  # A folder's weights are compared.
+            compared["model.name"] = saved.model.name, config.model.name
+        compared["lora"] = saved.lora.to_dict(), dataclasses.asdict(config.lora)
+        if config.critic.enabled:
+            compared["critic.enabled"] = saved.critic.enabled, config.critic.enabled
+            compared["critic.name"] = saved.critic.name, config.critic.name
+        compared["optimizer.name"] = saved.optimizer.name, config.optimizer.name
+        for field, (before, now) in compared.items():
+            if before != now and field not in verified_fields:
+                raise RljaxError(
+                    f"{name} was saved with {field} = {before}, not {now}. Use the same."
+                )
+
+    def _claim_folder(self, folder: RunFolder, stack: contextlib.ExitStack) -> None:
+        """Locks the folder for a save, and describes the policy in it."""
+        folder.check_is_free_or_a_run()
+        stack.enter_context(folder.locked())
+        self._check_continues(folder)
+        self._pins = self.model_pins(self._pins)
+        retention.carry_over(folder, self.config.checkpoint, keeps_best=False)
+        folder.remove_leftovers()
+        record = {
+            "data": {},
+            "date": self._origin.model.tokenizer.now,
+            "origin": self._origin.record,
+            "models": pins.as_json(self._pins),
+        }
+        self.describe_in(folder, self._plugins.recorded(saved_config.as_json(self.config)), record)
+
+    def _check_continues(self, folder: RunFolder) -> None:
+        """Refuses a folder with another history, whose newest step might hide this policy's."""
+        if folder.is_run and folder.record()["data"]:
+            raise RljaxError(f"{folder.home} is a trainer's workdir. Save the policy elsewhere.")
+        steps = folder.checkpoints.steps()
+        if steps and steps[-1] != self._last_saved_steps.get(folder.address):
+            raise RljaxError(
+                f"{folder.home} holds step {steps[-1]}, which this policy doesn't continue. "
+                "Restore that first, or name a new folder."
+            )
+        starts_here = (
+            isinstance(self._start, KeptStart) and self._start.run.address == folder.address
+        )
+        if not steps and folder.start.steps() and not starts_here:
+            raise RljaxError(
+                f"{folder.home} holds another branch's first weights. Name a new folder, or remove "
+                "its folder start/."
+            )
+
+    def _frozen_params_if_needed(self) -> Params | None:
+        return self._read_frozen_params() if self._learners.policy.has_frozen_params else None
+
+    def _read_frozen_params(self) -> Params:
+        return self._starting_model().params(self._spec.arch, self._spec.mesh, self._spec.dtype)
+
+    def _starting_model(self) -> Start:
+        if self._start is None:
+            pin = self._pins.get("model") or self._origin.model.pin()
+            self._start = StartingModel.of_pin(pin, pin.published.fingerprint(self._spec.arch))
+        return self._start
