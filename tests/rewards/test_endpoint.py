@@ -1,7 +1,12 @@
+"""EndpointJudge, against HTTP servers on loopback that misbehave on cue."""
+
+import base64
 import contextlib
 import functools
 import json
+import math
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -32,17 +37,27 @@ def conversations(*texts):
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Takes the next step of the server's script, and echoes the request once that has run out."""
+    """Takes the server's next step, and echoes the request once the steps have run out.
+
+    A step is a function of the handler, or the arguments of `send`.
+    """
 
     def do_POST(self):
         self.payload = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(self)
-        step = self.server.script.pop(0) if self.server.script else Handler.echo
+        step = self.server.steps.pop(0) if self.server.steps else Handler.echo
         with contextlib.suppress(ConnectionError):
-            step(self) if callable(step) else self.send(*step)
+            if callable(step):
+                step(self)
+            else:
+                self.send(*step)
 
     def do_GET(self):
         self.server.requests.append(self)
+
+    def do_CONNECT(self):
+        self.server.requests.append(self)
+        self.send(502)
 
     def send(self, status, body="", headers=()):
         self.send_response(status)
@@ -57,8 +72,8 @@ class Handler(BaseHTTPRequestHandler):
     def hang(self):
         self.server.closing.wait(60)
 
-    def trickle(self):
-        self.send(200)
+    def trickle(self, status=200):
+        self.send(status)
         while not self.server.closing.wait(0.05):
             self.wfile.write(b" ")
 
@@ -74,9 +89,11 @@ def serve(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with contextlib.ExitStack() as stack:
 
-        def start(*script):
+        def start(*steps):
             server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-            server.script, server.requests, server.closing = list(script), [], threading.Event()
+            server.steps = list(steps)
+            server.requests = []
+            server.closing = threading.Event()
             server.url = f"http://127.0.0.1:{server.server_port}/v1"
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             stack.callback(server.shutdown)
@@ -95,7 +112,7 @@ def pauses(monkeypatch):
     return recorded
 
 
-def test_the_request(serve):
+def test_a_request_has_the_path_the_key_and_the_options(serve):
     server = serve()
     assert EndpointJudge(server.url + "/", "small", max_tokens=3)(conversations("é")) == ["é"]
     (request,) = server.requests
@@ -105,7 +122,9 @@ def test_the_request(serve):
 
 
 def test_concurrency_is_used_and_bounded_and_order_is_kept(serve):
-    together, in_flight, counts = threading.Barrier(3, timeout=30), [], []
+    together = threading.Barrier(3, timeout=30)
+    in_flight = []
+    counts = []
 
     def wait_for_others(handler):
         in_flight.append(handler)
@@ -128,6 +147,7 @@ def test_concurrency_is_used_and_bounded_and_order_is_kept(serve):
         (500,),
         Handler.hang,
         Handler.trickle,
+        functools.partial(Handler.trickle, status=503),
         Handler.drop,
         (200, "<html>"),
         (200, "[]"),
@@ -144,8 +164,85 @@ def test_a_failure_is_retried_and_then_missing(serve, failure, caplog):
     assert len(server.requests) == 4
 
 
+def test_every_kind_of_failure_uses_up_the_same_retries(serve, pauses, caplog):
+    server = serve((503,), (200, "<html>"), Handler.drop, (200, "[]"), (500, "Last."))
+    assert EndpointJudge(server.url, "m", retries=4)(conversations("a")) == [None]
+    assert len(server.requests) == 5
+    assert [int(math.log2(pause)) for pause in pauses] == [0, 1, 2, 3]
+    assert "gave no reply. HTTP 500: Last." in caplog.text
+
+
+def test_each_attempt_has_the_whole_time_limit(serve):
+    server = serve(Handler.hang)
+    assert EndpointJudge(server.url, "m", retries=1, timeout=0.5)(conversations("a")) == ["a"]
+
+
+def test_retries_leave_the_global_random_generator_alone(serve):
+    state = random.getstate()
+    assert EndpointJudge(serve((500,), (500,)).url, "m")(conversations("a")) == ["a"]
+    assert random.getstate() == state
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [(f"{KEY}\r\n", "BadStatusLine: [key]"), (f"HTTP/1.0 500 No\r\n{KEY}\r\n\r\n", "HTTP 500")],
+)
+def test_a_malformed_line_that_repeats_the_key_is_not_logged(serve, caplog, line, cause):
+    caplog.set_level("DEBUG")
+    server = serve(*[lambda handler: handler.wfile.write(line.encode())] * 2)
+    assert EndpointJudge(server.url, "m", retries=1)(conversations("a")) == [None]
+    assert cause in caplog.text
+    assert KEY not in caplog.text
+
+
+def test_a_refused_connection_is_named_as_the_cause(caplog):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}/v1"
+        assert endpoint.EndpointJudge(url, "m")(conversations("a")) == [None]
+    assert "Connection refused" in caplog.text
+
+
+@pytest.fixture
+def proxy(serve, monkeypatch):
+    """A server that the environment names as its proxy, with a password."""
+    server = serve()
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("http_proxy", f"http://me:p%40ss@127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("https_proxy", f"127.0.0.1:{server.server_port}")
+    return server
+
+
+def test_the_environments_proxy_is_used_except_for_loopback_and_no_proxy(serve, proxy, monkeypatch):
+    server = serve()
+    judge = EndpointJudge(server.url, "m")
+    judge(conversations("local"))
+    monkeypatch.setattr(endpoint, "_LOOPBACK_HOSTS", ())  # The server now stands for a remote one.
+    judge(conversations("remote"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    judge(conversations("exempt"))
+    direct = [request.payload["messages"][0]["content"] for request in server.requests]
+    assert direct == ["local", "exempt"]
+    (request,) = proxy.requests
+    assert request.path == f"{server.url}/chat/completions"
+    assert (
+        request.headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    )
+
+
+def test_a_proxy_does_not_see_the_key_of_an_https_request(serve, proxy, monkeypatch):
+    monkeypatch.setattr(endpoint, "_LOOPBACK_HOSTS", ())
+    url = serve().url.replace("http:", "https:")
+    assert EndpointJudge(url, "m", retries=0)(conversations("a")) == [None]
+    (request,) = proxy.requests
+    assert request.command == "CONNECT"
+    assert KEY not in str(request.headers)
+
+
 def test_back_off_doubles_and_obeys_retry_after(serve, pauses):
-    server = serve((500,), (503,), *[(429, "", [("Retry-After", s)]) for s in ("12", "90")])
+    server = serve((500,), (503,), *[(429, "", [("Retry-After", wait)]) for wait in ("12", "90")])
     assert EndpointJudge(server.url, "m", retries=4, timeout=20)(conversations("a")) == ["a"]
     assert 1 <= pauses[0] <= 1.25
     assert 2 <= pauses[1] <= 2.5
@@ -182,6 +279,16 @@ def test_a_date_to_retry_at_is_read_by_the_servers_clock(serve, pauses, date):
 
     assert EndpointJudge(serve(refuse).url, "m")(conversations("a")) == ["a"]
     assert pauses == [30]
+
+
+def test_a_date_to_retry_at_is_read_by_our_clock_if_the_server_gives_no_time(serve, pauses):
+    def refuse(handler):
+        in_a_minute = handler.date_time_string(time.time() + 60)
+        handler.date_time_string = lambda: ""
+        handler.send(429, "", [("Retry-After", in_a_minute)])
+
+    assert EndpointJudge(serve(refuse).url, "m")(conversations("a")) == ["a"]
+    assert 50 < pauses[0] <= 60
 
 
 def test_a_wait_that_the_server_asks_for_is_left_out_of_a_workers_time_out(serve):
@@ -224,6 +331,11 @@ def test_one_prompts_rejected_conversations_are_no_outage(serve):
     assert judge(conversations(*"a" * 21)) == [None] * 20 + ["a"]
 
 
+def test_a_conversation_that_is_too_large_is_not_retried_even_with_retry_after(serve):
+    server = serve((413, "", [("Retry-After", "1")]))
+    assert EndpointJudge(server.url, "m")(conversations("a")) == [None]
+
+
 def test_a_reply_that_repeats_the_key_is_redacted(serve):
     assert EndpointJudge(serve().url, "m")(conversations(f"No, {KEY}.")) == ["No, [key]."]
 
@@ -232,7 +344,10 @@ def test_a_reasoning_model_is_asked_in_the_way_that_it_accepts(serve):
     def strict(handler):
         refused = [name for name in ("max_tokens", "temperature") if name in handler.payload]
         error = {"message": f"Unsupported parameter: {refused[:1]}", "param": refused[:1]}
-        handler.send(400, json.dumps({"error": error})) if refused else handler.echo()
+        if refused:
+            handler.send(400, json.dumps({"error": error}))
+        else:
+            handler.echo()
 
     server = serve(*[strict] * 4)
     judge = EndpointJudge(server.url, "m", concurrency=1, retries=0, max_tokens=900)
@@ -249,7 +364,8 @@ def test_a_reply_that_is_cut_off_is_named_as_the_cause(serve, caplog, content):
 
 
 def test_azures_address_and_header(serve):
-    server, config = serve(), rljax.recipe("lite_ppo")
+    server = serve()
+    config = rljax.recipe("lite_ppo")
     config.judge.url = f"{server.url}/chat/completions?api-version=2024-10-21"
     assert EndpointJudge(validate(config).judge.url, "m")(conversations("a")) == ["a"]
     assert server.requests[0].path == "/v1/chat/completions?api-version=2024-10-21"
@@ -337,7 +453,7 @@ def test_a_key_that_is_no_valid_header_is_not_quoted(serve, monkeypatch):
         {"retries": -1},
     ],
 )
-def test_bad_settings(settings):
+def test_bad_settings_are_refused_without_quoting_the_key(settings):
     with pytest.raises(RljaxError, match="must") as caught:
         EndpointJudge(**{"url": "http://127.0.0.1/v1", "model": "m"} | settings)
     assert KEY not in str(caught.value)
@@ -367,7 +483,7 @@ def test_against_transformers_serve(tmp_path, monkeypatch):
                 time.sleep(0.5)
             judge = EndpointJudge(f"http://{host}:{port}/v1", model, concurrency=2, timeout=120)
             capitals = judge(
-                conversations(*(f"What is the capital of {c}?" for c in ("France", "Japan")))
+                conversations(*(f"What is the capital of {land}?" for land in ("France", "Japan")))
             )
             scores = generative_verifier(["What is 2 + 2?"], ["4"], ["4"], judge=judge, always=True)
             with pytest.raises(RljaxError, match="404"):
