@@ -1,16 +1,19 @@
 """Reward functions, in TRL's calling convention.
 
+`contract` defines how a function is called, `workers` runs the calls in other processes, and
+`registry` maps a config's names to functions. The other modules are the built-in rewards.
+
 Worker processes import this package, so it must stay free of JAX and other slow imports.
 """
 
 from rljax.rewards.code_tests import python_tests
-from rljax.rewards.contract import in_process, think_format
+from rljax.rewards.contract import in_process
 from rljax.rewards.endpoint import EndpointJudge
 from rljax.rewards.instructions import ifeval
 from rljax.rewards.judges import generative_verifier, rubrics
-from rljax.rewards.length_and_repetition import cosine_length, length_reward, repetition
 from rljax.rewards.math_reward import math_answer
 from rljax.rewards.puzzles import knights_and_knaves, reasoning_gym
+from rljax.rewards.shaping import cosine_length, length_reward, repetition, think_format
 
 __all__ = [
     "EndpointJudge",

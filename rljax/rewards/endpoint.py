@@ -136,9 +136,9 @@ class EndpointJudge:
             threads.shutdown(wait=False)  # After a signal, the run is saved without waiting.
         for outcome in outcomes:
             if outcome.reply is None:
-                contract.record(JudgeTally(unanswered=1, cause=outcome.failure))
+                contract.record_tally(JudgeTally(unanswered=1, cause=outcome.failure))
             else:
-                contract.record(JudgeTally(answered=1))
+                contract.record_tally(JudgeTally(answered=1))
         return [outcome.reply for outcome in outcomes]
 
     def _ask(self, messages: Sequence[Mapping[str, str]]) -> _Outcome:

@@ -1,5 +1,10 @@
 """Finds the final answer in a response.
 
+`find_answer` takes the last box, or else what follows the last marker, or else the last
+expression. A marker is a phrase that announces an answer, such as "####" or "the answer is".
+A response often says "the answer is" once more to remark on its answer: "We can check that the
+answer is sensible." Such a remark doesn't replace the answer.
+
 This runs with no time limit, on texts of any length. So it searches backwards for plain strings,
 and runs its patterns, which are bounded or possessive, only near what it finds.
 """
@@ -15,12 +20,20 @@ from typing import Literal, NamedTuple
 from rljax.rewards.math_text import SUPERSCRIPTS, VULGAR_FRACTIONS, split_option, tidy
 from rljax.rewards.math_units import is_unit
 
-# Finds the words that announce an answer, such as "####" and "the answer is".
-#
-# A response often says "the answer is" once more after it has given its answer, to remark on it:
-# "We can check that the answer is sensible." Such a remark doesn't replace the answer.
+AnswerKind = Literal["value", "option", "words"]
 
-_NEEDLES = ("answer", "Answer", "ANSWER", "option is", "choice is", "####", "A:", "答案", "故选")
+# The patterns below find markers, and tell a remark from an answer.
+_MARKER_STRINGS = (
+    "answer",
+    "Answer",
+    "ANSWER",
+    "option is",
+    "choice is",
+    "####",
+    "A:",
+    "答案",
+    "故选",
+)
 _MARKER = re.compile(
     r"""(?:
         (?<!\#)\#{4}(?!\ *+(?:[a-z]{2}|\d++[.)]\ ++[a-z]).*+\n\s*+\S)  # But not a heading.
@@ -73,91 +86,12 @@ _LEADS_TO_ANOTHER = re.compile(
     r"(?:\b(?:but|however|or|wait|hmm+|again|though)\W+(?:\w+ )?(?:the|our|my)|\bfinal) \Z",
     re.IGNORECASE,
 )
-_MOST_REMARKS = 8
-_WORDS_BEFORE = 40  # Characters.
-_NEAR_A_MARKER = 600
+_MAX_REMARKS = 8
+_CONTEXT_LENGTH = 40  # The characters before a marker that are read for its context.
+_MARKER_WINDOW = 600  # Characters.
 
 
-class Marker(NamedTuple):
-    """`start` is the marker's place in the text, and `rest` is what follows, up to the next one."""
-
-    start: int
-    rest: str
-    is_prose: bool  # As "the answer is", and unlike a label such as "Answer:".
-
-
-def backwards(text: str, *needles: str) -> Iterator[int]:
-    """Yields each place where one of the needles starts, from the last."""
-
-    def places(needle: str) -> Iterator[int]:
-        place = len(text)
-        while (place := text.rfind(needle, 0, place + len(needle) - 1)) >= 0:
-            yield place
-
-    return heapq.merge(*map(places, needles), reverse=True)
-
-
-def all_markers(text: str) -> Iterator[Marker]:
-    """Yields the text's markers, from the last."""
-    end = len(text)
-    for start in backwards(text, *_NEEDLES):
-        match = _MARKER.match(text, start)
-        if match and not _NEVER_A_MARKER.match(text, max(start - 5, 0)):
-            rest = text[match.end() : end].partition("</answer>")[0]
-            yield Marker(start, rest, is_prose=bool(match["answer_is"] or match["option_is"]))
-            end = start
-
-
-def markers_without_remarks(text: str, states_answer: Callable[[str], bool]) -> Iterator[Marker]:
-    """Yields the markers from the last, without those that only remark on an earlier answer.
-
-    `states_answer` tells whether the text after a marker starts with an answer.
-    """
-    markers = all_markers(text)
-    remarks: list[Marker] = []
-    for marker in markers:
-        if len(remarks) < _MOST_REMARKS and _is_remark(text, marker, states_answer):
-            remarks.append(marker)
-            continue
-        if remarks and states_answer(marker.rest) and not _is_taken_back(text, remarks):
-            remarks = []
-        return itertools.chain(remarks, [marker], markers)
-    return iter(remarks)
-
-
-def is_judgement(predicate: str) -> bool:
-    """Returns whether the words after "the answer is" judge the answer, as "sensible" does."""
-    return _JUDGES_THE_ANSWER.match(predicate) is not None
-
-
-def _is_remark(text: str, marker: Marker, states_answer: Callable[[str], bool]) -> bool:
-    before = text[max(marker.start - _WORDS_BEFORE, 0) : marker.start]
-    if not marker.is_prose:
-        sentence = re.split(r"\n|\.\s", marker.rest[:_NEAR_A_MARKER], maxsplit=1)[0]
-        is_only_an_answer = len(sentence.split()) <= 2  # As in "To confirm the answer: 20 jars."
-        return _INTRODUCES_A_CHECK.search(before) is not None and not is_only_an_answer
-    return _SUPPOSES.search(before) is not None or not states_answer(marker.rest)
-
-
-def _is_taken_back(text: str, remarks: list[Marker]) -> bool:
-    """Returns whether the words around the remarks say that the earlier answer was wrong."""
-    for remark in remarks:
-        before = text[max(remark.start - _NEAR_A_MARKER, 0) : remark.start]
-        if _LEADS_TO_ANOTHER.search(before[-_WORDS_BEFORE:]) and not is_judgement(remark.rest):
-            return True
-        since_answer = re.split("(?i)answer|####", before)[-1]
-        if _TAKES_BACK.search(since_answer) or _TAKES_BACK.search(remark.rest, 0, _NEAR_A_MARKER):
-            return True
-    return False
-
-
-# Finds the final answer in a response.
-#
-# This runs with no time limit, on texts of any length. So it searches backwards for plain strings,
-# and runs its patterns, which are bounded or possessive, only near what it finds.
-
-AnswerKind = Literal["value", "option", "words"]
-
+# The patterns below find boxes.
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{")
 _BARE_BOX = re.compile(r"\\boxed\s++(?![a-zA-Z]{2}|[aI]\s)([^\s${]++)")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -170,6 +104,7 @@ _BETWEEN_BOXES = re.compile(
 )
 _SIGN = re.compile(r"(?:[=$]|\\[(\[]|\bis) ?[-−]\Z")  # Not a subtraction, or a list's dash.
 
+# The patterns below find expressions: terms made of pieces, with operators between them.
 _FUNCTION = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|log|ln|exp|pi)(?![a-z])"
 _GROUP = r"\{(?:[^{}\n]|\{[^{}\n]{0,40}+\}){0,80}+\}"
 _PIECE = rf"""(?:
@@ -183,9 +118,9 @@ _PIECE = rf"""(?:
   | (?<![a-zA-Z'’])[a-zA-Z](?![a-zA-Z'’])                       # A variable, but not a word.
   | [(\[](?:\\[a-zA-Z]++|{_FUNCTION}|(?![a-zA-Z]{{2}})[^()\[\]\n]){{1,80}}+[)\]]
 )"""
-# These make it another value, or none.
-_BEFORE = r"\b(?:negative|minus|not|(?:less|greater)\ than)\ (?=[$\d])"
-_TERM = rf"(?:{_BEFORE}|square\ root\ of\ |(?<![\w)])[-−])?[$€£]?[-−]?{_PIECE}++"
+# These words change the value that follows them, so they are part of its term.
+_MODIFIER = r"\b(?:negative|minus|not|(?:less|greater)\ than)\ (?=[$\d])"
+_TERM = rf"(?:{_MODIFIER}|square\ root\ of\ |(?<![\w)])[-−])?[$€£]?[-−]?{_PIECE}++"
 _JOIN = rf"""(?:
     \ *+(?:[-−+*/⁄=<>×÷·⋅≈±≤≥^]|<=|>=|\\(?:times|cdot|div|pm))\ *+
   | \ (?:x|times|over|plus|minus|root|choose|divided\ by|to\ the\ power\ of)\ (?=\d|{_FUNCTION})
@@ -209,7 +144,7 @@ _NO_WORDS = re.compile(
       | (?![a-zA-Z]{{2}})[^$\\])++""",
     re.VERBOSE,
 )
-_VALUES = (*"0123456789π∞", *VULGAR_FRACTIONS, "\\pi", "\\infty")
+_VALUE_STRINGS = (*"0123456789π∞", *VULGAR_FRACTIONS, "\\pi", "\\infty")
 _HAS_VALUE = re.compile(rf"[0-9π∞{VULGAR_FRACTIONS}]|\\pi|\\infty")
 _OR = re.compile(r",? \(?or (?:maybe |perhaps |possibly )?")
 _UNIT_THEN_OR = re.compile(rf"(?P<unit>(?: ?(?:\^\{{?-?\d|[^\s\d,.^])++){{0,3}}?){_OR.pattern}")
@@ -254,6 +189,7 @@ _CIRCUMSTANCE = (
     r"\b(?:for|from|in|on|at|of|with|by|over|after|before|during|across|among|between|within"
     r"|using|given|because|since|when|if|to(?= [a-z]))\b"
 )
+# A "given" is a number from the question, such as that 60.
 _INTRODUCES_A_GIVEN = re.compile(
     rf"(?:(?<!total ){_CIRCUMSTANCE}|\b(?:the|all|each|every|his|her|their)\b) \Z", re.IGNORECASE
 )
@@ -267,11 +203,11 @@ _LEADS_TO_A_RESULT = re.compile(
     r"=|\b(?:so|thus|therefore|hence|then|or|but|(?:giv|mak|leav)ing|total(?:s|l?ing| of)|result\w*"
     r"|(?:is|equals|(?<!there )are|be)(?= \W{0,2}\d))\b"
 )
-_MOST_WORDS_IN_AN_ANSWER = 6
+_MAX_WORDS_IN_AN_ANSWER = 6
 _MAX_EXPRESSION_LENGTH = 1000
-_NEAR = 1200  # Characters: more than the longest expression.
+_WINDOW = 1200  # Characters: more than the longest expression.
 _LAST_EXPRESSIONS = 8  # So many are checked for being the powers of a unit.
-_UNIT_LENGTH = 60
+_UNIT_LENGTH = 60  # Characters.
 
 
 class FinalAnswer(NamedTuple):
@@ -281,16 +217,28 @@ class FinalAnswer(NamedTuple):
     following: str = ""
 
 
+class _Marker(NamedTuple):
+    """A phrase that announces an answer."""
+
+    start: int  # Its position in the text.
+    rest: str  # The text after it, up to the next marker.
+    is_prose: bool  # As "the answer is", and unlike a label such as "Answer:".
+
+
 def final_answer(text: str) -> str:
     """Returns the value that a response ends with, or "" if it has none."""
     return find_answer(text, "value").text
 
 
 def find_answer(text: str, kind: AnswerKind) -> FinalAnswer:
-    """Returns the last boxes, else what follows the last marker, else the last expression."""
+    """Returns the last boxes, else what follows the last marker, else the last expression.
+
+    `kind` is what the reference is: a value, an option's letter or words. Only a value is looked
+    for in a text with no box or marker; for the other kinds the whole text is the answer.
+    """
     if (box := _last_boxes(text)) is not None:
         return box
-    for marker in markers_without_remarks(text, functools.partial(_states_answer, kind=kind)):
+    for marker in _markers_without_remarks(text, functools.partial(_states_answer, kind=kind)):
         near = _after_fillers(marker.rest)
         sentence = _first_sentence(near)
         if kind != "value":
@@ -298,16 +246,18 @@ def find_answer(text: str, kind: AnswerKind) -> FinalAnswer:
         if _NO_WORDS.fullmatch(sentence):
             return FinalAnswer(_result_of(sentence))
         found = _leading_expressions(near) or _stated_in_a_sentence(marker.rest)
-        if found := found or _last_expression(marker.rest):
+        if found is None:
+            found = _last_expression(marker.rest)
+        if found is not None:
             return found
     if kind != "value":
-        return FinalAnswer(_plain(text[: 2 * _NEAR]))
+        return FinalAnswer(_strip_markup(text[: 2 * _WINDOW]))
     return _last_expression(text) or FinalAnswer("")
 
 
 def marked_answer(text: str) -> str | None:
-    """The final answer of a text that has a box or a marker."""
-    if last_box(text) is None and next(all_markers(text), None) is None:
+    """Returns a text's final answer with its unit, or None if the text has no box or marker."""
+    if last_box(text) is None and next(_all_markers(text), None) is None:
         return None
     answer = find_answer(text, "value")
     if answer.text and is_unit(answer.following):
@@ -316,7 +266,7 @@ def marked_answer(text: str) -> str | None:
 
 
 def last_box(text: str) -> str | None:
-    """What the last box holds, "" if the text ends inside it, or None if no box is filled.
+    """Returns what the last box holds, "" if the text ends inside it, or None if none is filled.
 
     Boxes with only "and", "or" or commas between them are one list: a hedge isn't its last guess.
     """
@@ -325,10 +275,14 @@ def last_box(text: str) -> str | None:
 
 
 def _last_boxes(text: str) -> FinalAnswer | None:
+    """Returns the last box, with those joined to it, as one answer. See `last_box`."""
     found: list[str] = []
     following = ""
     end = len(text)
-    for box in filter(None, (_BOX.match(text, at) for at in backwards(text, "\\boxed", "\\fbox"))):
+    for position in _positions_from_end(text, "\\boxed", "\\fbox"):
+        box = _BOX.match(text, position)
+        if box is None:
+            continue
         content = _until_closing_brace(text, box.end(), end)
         if content is None and not found:
             return FinalAnswer("")
@@ -343,8 +297,10 @@ def _last_boxes(text: str) -> FinalAnswer | None:
         end = box.start()
     if found:
         return FinalAnswer(", ".join(dict.fromkeys(reversed(found))), following)
-    bare = (_BARE_BOX.match(text, at) for at in backwards(text, "\\boxed"))
-    return next((FinalAnswer(box[1]) for box in bare if box), None)
+    for position in _positions_from_end(text, "\\boxed"):
+        if box := _BARE_BOX.match(text, position):  # As in "\boxed 5".
+            return FinalAnswer(box[1])
+    return None
 
 
 def _are_boxes_joined(text: str, start: int, end: int) -> bool:
@@ -358,6 +314,7 @@ def _are_boxes_joined(text: str, start: int, end: int) -> bool:
 
 
 def _until_closing_brace(text: str, start: int, end: int) -> str | None:
+    """Returns the text from `start` to the brace that closes its group, or None if none does."""
     depth = 1
     for brace in _BRACE.finditer(text, start, end):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -366,7 +323,73 @@ def _until_closing_brace(text: str, start: int, end: int) -> str | None:
     return None
 
 
-def _plain(text: str) -> str:
+def _all_markers(text: str) -> Iterator[_Marker]:
+    """Yields the text's markers, from the last."""
+    end = len(text)
+    for start in _positions_from_end(text, *_MARKER_STRINGS):
+        match = _MARKER.match(text, start)
+        if match and not _NEVER_A_MARKER.match(text, max(start - 5, 0)):
+            rest = text[match.end() : end].partition("</answer>")[0]
+            yield _Marker(start, rest, is_prose=bool(match["answer_is"] or match["option_is"]))
+            end = start
+
+
+def _markers_without_remarks(text: str, states_answer: Callable[[str], bool]) -> Iterator[_Marker]:
+    """Yields the markers from the last, without those that only remark on an earlier answer.
+
+    `states_answer` tells whether the text after a marker starts with an answer.
+    """
+    markers = _all_markers(text)
+    remarks: list[_Marker] = []
+    for marker in markers:
+        if len(remarks) < _MAX_REMARKS and _is_remark(text, marker, states_answer):
+            remarks.append(marker)
+            continue
+        if remarks and states_answer(marker.rest) and not _is_taken_back(text, remarks):
+            remarks = []
+        return itertools.chain(remarks, [marker], markers)
+    return iter(remarks)
+
+
+def _is_judgement(predicate: str) -> bool:
+    """Returns whether the words after "the answer is" judge the answer, as "sensible" does."""
+    return _JUDGES_THE_ANSWER.match(predicate) is not None
+
+
+def _is_remark(text: str, marker: _Marker, states_answer: Callable[[str], bool]) -> bool:
+    """Returns whether a marker only checks, supposes or describes an answer, and gives none."""
+    before = text[max(marker.start - _CONTEXT_LENGTH, 0) : marker.start]
+    if not marker.is_prose:
+        sentence = re.split(r"\n|\.\s", marker.rest[:_MARKER_WINDOW], maxsplit=1)[0]
+        is_only_an_answer = len(sentence.split()) <= 2  # As in "To confirm the answer: 20 jars."
+        return _INTRODUCES_A_CHECK.search(before) is not None and not is_only_an_answer
+    return _SUPPOSES.search(before) is not None or not states_answer(marker.rest)
+
+
+def _is_taken_back(text: str, remarks: list[_Marker]) -> bool:
+    """Returns whether the words around the remarks say that the earlier answer was wrong."""
+    for remark in remarks:
+        before = text[max(remark.start - _MARKER_WINDOW, 0) : remark.start]
+        if _LEADS_TO_ANOTHER.search(before[-_CONTEXT_LENGTH:]) and not _is_judgement(remark.rest):
+            return True
+        since_answer = re.split("(?i)answer|####", before)[-1]
+        if _TAKES_BACK.search(since_answer) or _TAKES_BACK.search(remark.rest, 0, _MARKER_WINDOW):
+            return True
+    return False
+
+
+def _positions_from_end(text: str, *substrings: str) -> Iterator[int]:
+    """Yields each position at which one of the substrings starts, from the last."""
+
+    def positions(substring: str) -> Iterator[int]:
+        position = len(text)
+        while (position := text.rfind(substring, 0, position + len(substring) - 1)) >= 0:
+            yield position
+
+    return heapq.merge(*map(positions, substrings), reverse=True)
+
+
+def _strip_markup(text: str) -> str:
     """Returns the text without Markdown, unusual spaces or GSM8K's calculator."""
     text = re.sub(r"(?<=[\dxyzn)])\*\*(?=[\d(])|(?<=10)\*\*(?=-\d)", "^", text)
     for space in "\u00a0\u2009\u202f":
@@ -376,7 +399,7 @@ def _plain(text: str) -> str:
 
 def _after_fillers(rest: str) -> str:
     """Returns the start of the text after a marker, without words such as "therefore"."""
-    near = _plain(rest[: 2 * _NEAR])
+    near = _strip_markup(rest[: 2 * _WINDOW])
     return _FILLERS.sub("", near, count=1)
 
 
@@ -385,6 +408,7 @@ def _first_sentence(text: str) -> str:
 
 
 def _rest_of_sentence(text: str, start: int) -> str:
+    """Returns the words from `start` to the end of their clause, where a unit would be."""
     rest = text[start : start + _UNIT_LENGTH]
     return re.split(r"\n|(?<!\\)[,;]|(?<!sq)(?<!cu)\.(?:\s|$)", rest, maxsplit=1)[0]
 
@@ -397,8 +421,8 @@ def _states_answer(rest: str, kind: AnswerKind) -> bool:
         letter = re.match(r"(?:the )?(?:(?i:option|choice|letter) )?\W{0,3}[A-J]\b", sentence)
         return bool(letter or split_option(tidy(sentence), any_case=True)[0])
     if kind == "words":
-        is_short = len(sentence.split(",")[0].split()) <= _MOST_WORDS_IN_AN_ANSWER
-        return is_short and not is_judgement(sentence)
+        is_short = len(sentence.split(",")[0].split()) <= _MAX_WORDS_IN_AN_ANSWER
+        return is_short and not _is_judgement(sentence)
     if _DESCRIBES_A_VALUE.match(predicate):
         return False
     if _NO_WORDS.fullmatch(sentence) or _WORKS_OUT_A_VALUE.match(predicate):
@@ -406,12 +430,13 @@ def _states_answer(rest: str, kind: AnswerKind) -> bool:
     return _leading_expressions(predicate) is not None
 
 
-def _content(expression: re.Match[str]) -> str:
+def _expression_text(expression: re.Match[str]) -> str:
+    """Returns a match of `_EXPRESSION` without its math delimiters."""
     return next(group for group in expression.groups() if group)
 
 
 def _leading_expressions(text: str) -> FinalAnswer | None:
-    """The expression that the text starts with. "3 or 4" is kept whole: a hedge is not 3."""
+    """Returns the expression or list that a text starts with. The hedge "3 or 4" is kept whole."""
     items: list[str] = []
     position = 0
     end = 0
@@ -420,13 +445,14 @@ def _leading_expressions(text: str) -> FinalAnswer | None:
             break  # "I" or "a" begins a sentence.
         end = expression.end()
         if separator := _LIST_SEPARATOR.match(text, end):
-            items.append(_content(expression))
+            items.append(_expression_text(expression))
             position = separator.end()
             continue
         separator = _UNIT_THEN_OR.match(text, end)
         other = _EXPRESSION.match(text, separator.end()) if separator else None
-        if other is None or (guess := _earlier_guess(expression, other)) is None:
-            items.append(_content(expression))
+        guess = _earlier_guess(expression, other) if other else None
+        if other is None or guess is None:
+            items.append(_expression_text(expression))
             break
         items.append(guess)
         position = other.start()
@@ -437,15 +463,17 @@ def _leading_expressions(text: str) -> FinalAnswer | None:
 
 def _stated_in_a_sentence(text: str) -> FinalAnswer | None:
     """Returns the bold or the main value, if one sentence has all of the text's values."""
-    if len(text) > _NEAR:
+    if len(text) > _WINDOW:
         return None
     sentences = [part for part in re.split(r"\n|\.\s", text) if _HAS_VALUE.search(part)]
     if len(sentences) != 1 or re.search(r"\b(?:or|not)\b", sentences[0]):
         return None
     bold = [match for match in _BOLD.finditer(sentences[0]) if _HAS_VALUE.search(match[0])]
-    if len(bold) == 1 and (found := _leading_expressions(_plain(sentences[0][bold[0].start() :]))):
-        return found
-    sentence = _OPENING_CLAUSE.sub("", _plain(sentences[0]).strip())
+    if len(bold) == 1:
+        from_bold = _strip_markup(sentences[0][bold[0].start() :])
+        if found := _leading_expressions(from_bold):
+            return found
+    sentence = _OPENING_CLAUSE.sub("", _strip_markup(sentences[0]).strip())
     values = [match for match in _EXPRESSION.finditer(sentence) if _HAS_VALUE.search(match[0])]
     if not values or not _ENDS_IN_A_GIVEN.search(sentence[: values[-1].start()]):
         return None
@@ -460,23 +488,28 @@ def _stated_in_a_sentence(text: str) -> FinalAnswer | None:
 
 
 def _last_expression(text: str) -> FinalAnswer | None:
-    """The last one with a number in it, or else that is set as math. "5 or 6" is kept whole."""
-    last = max(map(text.rfind, _VALUES))
+    """Returns the last expression with a number in it, or else the last that is set as math.
+
+    The hedge "5 or 6" is kept whole.
+    """
+    last = max(map(text.rfind, _VALUE_STRINGS))
     if last < 0:
         last = max(map(text.rfind, ("$", "\\)", "\\]")))
     if last < 0:
         return None
-    earliest = max(last - _NEAR, 0)
+    earliest = max(last - _WINDOW, 0)
     start = max(text.rfind("\n\n", earliest, last), earliest)
-    near = _plain(text[start : last + _NEAR])
+    near = _strip_markup(text[start : last + _WINDOW])
     matches = list(_EXPRESSION.finditer(near))
-    found = [m for m in matches if _HAS_VALUE.search(m[0])] or [m for m in matches if not m["bare"]]
+    found = [match for match in matches if _HAS_VALUE.search(match[0])]
+    if not found:
+        found = [match for match in matches if not match["bare"]]
     if not found:
         return None
     found = _without_powers_of_units(found)
 
     final = found.pop()
-    items = [_content(final)]
+    items = [_expression_text(final)]
     later = final
     while found and (guess := _earlier_guess(found[-1], later)) is not None:
         items.insert(0, guess)
@@ -508,12 +541,12 @@ def _earlier_guess(first: re.Match[str], second: re.Match[str]) -> str | None:
         return None
     unit = between["unit"].strip()
     if not unit:
-        return _content(first)
+        return _expression_text(first)
     following = _rest_of_sentence(second.string, second.end()).strip(" )")
     if not following or following.startswith(unit):
-        return _content(first)
-    if _content(first) == _content(second):
-        return f"{_content(first)} {unit}"
+        return _expression_text(first)
+    if _expression_text(first) == _expression_text(second):
+        return f"{_expression_text(first)} {unit}"
     return None
 
 
@@ -535,6 +568,7 @@ def _result_of(expression: str, *, may_be_fraction: bool = True) -> str:
 
 
 def _without_spaces(fraction: re.Match[str]) -> str:
+    """Rewrites "7 / 8" as "7/8", but leaves a division with a whole result as it is."""
     top, bottom = (number.replace(",", "") for number in fraction.groups())
     is_whole = Fraction(bottom) not in (0, 1) and Fraction(top) % Fraction(bottom) == 0
     return fraction[0] if is_whole else f"{top}/{bottom}"

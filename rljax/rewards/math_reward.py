@@ -1,4 +1,9 @@
-"""The reward for a correct final answer."""
+"""The math reward, `math_answer`: whether a response's final answer equals the reference.
+
+`math_extraction` finds the final answer, `math_units` splits off its unit, and `math_text`
+compares it as a number or as words. What that can't decide goes to `math_symbolic`, which runs
+math-verify in a separate process (the grader), so that a comparison that hangs can be killed.
+"""
 
 import functools
 import math
@@ -23,7 +28,7 @@ _SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", 
 def math_answer(
     completions: Sequence[Any], answer: Sequence[Any], prompt_texts: PromptTexts = None
 ) -> list[float | None]:
-    """1.0 where a completion's final answer equals its reference, and 0.0 where it does not.
+    """Scores 1 where a completion's final answer equals its reference, and 0 where it does not.
 
     Completions are strings or message lists. Only what follows their thinking is read, and
     `prompt_texts` tell whether the prompt opened that. A reference is a string, a number or a list
@@ -35,25 +40,31 @@ def math_answer(
     if isinstance(completions, str) or isinstance(answer, str) or len(completions) != len(answer):
         raise RljaxError("math_answer takes a list of completions and a list of as many answers.")
     prompts = [None] * len(answer) if prompt_texts is None else prompt_texts
-    return [
-        float(any(_is_correct(text, each, prompt) for each in accepted)) if accepted else None
-        for text, accepted, prompt in zip(
-            answers(completions, prompt_texts), map(references, answer), prompts, strict=True
-        )
-    ]
+    texts = answers(completions, prompt_texts)
+    scores: list[float | None] = []
+    for text, row_answer, prompt in zip(texts, answer, prompts, strict=True):
+        accepted = reference_texts(row_answer)
+        if accepted:
+            scores.append(float(any(_is_correct(text, correct, prompt) for correct in accepted)))
+        else:
+            scores.append(None)
+    return scores
 
 
 def alternatives(reference: Any) -> list[Any]:
+    """Returns a row's reference as a list: its items if it has several, or else itself."""
     reference = reference.tolist() if hasattr(reference, "tolist") else reference
     return list(reference) if isinstance(reference, list | tuple) else [reference]
 
 
-def references(reference: Any) -> list[str]:
-    """The tidy answers that count as right."""
-    return [text for each in alternatives(reference) if (text := _reference_text(each))]
+def reference_texts(reference: Any) -> list[str]:
+    """Returns the normalized answers that count as right for a row, leaving out empty ones."""
+    texts = map(_reference_text, alternatives(reference))
+    return [text for text in texts if text]
 
 
 def _reference_text(reference: Any) -> str:
+    """Returns one reference's final answer, normalized, or "" if it has none."""
     if reference is None:
         return ""
     if isinstance(reference, float):  # Fifteen digits drop the noise in 0.1 + 0.2.
@@ -72,12 +83,13 @@ def _reference_text(reference: Any) -> str:
 
 
 def _is_correct(completion: str, reference: str, prompt: str | None = None) -> bool:
-    if letters := _several_options(reference, prompt):
+    """Returns whether a completion's final answer equals one normalized reference."""
+    if letters := _multiple_option_letters(reference, prompt):
         chosen = math_text.option_letters(math_text.tidy(find_answer(completion, "words").text))
         if chosen:
             return sorted(chosen) == letters
     letter, option_text = math_text.split_option(reference)
-    found = find_answer(completion, "option" if letter else _kind_of(reference))
+    found = find_answer(completion, "option" if letter else _answer_kind(reference))
     given = math_text.tidy(found.text)
     given_letter, given_text = math_text.split_option(given, any_case=bool(letter))
     if letter and given_letter:
@@ -89,7 +101,7 @@ def _is_correct(completion: str, reference: str, prompt: str | None = None) -> b
     return _equal_quantities(given, found.following, letter or reference)
 
 
-def _several_options(reference: str, prompt: str | None) -> list[str]:
+def _multiple_option_letters(reference: str, prompt: str | None) -> list[str]:
     """Returns the sorted letters of a reference such as "AB", unless it is a segment or product."""
     letters = math_text.option_letters(reference)
     if len(letters) < 2:
@@ -100,13 +112,17 @@ def _several_options(reference: str, prompt: str | None) -> list[str]:
     return in_order if list(letters) == in_order and "(" not in reference else []
 
 
-def _kind_of(reference: str) -> AnswerKind:
+def _answer_kind(reference: str) -> AnswerKind:
+    """Returns whether a reference is words or a value, which decides how answers are found."""
     value = math_units.split_unit(reference, is_reference=True).value
     return "words" if math_text.is_words(value) else "value"
 
 
 def _equal_quantities(given: str, following: str, reference: str) -> bool:
-    """Compares two tidy answers, either of which may have a unit. `following` may go on with it."""
+    """Compares two normalized answers, either of which may have a unit.
+
+    `following` is the rest of the given answer's sentence, which may hold its unit.
+    """
     expected_time = math_units.time_of_day(reference)
     if expected_time and (actual_time := math_units.time_of_day(given, following)):
         return actual_time == expected_time
@@ -142,14 +158,16 @@ def _units_agree(actual: Quantity, following: str, expected: Quantity) -> bool:
 
 
 def _equal_values(given: str, reference: str) -> bool:
+    """Compares two normalized answers as text or numbers if possible, and else symbolically."""
     if math_text.is_words(reference) and math_text.is_product(given, reference):
         return True
-    verdict = math_text.compare(given, reference)
+    verdict = math_text.compare_without_algebra(given, reference)
     return _equal_symbolically(given, reference) if verdict is None else verdict
 
 
 @functools.lru_cache(maxsize=4096)  # The responses of a group often agree.
 def _equal_symbolically(given: str, reference: str) -> bool:
+    """Asks the grader process. A comparison that fails or times out counts as unequal."""
     grader, lock = _grader(os.getpid())
     with lock:
         try:
@@ -164,12 +182,13 @@ def _equal_symbolically(given: str, reference: str) -> bool:
 
 @functools.cache
 def _grader(process_id: int) -> tuple[Worker, threading.Lock]:
-    """One for each process, so that a forked child does not read its parent's replies."""
+    """Returns this process's grader and its lock. A forked child gets another, by its id."""
     return Worker(_load_grader), threading.Lock()
 
 
 def _load_grader() -> Callable[[str, str], bool]:
+    """Sets up the grader's process, and returns its comparison function."""
     from rljax.rewards import math_symbolic
 
     math_symbolic.prepare_process()
-    return math_symbolic.equal
+    return math_symbolic.equal_symbolically

@@ -16,30 +16,32 @@ from rljax.rewards.math_text import rounds_to
 
 MEMORY_BYTES = 2**30
 
-# Its list of units includes "c", "t" and "ab", which would make 2t equal to 2.
+# The library's list of units includes "c", "t" and "ab", which would make 2t equal to 2.
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?|\.\d+)\.?[eE]([-+]?\d+)(?![\d.])")
 # In 2e-1, unlike in 7e5, 1.5e-7 and 1e-07, the e may also be Euler's number.
 _MAY_BE_EULERS = re.compile(r"\d+[eE][-+]\d")
 _MARKS_A_SET = re.compile(r"\\(?:\{|lbrace|pm|mp)|^\{|\bor\b|^[^=]*\band\b")
-_compare_sets = grader.sympy_compare_sets
+_library_compare_sets = grader.sympy_compare_sets
 
 
 def prepare_process() -> None:
+    """Patches sympy and math-verify for grading, and limits this process's memory."""
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     # sympy hands any string that it meets to this function, which would `eval` it.
     sympy_parser.parse_expr = _parse_number
-    # math-verify's own has an absolute tolerance, under which all tiny numbers are equal.
+    # math-verify's function has an absolute tolerance, under which all tiny numbers are equal.
     grader.sympy_numeric_eq = _equal_numerically
-    # math-verify's own takes a set of two numbers for a pair, or for an open interval.
+    # math-verify's function takes a set of two numbers for a pair, or for an open interval.
     grader.sympy_compare_sets = _equal_as_sets
-    equal(r"\frac{\sqrt{2}}{2} + x", r"\sin(1)")  # Lazy imports should not use up a time limit.
+    # This triggers the lazy imports, which should not use up a comparison's time limit.
+    equal_symbolically(r"\frac{\sqrt{2}}{2} + x", r"\sin(1)")
     with contextlib.suppress(ValueError, OSError):  # macOS may refuse.
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
 
 
-def equal(given: str, reference: str) -> bool:
-    """Raises if either cannot be parsed."""
+def equal_symbolically(given: str, reference: str) -> bool:
+    """Returns whether two normalized answers are equal. Raises if either cannot be parsed."""
     if re.sub(r"\s", "", given) == re.sub(r"\s", "", reference) and not re.search(r"\d \d", given):
         return True
     readings = dict.fromkeys(
@@ -50,6 +52,8 @@ def equal(given: str, reference: str) -> bool:
 
 
 def _with_powers_of_ten(latex: str, keeps_euler: bool) -> str:
+    """Rewrites 7e5 as 7 × 10^5. With `keeps_euler`, an e that may be Euler's number stays."""
+
     def rewrite(number: re.Match[str]) -> str:
         if keeps_euler and _MAY_BE_EULERS.fullmatch(number[0]):
             return number[0]
@@ -59,6 +63,7 @@ def _with_powers_of_ten(latex: str, keeps_euler: bool) -> str:
 
 
 def _equal_latex(given: str, reference: str) -> bool:
+    """Parses two answers and compares them with math-verify, reading 3, 8 as (3, 8) if need be."""
     is_real = not grader.should_treat_as_complex(re.sub(r"(?<=\d)i", " i", f"{given} {reference}"))
     actual = _parse(given, is_real)
     expected = _parse(reference, is_real)
@@ -90,10 +95,11 @@ def _as_tuple(latex: str, parsed: Any) -> sympy.Tuple | None:
 
 
 def _equal_as_sets(expected: Any, actual: Any, *precisions: int) -> bool:
+    """Compares two collections as math-verify does, except that a set is no tuple or interval."""
     for first, second in ((expected, actual), (actual, expected)):
         if isinstance(first, sympy.FiniteSet) and isinstance(second, sympy.Tuple | sympy.Interval):
             return False
-    return _compare_sets(expected, actual, *precisions)
+    return _library_compare_sets(expected, actual, *precisions)
 
 
 def _parse(latex: str, is_real: bool) -> Any:
@@ -104,15 +110,20 @@ def _parse(latex: str, is_real: bool) -> Any:
 
 
 def _parse_number(text: str, *args: Any, **kwargs: Any) -> sympy.Number:
+    """Stands in for sympy's `parse_expr`, and raises for any text but a number."""
     return sympy.Integer(int(text)) if text.lstrip("+-").isdigit() else sympy.Float(text)
 
 
-def _equal_numerically(a: Any, b: Any, *precisions: int) -> bool:
-    if isinstance(a, sympy.MatrixBase) and isinstance(b, sympy.MatrixBase):
-        return a.shape == b.shape and all(map(_equal_numerically, a.flat(), b.flat()))
-    a, b = grader.safe_sympy_doit(a), grader.safe_sympy_doit(b)
-    if not all(isinstance(each, sympy.Expr) and each.is_number for each in (a, b)):
+def _equal_numerically(first: Any, second: Any, *precisions: int) -> bool:
+    """Compares two numbers or matrices: exactly, or by `rounds_to` if either has a decimal."""
+    if isinstance(first, sympy.MatrixBase) and isinstance(second, sympy.MatrixBase):
+        if first.shape != second.shape:
+            return False
+        return all(map(_equal_numerically, first.flat(), second.flat()))
+    first = grader.safe_sympy_doit(first)
+    second = grader.safe_sympy_doit(second)
+    if not all(isinstance(value, sympy.Expr) and value.is_number for value in (first, second)):
         return False
-    if a.has(sympy.Float) or b.has(sympy.Float):
-        return rounds_to(a.evalf(30), b.evalf(30))
-    return a.equals(b) is True
+    if first.has(sympy.Float) or second.has(sympy.Float):
+        return rounds_to(first.evalf(30), second.evalf(30))
+    return first.equals(second) is True

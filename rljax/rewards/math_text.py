@@ -1,4 +1,4 @@
-"""Compares answers that need no algebra: plain numbers, words, options and identical text."""
+"""Normalizes answers, and compares those that need no algebra: numbers, words and options."""
 
 import re
 import unicodedata
@@ -29,7 +29,10 @@ def _as_power(match: re.Match[str]) -> str:
 
 
 def _as_e_notation(match: re.Match[str]) -> str:
-    """Leaves 2\\mathrm{e}-1 and "2 e-1" as they are, since that e may be Euler's number."""
+    """Rewrites a number with an exponent as 2E-1, unless its e may be Euler's number.
+
+    So 2\\mathrm{e}-1 and "2 e-1" stay as they are.
+    """
     is_braced = re.search(r"[-+\d]\}", match["exponent"])
     is_certain = "." in match["mantissa"] or "E" in match[0] or is_braced
     if not is_certain or match[0].count("{") != match[0].count("}"):
@@ -37,6 +40,7 @@ def _as_e_notation(match: re.Match[str]) -> str:
     return match["mantissa"] + "E" + re.sub(r"[{} ]", "", match["exponent"])
 
 
+# The normalization of an answer: patterns with their replacements, applied in order.
 _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # Spacing, delimiters and currency.
     ("，", ", "),
@@ -118,7 +122,7 @@ _BRACKETED_LETTER = re.compile(
     re.VERBOSE,
 )
 _LOWERCASE_LETTER = re.compile(r"(?<![\w}])(?:[(\[] ?[a-j] ?[)\]]|(?<!\S)[a-j]\))")
-_MOST_WRAPPERS = 3
+_MAX_WRAPPERS = 3
 # "D", "(D) 27" or "option D: granite", but not "A) this or B) that".
 _OPTION = re.compile(
     rf"""(?:(?i:option|choice)\ )?(?:{_TEXT}\{{\ ?)?\(?(?P<letter>[A-J])
@@ -131,7 +135,7 @@ _OPTION = re.compile(
 )
 _TRUTH_VALUES = {"yes": "true", "no": "false"}
 _TIMES = re.compile(r"\\(?:cdot|times)|[ *]")
-_BASE = re.compile(r"([0-9A-F]+)_\{?(\d+)\}?")
+_NUMERAL_WITH_BASE = re.compile(r"([0-9A-F]+)_\{?(\d+)\}?")
 
 
 class _Number(NamedTuple):
@@ -141,7 +145,7 @@ class _Number(NamedTuple):
 
 
 def tidy(answer: str) -> str:
-    """Drops an answer's spacing and currency sign, and spells its symbols in LaTeX."""
+    """Normalizes an answer: drops spacing and currency signs, and spells symbols in LaTeX."""
     is_whole_number = answer.isascii() and answer.isdigit()  # Most are, and need no rewriting.
     if len(answer) <= MAX_ANSWER_LENGTH and not is_whole_number:
         for pattern, replacement in _REWRITES:
@@ -150,7 +154,7 @@ def tidy(answer: str) -> str:
 
 
 def is_words(answer: str) -> bool:
-    """Whether a tidy answer is words or an option's letter."""
+    """Returns whether a normalized answer is words or an option's letter."""
     return _WORDS.fullmatch(answer) is not None
 
 
@@ -177,14 +181,14 @@ def split_option(answer: str, *, any_case: bool = False) -> tuple[str, str]:
 
 def _with_plain_letters(text: str) -> str:
     """Writes each option's letter with no font, and with round brackets in place of any others."""
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         text = _STYLED_LETTER.sub(r"\1", text)
         text = _BRACKETED_LETTER.sub(r"(\1\2)", text)
     return text
 
 
 def option_letters(answer: str) -> str:
-    """Returns the letters of a tidy answer such as "A, C" or "CA", or "" for any other answer."""
+    """Returns the letters of a normalized answer such as "A, C" or "CA", or "" for any other."""
     letters = re.sub(rf"{_FONT}|\band\b|\\?[{{}}]|[(),;、和 ]", "", answer[:MAX_ANSWER_LENGTH])
     return letters if re.fullmatch("[A-J]+", letters) else ""
 
@@ -198,7 +202,7 @@ def lists_options(prompt: str) -> bool:
 
 
 def is_product(given: str, word: str) -> bool:
-    """Whether a reference such as "pq" is a product of the variables that are given."""
+    """Returns whether a reference such as "pq" is the product of the variables in `given`."""
     factors = [factor for factor in _TIMES.split(given) if factor]
     is_spaced = len(factors) > 1 and all(len(factor) == 1 for factor in factors)
     # As a product of letters, "east" would be "seat". Variables are neighbours, in order.
@@ -206,57 +210,73 @@ def is_product(given: str, word: str) -> bool:
     return sorted("".join(factors)) == sorted(word) and (is_spaced or is_in_order)
 
 
-def compare(given: str, reference: str) -> bool | None:
-    """Whether two tidy answers are equal, or None if it takes algebra to tell."""
+def compare_without_algebra(given: str, reference: str) -> bool | None:
+    """Returns whether two normalized answers are equal, or None if it takes algebra to tell."""
     if given == reference:
         return True
     if not given or max(len(given), len(reference)) > MAX_ANSWER_LENGTH:
         return False
     if words := _WORDS.fullmatch(reference):
-        actual_words = given.strip("()!").lower()
-        expected_words = words[1].lower()
-        return _TRUTH_VALUES.get(actual_words, actual_words) == _TRUTH_VALUES.get(
-            expected_words, expected_words
-        )
-    if numeral := _BASE.fullmatch(reference):  # math-verify would ignore the base.
-        other = _BASE.fullmatch(given)
+        return _canonical_words(given.strip("()!")) == _canonical_words(words[1])
+    if numeral := _NUMERAL_WITH_BASE.fullmatch(reference):  # math-verify would ignore the base.
+        other = _NUMERAL_WITH_BASE.fullmatch(given)
         return other.groups() == numeral.groups() if other else given == numeral[1]
-    if (expected := _number(reference)) is None:
+    expected = _parse_number(reference)
+    if expected is None:
         return None
-    if all(listed := [_number(each) for each in given.split(", ")]):  # So 1, 250 isn't 1,250.
-        return all(_equal_numbers(each, expected) for each in listed if each)
-    if (actual := _number(_LEFT_SIDE.sub("", given))) is None:
-        return None if re.search(r"[\d\\]", given) else False
+    listed = [_parse_number(item) for item in given.split(", ")]  # So 1, 250 isn't 1,250.
+    if all(listed):
+        return all(_equal_numbers(number, expected) for number in listed if number)
+    actual = _parse_number(_LEFT_SIDE.sub("", given))
+    if actual is None:
+        may_be_expression = re.search(r"[\d\\]", given)
+        return None if may_be_expression else False
     return _equal_numbers(actual, expected)
 
 
 def rounds_to(decimal: Any, exact: Any) -> bool:
-    """Agreement to six decimal places and to about six significant digits."""
+    """Returns whether two numbers agree to six decimal places and about six significant digits."""
     return bool(abs(decimal - exact) * 2_000_000 <= min(1, 10 * abs(exact)))
 
 
-def _number(text: str) -> _Number | None:
+def _canonical_words(words: str) -> str:
+    """Returns words in lower case, with "true" for "yes" and "false" for "no"."""
+    return _TRUTH_VALUES.get(words.lower(), words.lower())
+
+
+def _parse_number(text: str) -> _Number | None:
+    """Returns the exact value of a decimal or a fraction, or None for any other text."""
     if not (match := _NUMBER.fullmatch(text)):
         return None
     if match["decimal"]:
         value = Fraction(re.sub("[, ]", "", match["decimal"]))
         value *= Fraction(10) ** int((match["exponent"] or "0").replace(" ", ""))
     else:
-        top, bottom = (
-            int((match[k] or match[f"latex_{k}"]).strip("{}")) for k in ("top", "bottom")
-        )
+        top = int((match["top"] or match["latex_top"]).strip("{}"))
+        bottom = int((match["bottom"] or match["latex_bottom"]).strip("{}"))
         if bottom == 0:
             return None
         value = int(match["whole"] or 0) + Fraction(top, bottom)
-    value *= _SCALES.get(match["suffix"], 1) * (-1 if match["sign"] == "-" else 1)
-    return _Number(value, bool(match["decimal"]), match["suffix"] == r"\%")
+    value *= _SCALES.get(match["suffix"], 1)
+    if match["sign"] == "-":
+        value = -value
+    return _Number(value, is_decimal=bool(match["decimal"]), is_percentage=match["suffix"] == r"\%")
 
 
-def _equal_numbers(a: _Number, b: _Number) -> bool:
-    pairs = [(a.value, b.value)]
-    if a.is_percentage != b.is_percentage:  # 45% may be meant as 45 or as 0.45.
-        pairs.append((a.value / 100, b.value) if a.is_percentage else (a.value, b.value / 100))
-    if a.is_decimal == b.is_decimal:
-        return any(x == y for x, y in pairs)
+def _equal_numbers(actual: _Number, expected: _Number) -> bool:
+    """Compares two numbers exactly, but allows for percentages and for a rounded fraction."""
+    readings = [(actual.value, expected.value)]
+    # 45% may be meant as 45 or as 0.45.
+    if actual.is_percentage and not expected.is_percentage:
+        readings.append((actual.value / 100, expected.value))
+    elif expected.is_percentage and not actual.is_percentage:
+        readings.append((actual.value, expected.value / 100))
+    if any(first == second for first, second in readings):
+        return True
+    if actual.is_decimal == expected.is_decimal:
+        return False
     # No decimal is exactly 1/3, so one may be rounded. A whole number may not.
-    return any(x == y or (x % 1 != 0 != y % 1 and rounds_to(x, y)) for x, y in pairs)
+    return any(
+        first % 1 != 0 and second % 1 != 0 and rounds_to(first, second)
+        for first, second in readings
+    )

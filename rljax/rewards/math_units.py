@@ -15,6 +15,7 @@ from rljax.rewards.math_text import MAX_ANSWER_LENGTH, tidy
 # Base units with their powers. The base "10" carries the prefixes, so 1 km is {m: 1, 10: 3}.
 Unit = frozenset[tuple[str, int]]
 
+# Each prefix has its name and its power of ten.
 _PREFIXES = {
     "T": ("tera", 12),
     "G": ("giga", 9),
@@ -132,34 +133,44 @@ _MONEY = {"USD", "EUR", "¢"}
 _PERIODS = {"day", "week", "month", "year"}
 _ABBREVIATED_TEMPERATURES = (("°", "°C"), ("°", "°F"), ("C", "°C"), ("F", "°F"))
 _POWER_WORDS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
-_LONGEST_UNIT = 200
+_MAX_UNIT_LENGTH = 200
 # Each entry has the directions that exclude each other, with the ways to write each.
+_OPPOSITES = [
+    (
+        "north[- ]?east",
+        "north[- ]?west",
+        "south[- ]?east",
+        "south[- ]?west",
+        "north",
+        "south",
+        "east",
+        "west",
+    ),
+    (
+        "increase[ds]?|rise|gain|profit|growth|surplus|more|greater|higher|larger",
+        "decrease[ds]?|fall|drop|loss|reduction|decline|deficit|less|fewer|lower|smaller",
+    ),
+    ("up|above", "down|below"),
+    ("left", "right"),
+    ("forward", "backward"),
+    ("(?:counter|anti)[- ]?clockwise", "clockwise"),
+    ("before|earlier|early|ago", "after|later|late"),
+    ("faster", "slower"),
+    ("older", "younger"),
+    ("longer|taller", "shorter"),
+    (r"B\.?C(?:\.?E)?", r"A\.?D|C\.?E"),
+]
+# One pattern for each entry, with one group for each of its directions.
 _DIRECTIONS = [
     re.compile(rf"\b(?:{'|'.join(f'({words})' for words in opposites)})(?:wards?)?\b", re.I)
-    for opposites in [
-        (
-            *("north[- ]?east", "north[- ]?west", "south[- ]?east", "south[- ]?west"),
-            *("north", "south", "east", "west"),
-        ),
-        (
-            "increase[ds]?|rise|gain|profit|growth|surplus|more|greater|higher|larger",
-            "decrease[ds]?|fall|drop|loss|reduction|decline|deficit|less|fewer|lower|smaller",
-        ),
-        ("up|above", "down|below"),
-        ("left", "right"),
-        ("forward", "backward"),
-        ("(?:counter|anti)[- ]?clockwise", "clockwise"),
-        ("before|earlier|early|ago", "after|later|late"),
-        ("faster", "slower"),
-        ("older", "younger"),
-        ("longer|taller", "shorter"),
-        (r"B\.?C(?:\.?E)?", r"A\.?D|C\.?E"),
-    ]
+    for opposites in _OPPOSITES
 ]
 _TIME_OF_DAY = re.compile(r"0?(1[0-2]|\d)(?::(\d\d))? ?([ap])\.? ?m\b\.?", re.IGNORECASE)
 
+# The LaTeX commands that set letters as text, and not as variables.
 _UPRIGHT = r"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox|operatorname|unit|si) ?\{|\{\\rm\b"
 _UPRIGHT_GROUP = re.compile(rf"(?:{_UPRIGHT})(?:[^{{}}]|\{{[^{{}}]*+\}})*+\}}")
+# Patterns with their replacements, which turn a unit in LaTeX into plain text.
 _TO_PLAIN_TEXT = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -179,6 +190,7 @@ _TO_PLAIN_TEXT = [
         (r"^ | $", ""),
     ]
 ]
+# One factor of a unit, such as "kg", "per square meter" or "s^-2".
 _FACTOR = re.compile(
     r"""(?: (?P<per>/\ ?|(?:per|an?)\ ) \(? | ^\( )?
     (?:(?P<before>square|sq|cubic|cu)\.?\ )?
@@ -210,6 +222,7 @@ _QUALIFIES_THE_VALUE = re.compile(
     r"|twice|doubled?|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
     r"|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b"
 )
+# The places where a value may end and its unit begin.
 _END_OF_VALUE = re.compile(
     rf"""(?: (?<=[\d}})\]!%]) | (?<=\\pi) | (?<=illion) | (?<=thousand) )
         (?=\ *+(?:[^\W\d_]|[°¢(\[/]|\\(?:rm|frac|mu|upmu|textmu|micro|Omega|ohm|AA|mathring)))
@@ -233,7 +246,7 @@ class Quantity(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def split_unit(answer: str, *, is_reference: bool = False) -> Quantity:
-    """Splits a tidy answer. The items of a list may each have the same unit."""
+    """Splits a normalized answer into value and unit. A list's items may all have one unit."""
     if len(answer) > MAX_ANSWER_LENGTH:
         return Quantity(answer)
     quantity = _split_last_unit(answer, is_reference)
@@ -253,7 +266,7 @@ def unit_at_start(text: str) -> Unit | None:
 
 def is_unit(text: str) -> bool:
     """Returns whether all of a text is a known unit."""
-    return len(text) <= _LONGEST_UNIT and _is_known(_plain_text(tidy(text)))
+    return len(text) <= _MAX_UNIT_LENGTH and _is_known_unit(_plain_text(tidy(text)))
 
 
 def units_agree(first: Unit, second: Unit) -> bool:
@@ -277,8 +290,8 @@ def directions_differ(first: str, second: str) -> bool:
 
 
 def time_of_day(answer: str, following: str = "") -> str | None:
-    """Returns a tidy answer such as "4 P.M." as "4:00 pm", or None if it is no such time."""
-    text = _plain_text(answer[:_LONGEST_UNIT])
+    """Returns a normalized answer such as "4 P.M." as "4:00 pm", or None if it is no time."""
+    text = _plain_text(answer[:_MAX_UNIT_LENGTH])
     time = _TIME_OF_DAY.fullmatch(text)
     if not time and re.fullmatch(r"[\d:]+", text):
         time = _TIME_OF_DAY.match(text + _plain_text(tidy(following)))
@@ -294,7 +307,8 @@ def _without_rate(unit: Unit) -> Unit:
 
 
 def _split_last_unit(answer: str, is_reference: bool) -> Quantity:
-    for end in _END_OF_VALUE.finditer(answer, max(len(answer) - _LONGEST_UNIT, 0)):
+    """Splits off the longest ending of an answer that is a unit or a label, if there is one."""
+    for end in _END_OF_VALUE.finditer(answer, max(len(answer) - _MAX_UNIT_LENGTH, 0)):
         value = answer[: end.start()]
         suffix = answer[end.start() :]
         if _is_balanced(suffix) and (quantity := _as_quantity(value, suffix, is_reference)):
@@ -307,7 +321,7 @@ def _is_balanced(text: str) -> bool:
 
 
 def _as_quantity(value: str, suffix: str, is_reference: bool) -> Quantity | None:
-    """Returns None if the suffix is neither a unit nor a label."""
+    """Returns a value with its suffix as the unit, or None if that is no unit and no label."""
     has_number = re.search(r"\d|\\pi", value) is not None
     if re.search(r"[(\[]", suffix):
         is_hedged = not is_reference and _QUALIFIES_THE_VALUE.search(suffix)
@@ -319,7 +333,7 @@ def _as_quantity(value: str, suffix: str, is_reference: bool) -> Quantity | None
     text = _plain_text(suffix)
     if text == "pm" and re.search(r"^(?:1[0-2]|\d)$|:", value):
         return None  # It is a time of day, and not picometers.
-    is_known = _is_known(text)
+    is_known = _is_known_unit(text)
     if not is_known and not _LABEL.fullmatch(text):
         return None
     if _is_upright(suffix):
@@ -345,7 +359,7 @@ def _is_upright(latex: str) -> bool:
 
 def _reads_as_words(value: str, label: str, is_spaced: bool) -> bool:
     """Returns whether a label in ordinary letters is words, and not a product of variables."""
-    if re.match(r"\S+[ /][a-z]{3}", label) and _is_known(re.split("[ /]", label)[0]):
+    if re.match(r"\S+[ /][a-z]{3}", label) and _is_known_unit(re.split("[ /]", label)[0]):
         return True  # As in "5 m long".
     if not _STARTS_AS_A_WORD.match(f" {label}" if is_spaced else label):
         return False
@@ -374,7 +388,8 @@ def _plain_text(latex: str) -> str:
     return latex
 
 
-def _is_known(text: str) -> bool:
+def _is_known_unit(text: str) -> bool:
+    """Returns whether all of a plain text is a unit in the table."""
     unit, length = _read_unit(text)
     return unit is not None and length == len(text)
 
@@ -407,7 +422,8 @@ def _read_unit(text: str) -> tuple[Unit | None, int]:
 
 
 def _in_base_units(symbol: str) -> Unit:
-    definition = _UNITS[symbol][2]
+    """Expands a unit's symbol by its definition. A symbol with none is a base unit."""
+    _, _, definition = _UNITS[symbol]
     return _read_unit(definition)[0] or frozenset({(symbol, 1)})
 
 

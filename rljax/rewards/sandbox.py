@@ -1,4 +1,7 @@
-"""Runs a solution and its tests under bubblewrap."""
+"""Runs a model's Python code under bubblewrap, with limits on time, memory and processes.
+
+Each run starts a new Python on the program in `sandbox_main.py`, and sends it a job as JSON.
+"""
 
 import contextlib
 import dataclasses
@@ -44,53 +47,68 @@ _REMEDY = (
 
 @dataclasses.dataclass(frozen=True)
 class Sandbox:
-    """The conditions that a solution runs under. `python_tests` describes them."""
+    """The limits that code runs under. `python_tests` describes the fields."""
 
     timeout: float
     memory_mb: int
     max_processes: int
     output_mb: int
     python_path: tuple[str, ...] = ()
-    isolated: bool = True
+    isolated: bool = True  # False runs without bubblewrap.
 
     def passes(self, code: str, tests: str, *, with_pytest: bool = False) -> bool | None:
-        """Whether the tests ran to their end. None if time ran out before Python had started."""
-        token, kind = secrets.token_hex(16), "pytest" if with_pytest else "script"
-        _, report = self._start({"kind": kind, "code": code, "tests": tests, "token": token})
+        """Runs the code and then its tests, and returns whether the tests ran to their end.
+
+        Returns None if time ran out before Python had started.
+        """
+        token = secrets.token_hex(16)
+        kind = "pytest" if with_pytest else "script"
+        _, report = self._run_job({"kind": kind, "code": code, "tests": tests, "token": token})
         return None if report is None else token in report
 
-    def output(self, code: str, given: str, function: str | None) -> tuple[bool | None, str]:
-        """Whether the program succeeded on that stdin, and what it printed.
+    def output(self, code: str, input_text: str, function: str | None) -> tuple[bool | None, str]:
+        """Runs a program with `input_text` on stdin. Returns its success and its stdout.
 
-        With a function, `given` is its arguments and what is printed its result, both in JSON.
+        With `function`, that function is called: the input is its arguments and the output is its
+        result, both in JSON. Success is None if time ran out before Python had started.
         """
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
-            stdin.write(given.encode(errors="replace"))
+            stdin.write(input_text.encode(errors="replace"))
             stdin.seek(0)
             job = {"kind": "call" if function else "program", "code": code, "function": function}
-            status, report = self._start(job, (stdin.fileno(), stdout.fileno()))
+            status, report = self._run_job(job, (stdin.fileno(), stdout.fileno()))
             stdout.seek(0)
-            return None if report is None else status == 0, stdout.read().decode(errors="replace")
+            succeeded = None if report is None else status == 0
+            return succeeded, stdout.read().decode(errors="replace")
 
-    def _start(
+    def _run_job(
         self, job: dict[str, Any], streams: tuple[int, ...] = ()
     ) -> tuple[int | None, str | None]:
+        """Runs `sandbox_main.py` on a job, and returns its exit status and what it reported.
+
+        The status is None if time ran out, and so is the report if Python hadn't started by then.
+        """
         user = _throwaway_user() if self.isolated else None
-        # Without the sandbox, packages are found where they are.
-        own = ["/packages"] if self.isolated else sorted({str(path.parent) for path in _packages()})
+        if self.isolated:
+            package_folders = ["/packages"]
+        else:
+            package_folders = sorted({str(path.parent) for path in _package_paths()})
         job |= {"user": user, "limits": self._limits(), "streams": streams}
-        job["python_path"] = [*self.python_path, *own]
+        job["python_path"] = [*self.python_path, *package_folders]
         source = Path(__file__).with_name("sandbox_main.py").read_text(encoding="utf-8")
         command = [_PYTHON, "-S", "-P", "-B", "-c", source]
         if self.isolated:
-            command = [*self._bubblewrap(switches_user=user is not None), *command]
-        status, output = _run(command, json.dumps(job), self.timeout, streams)
-        if "ready\n" in output or status is None:
-            return status, output if "ready\n" in output else None
+            command = [*self._bubblewrap_command(switches_user=user is not None), *command]
+        status, output = _run_process(command, json.dumps(job), self.timeout, streams)
+        if "ready\n" in output:
+            return status, output
+        if status is None:
+            return None, None
         remedy = _REMEDY if self.isolated else ""
         raise RljaxError(f"The sandbox could not start: {output.strip()}\n{remedy}")
 
     def _limits(self) -> dict[str, int]:
+        """Returns the process's resource limits, by their names in the `resource` module."""
         limits = {
             # Ends an endless loop even if the process that watches the clock has been killed.
             "RLIMIT_CPU": math.ceil(self.timeout) + 1,
@@ -104,17 +122,20 @@ class Sandbox:
             limits["RLIMIT_NPROC"] = self.max_processes
         return limits
 
-    def _bubblewrap(self, switches_user: bool) -> list[str]:
+    def _bubblewrap_command(self, switches_user: bool) -> list[str]:
+        """Returns the start of a command line that runs what follows it under bubblewrap."""
         program = shutil.which("bwrap")
         if program is None:
             raise RljaxError(f"The sandbox needs bubblewrap, and found no bwrap. {_REMEDY}")
-        options = _options_of(program)
+        options = _supported_options(program)
         command = [program, "--die-with-parent", "--cap-drop", "ALL"]
         command += [f"--unshare-{name}" for name in ("net", "pid", "ipc", "uts", "cgroup-try")]
         if switches_user:  # Both capabilities are lost in the switch.
             command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         else:
-            command += ["--unshare-user", *({"--disable-userns"} & options)]
+            command.append("--unshare-user")
+            if "--disable-userns" in options:
+                command.append("--disable-userns")
         command += ["--dev", "/dev"]
         for folder in ("/tmp", "/dev/shm"):
             if "--size" in options:
@@ -127,7 +148,7 @@ class Sandbox:
                 # Left to itself, bubblewrap may close the parent folders to other users.
                 command += ["--dir", os.path.dirname(path), "--ro-bind", path, path]
         command += ["--dir", "/packages"]
-        for package in _packages():
+        for package in _package_paths():
             command += ["--ro-bind", str(package), f"/packages/{package.name}"]
         return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp", "--"]
 
@@ -139,26 +160,31 @@ def check_sandbox() -> None:
 
 @functools.cache
 def _probe(program: str | None) -> None:
+    """Runs an empty solution, once for each path at which bubblewrap is found."""
     if not Sandbox(timeout=30, memory_mb=512, max_processes=1, output_mb=1).passes("", "import re"):
         raise RljaxError(f"Python does not work under {program}. {_REMEDY}")
 
 
 @functools.cache
-def _packages() -> list[Path]:
-    """Their own files and shared libraries, and nothing else of the trainer's environment."""
+def _package_paths() -> list[Path]:
+    """Returns the files and shared libraries of `_PACKAGES`, to be mounted in the sandbox."""
     origins = (spec.origin for spec in map(importlib.util.find_spec, _PACKAGES) if spec)
     paths = [Path(origin.removesuffix("/__init__.py")) for origin in origins if origin]
-    return [x for path in paths for x in (path, path.with_suffix(".libs")) if x.exists()]
+    existing: list[Path] = []
+    for path in paths:
+        existing += filter(Path.exists, [path, path.with_suffix(".libs")])
+    return existing
 
 
 @functools.cache
-def _options_of(program: str) -> frozenset[str]:
+def _supported_options(program: str) -> frozenset[str]:
+    """Returns the words of bubblewrap's help, which include the options of its version."""
     usage = subprocess.run([program, "--help"], capture_output=True, text=True, env={})
     return frozenset(usage.stdout.split())
 
 
 def _throwaway_user() -> int | None:
-    """A user id for one run by root, whom the kernel exempts from the limit on processes.
+    """Returns a new user id for one run if we are root, whom no limit on processes binds.
 
     The limit counts by user, so runs must not share an id. Anyone else, and the root of a rootless
     container, is counted inside a new user namespace and needs none.
@@ -171,10 +197,13 @@ def _throwaway_user() -> int | None:
     return 2**30 + secrets.randbelow(2**29)
 
 
-def _run(
+def _run_process(
     command: list[str], job: str, timeout: float, streams: tuple[int, ...]
 ) -> tuple[int | None, str]:
-    """The exit status, which is None if time ran out, and the start of the output."""
+    """Runs a command with the job on its stdin, and then kills whatever it left running.
+
+    Returns the exit status, which is None if time ran out, and the start of the output.
+    """
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as stdin:
         stdin.write(job.encode())
         stdin.seek(0)

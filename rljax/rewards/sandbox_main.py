@@ -13,8 +13,8 @@ import sys
 import types
 from typing import Any
 
-# What LeetCode's starter code takes for granted.
-_PRELUDE = (
+# The imports that LeetCode's starter code takes for granted.
+_SOLUTION_PRELUDE = (
     "import bisect, collections, functools, heapq, itertools, math, re, string\n"
     + "".join(
         f"from {name} import *\n"
@@ -22,14 +22,16 @@ _PRELUDE = (
     )
     + "from math import ceil, comb, floor, gcd, inf, isqrt, lcm, log, log2, sqrt"
 )
-# A file of tests may use the solution's names without importing them. Its own tests don't count.
-_TESTS_HEAD = (
+# A file of tests may use the solution's names without importing them. Tests that the solution
+# defines are left out, so that pytest doesn't collect them.
+_TESTS_PRELUDE = (
     "globals().update({k: v for k, v in vars(__import__('solution')).items() "
     "if not k.lower().startswith(('__', 'test'))})\n"
 )
 
 
 def main() -> None:
+    """Drops privileges, sets the resource limits, and runs the job."""
     job = json.load(sys.stdin)
     if job["user"] is not None:
         os.setgroups([])
@@ -45,9 +47,9 @@ def main() -> None:
     os.listdir(os.path.dirname(os.__file__))
 
     report = os.dup(1)
-    nowhere = os.open(os.devnull, os.O_RDWR)
+    null_device = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
-        os.dup2(nowhere, stream)
+        os.dup2(null_device, stream)
     os.write(report, b"ready\n")
 
     sys.path.extend(job["python_path"])
@@ -58,15 +60,16 @@ def main() -> None:
         return
     status = 1
     try:
-        {"script": _run_script, "pytest": _run_pytest, "call": _call}[job["kind"]](job)
+        runners = {"script": _run_script, "pytest": _run_pytest, "call": _call_function}
+        runners[job["kind"]](job)
         os.write(report, job.get("token", "").encode())
         status = 0
     finally:
         os._exit(status)  # Without waiting for the solution's threads and exit handlers.
 
 
-def _load(code: str, name: str = "solution", prelude: str = "") -> types.ModuleType:
-    """Under the name "solution", an `if __name__ == "__main__"` demonstration doesn't run."""
+def _load_solution(code: str, name: str = "solution", prelude: str = "") -> types.ModuleType:
+    """Runs code as a module. As "solution", its `if __name__ == "__main__"` part is skipped."""
     module = sys.modules[name] = types.ModuleType(name)
     exec(prelude, vars(module))
     exec(compile(code, "solution.py", "exec"), vars(module))
@@ -74,12 +77,14 @@ def _load(code: str, name: str = "solution", prelude: str = "") -> types.ModuleT
 
 
 def _run_script(job: dict[str, Any]) -> None:
-    module = sys.modules["__main__"] = _load(job["code"])
+    """Runs a script of asserts in the solution's namespace."""
+    module = sys.modules["__main__"] = _load_solution(job["code"])
     module.__name__ = "__main__"  # Tests under such a guard must run.
     exec(compile(job["tests"], "tests.py", "exec"), vars(module))
 
 
 def _run_pytest(job: dict[str, Any]) -> None:
+    """Runs the tests with pytest, and raises unless they pass."""
     import unittest
 
     import pytest
@@ -90,12 +95,12 @@ def _run_pytest(job: dict[str, Any]) -> None:
         def pytest_runtest_logreport(self, report: Any) -> None:
             outcomes.append(report.outcome if report.when == "call" else "")
 
-    for name, value in vars(_load(job["code"])).items():
+    for name, value in vars(_load_solution(job["code"])).items():
         if name.startswith("test") and hasattr(value, "__code__"):
-            value.__test__ = False  # The solution's own, which the tests import.
+            value.__test__ = False  # It is part of the solution, and the tests may import it.
     unittest.main = lambda *_, **__: None  # type: ignore[assignment,misc]
     with open("test_solution.py", "w", encoding="utf-8") as file:
-        file.write(_TESTS_HEAD + job["tests"].replace("from __future__ import annotations", ""))
+        file.write(_TESTS_PRELUDE + job["tests"].replace("from __future__ import annotations", ""))
     options = [
         "-x",
         "-s",
@@ -111,20 +116,32 @@ def _run_pytest(job: dict[str, Any]) -> None:
     assert status == 0 and "passed" in outcomes and (may_skip or "skipped" not in outcomes)
 
 
-def _call(job: dict[str, Any]) -> None:
-    given, result = job["streams"]
-    module, name = _load(job["code"], prelude=_PRELUDE), job["function"]
+def _call_function(job: dict[str, Any]) -> None:
+    """Calls the solution's function, or a method of its `Solution`, with JSON in and out."""
+    input_descriptor, output_descriptor = job["streams"]
+    module = _load_solution(job["code"], prelude=_SOLUTION_PRELUDE)
+    name = job["function"]
     has_method = hasattr(getattr(module, "Solution", None), name)
-    with open(given, encoding="utf-8") as source, open(result, "w", encoding="utf-8") as sink:
-        value = getattr(module.Solution() if has_method else module, name)(*json.load(source))
-        json.dump(value, sink, default=lambda x: x.tolist() if hasattr(x, "tolist") else list(x))
+    with (
+        open(input_descriptor, encoding="utf-8") as arguments_file,
+        open(output_descriptor, "w", encoding="utf-8") as result_file,
+    ):
+        function = getattr(module.Solution() if has_method else module, name)
+        result = function(*json.load(arguments_file))
+        json.dump(result, result_file, default=_as_list)
+
+
+def _as_list(value: Any) -> Any:
+    """Converts an array, a set or another iterable to something that JSON can hold."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
 def _run_program(job: dict[str, Any]) -> None:
-    for stream, given in enumerate(job["streams"]):
-        os.dup2(given, stream)
+    """Runs the solution as a main program, on the job's stdin and stdout."""
+    for stream, descriptor in enumerate(job["streams"]):
+        os.dup2(descriptor, stream)
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
-    _load(job["code"], "__main__")
+    _load_solution(job["code"], "__main__")
 
 
 if __name__ == "__main__":

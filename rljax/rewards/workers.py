@@ -1,4 +1,9 @@
-"""Scores groups of responses in worker processes while generation goes on."""
+"""Runs reward functions in worker processes, with time-outs, while generation goes on.
+
+`RewardPool` queues groups of responses for its workers. A `Worker` is one child process that
+answers calls, and is killed and replaced when a call takes too long. Tools and the math grader
+use workers too. `concurrent.futures` can't do this job: it can't kill one call that hangs.
+"""
 
 import contextlib
 import functools
@@ -23,23 +28,23 @@ from rljax.errors import RljaxError
 from rljax.rewards import contract
 from rljax.rewards.contract import JudgeTally, ScoreList
 
-# A process that answers calls, and is killed and replaced when one takes too long.
-
 START_UP_SECONDS = 600.0
+_TIME_OUTS_TO_STOP = 6
+_TRY_IN_PROCESS = "Mark it with rljax.rewards.in_process to run it in the trainer's process."
 
-# A new interpreter: forking is unsafe once JAX runs, and multiprocessing's spawn would run the
-# user's script again.
-_MAIN = (
+# Each worker is a new interpreter: forking is unsafe once JAX runs, and multiprocessing's spawn
+# would run the user's script again.
+_WORKER_PROGRAM = (
     "import sys; descriptor, sys.path[:], sys.argv[1:] = int(sys.argv[1]), sys.argv[2:], []; "
-    "from rljax.rewards.workers import serve; serve(descriptor)"
+    "from rljax.rewards.workers import worker_main; worker_main(descriptor)"
 )
-# The guard's input closes when the owner dies, however it dies. A thread in the worker could not
-# do this job, because a loop in C code may never release the GIL.
-_GUARD = 'read line; kill -s KILL -- "-$0"'
+# A shell that kills the worker when its own input closes, which happens however the parent dies.
+# A thread in the worker could not do this, because a loop in C code may never release the GIL.
+_GUARD_PROGRAM = 'read line; kill -s KILL -- "-$0"'
 
-_owner: Connection | None = None  # Set inside a worker.
-_clock_stops = 0  # Several of a worker's threads may wait at once.
-_clock_lock = threading.Lock()
+_parent: Connection | None = None  # Inside a worker, the pipe to its parent process.
+_timeout_pauses = 0  # A count, since several of a worker's threads may wait at once.
+_pauses_lock = threading.Lock()
 
 
 class CallFailed(Exception):
@@ -47,7 +52,190 @@ class CallFailed(Exception):
 
 
 class TimedOut(CallFailed):
-    pass
+    """The call ran out of time, and its worker was killed."""
+
+
+class Scores(NamedTuple):
+    """One reward's scores for one group of responses."""
+
+    values: list[float]  # NaN where a score is missing or its call failed.
+    failures: int  # Responses whose call raised, timed out or lost its worker.
+    error: str | None = None  # Why the last failed response failed.
+    judge: JudgeTally = JudgeTally()
+
+
+class _Job(NamedTuple):
+    """One group that waits to be scored by the reward `name`."""
+
+    name: str
+    arguments: dict[str, list]
+    size: int
+    future: Future[Scores]
+
+
+class RewardPool:
+    """Scores groups with named reward functions, in `workers` processes.
+
+    `timeout` is in seconds per call, and leaves out a worker's start-up.
+    """
+
+    def __init__(self, functions: Mapping[str, Callable], *, workers: int, timeout: float) -> None:
+        self._functions = dict(functions)
+        self._timeout = timeout
+        self._closed = False
+        # For each reward, the job of each response that timed out since its last success.
+        self._timed_out: dict[str, list[_Job]] = {name: [] for name in functions}
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._pickles = {
+            name: _pickle_reward(name, function)
+            for name, function in functions.items()
+            if not contract.runs_in_process(function)
+        }
+        setup = functools.partial(_load_rewards, self._pickles)
+        self._workers = [Worker(setup) for _ in range(workers)] if self._pickles else []
+        # Daemons, unlike an executor's threads, let Python exit while a call hangs.
+        self._threads = [
+            threading.Thread(target=self._run_jobs, args=[worker], name="rljax-reward", daemon=True)
+            for worker in self._workers
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def uses_workers(self, name: str) -> bool:
+        """Returns False for a reward that is marked with `in_process`."""
+        return name in self._pickles
+
+    def submit(self, name: str, arguments: Mapping[str, list]) -> Future[Scores]:
+        """Scores one group. The future raises RljaxError if the function breaks the contract.
+
+        An `in_process` function is called before this returns.
+        """
+        if self._closed:
+            raise RuntimeError("The reward pool is closed.")
+        function = self._functions[name]
+        size = len(next(iter(arguments.values())))
+        wanted = contract.wanted_arguments(function, arguments)
+        job = _Job(name=name, arguments=wanted, size=size, future=Future())
+        if self.uses_workers(name):
+            self._jobs.put(job)
+        else:
+            _run_job(job, functools.partial(_call_in_process, function))
+        return job.future
+
+    def close(self) -> None:
+        """Kills the workers. Groups that wait are cancelled, and those in progress raise."""
+        self._closed = True
+        for worker in self._workers:
+            worker.close()
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _run_jobs(self, worker: "Worker") -> None:
+        """Passes queued jobs to one worker until the pool closes. Each worker has a thread."""
+        with contextlib.suppress(Exception):  # The first job tries again, and reports it.
+            worker.start()
+        while (job := self._jobs.get()) is not None:
+            if self._closed:
+                job.future.cancel()
+            if job.future.set_running_or_notify_cancel():
+                _run_job(job, functools.partial(self._call_in_worker, worker, job))
+
+    def _call_in_worker(
+        self, worker: "Worker", job: _Job, name: str, arguments: dict, size: int
+    ) -> ScoreList:
+        self._raise_if_timing_out(name)
+        try:
+            worker.start()
+        except CallFailed as failure:
+            names = ", ".join(map(repr, self._pickles))
+            cause = f"No worker could be started for reward {names}: {failure}"
+            raise RljaxError(f"{cause} {_TRY_IN_PROCESS}") from None
+        try:
+            scores = worker.call(name, arguments, size, timeout=self._timeout)
+        except CallFailed as failure:
+            if self._closed:
+                raise RuntimeError("The reward pool is closed.") from None
+            if isinstance(failure, TimedOut) and size == 1:
+                self._timed_out[name].append(job)
+            raise
+        self._timed_out[name].clear()
+        return scores
+
+    def _raise_if_timing_out(self, name: str) -> None:
+        """Raises RljaxError if a reward keeps timing out on the responses of several groups."""
+        # One prompt's responses may all hang. More than that, and a step would take hours.
+        jobs = list(self._timed_out[name])
+        if len(jobs) >= _TIME_OUTS_TO_STOP and any(job is not jobs[0] for job in jobs):
+            raise RljaxError(
+                f"The reward {name!r} timed out after {self._timeout:g} s on {len(jobs)} responses "
+                "in a row. Check what it waits for, or raise scoring.timeout."
+            )
+
+
+def _run_job(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> None:
+    """Scores a job's group, and gives its future the scores or the exception."""
+    try:
+        job.future.set_result(_score_group(job, call))
+    except Exception as error:
+        job.future.set_exception(error)
+
+
+def _score_group(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> Scores:
+    """Scores a group in one call, or one response at a time if that call fails."""
+    if job.size > 1:
+        with contextlib.suppress(CallFailed):
+            scores = call(job.name, job.arguments, job.size)
+            return Scores(values=list(scores), failures=0, judge=scores.judge)
+    # One at a time, so that a bad response costs only its own score.
+    values: list[float] = []
+    errors = []
+    tallies = []
+    for index in range(job.size):
+        single = {key: [column[index]] for key, column in job.arguments.items()}
+        try:
+            scores = call(job.name, single, 1)
+            values += scores
+            tallies.append(scores.judge)
+        except CallFailed as failure:
+            values.append(math.nan)
+            errors.append(str(failure))
+    error = errors[-1] if errors else None
+    return Scores(values=values, failures=len(errors), error=error, judge=contract.total(tallies))
+
+
+def _call_in_process(function: Callable, name: str, arguments: dict, size: int) -> ScoreList:
+    try:
+        return contract.call_reward(name, function, arguments, size)
+    except RljaxError:
+        raise
+    except Exception as error:
+        raise CallFailed(traceback.format_exc()) from error
+
+
+def _pickle_reward(name: str, function: Callable) -> bytes:
+    try:
+        return cloudpickle.dumps(function)
+    except Exception as error:
+        cause = f"Reward {name!r} cannot be sent to a worker: {error}."
+        raise RljaxError(f"{cause} {_TRY_IN_PROCESS}") from error
+
+
+def _load_rewards(pickles: Mapping[str, bytes]) -> Callable[[str, dict, int], list[float]]:
+    """Unpickles the rewards as a worker starts, so that their imports are not timed.
+
+    Returns the function that answers the worker's calls.
+    """
+    functions = {}
+    for name, pickled in pickles.items():
+        try:
+            functions[name] = pickle.loads(pickled)
+        except Exception as error:
+            cause = f"Reward {name!r} cannot be loaded in a worker: {error!r}."
+            raise RljaxError(f"{cause} {_TRY_IN_PROCESS}") from error
+    return lambda name, arguments, size: contract.call_reward(
+        name, functions[name], arguments, size
+    )
 
 
 class Worker:
@@ -71,7 +259,10 @@ class Worker:
                 self._exchange(self._setup, START_UP_SECONDS, keep_after_error=False)
 
     def call(self, *args: Any, timeout: float) -> Any:
-        """The result, or CallFailed. An RljaxError raised in the process is raised here too."""
+        """Calls the worker's function, and returns its result or raises CallFailed.
+
+        An RljaxError in the worker is raised here as an RljaxError.
+        """
         self.start()
         return self._exchange(args, timeout, keep_after_error=True)
 
@@ -84,27 +275,36 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise CallFailed("The worker is closed.")
-            ours, theirs = Pipe()
-            with theirs:
+            parent_end, child_end = Pipe()
+            with child_end:
                 process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)],
+                    [
+                        sys.executable,
+                        "-u",
+                        "-c",
+                        _WORKER_PROGRAM,
+                        str(child_end.fileno()),
+                        *map(str, sys.path),
+                    ],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     env={**os.environ, "JAX_PLATFORMS": "cpu"},
                     start_new_session=True,  # Out of reach of Ctrl-C, and killable as a group.
                 )
             guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, str(process.pid)],
+                ["/bin/sh", "-c", _GUARD_PROGRAM, str(process.pid)],
                 stdin=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            self._connection, self._processes = ours, [process, guard]
+            self._connection = parent_end
+            self._processes = [process, guard]
 
     def _kill(self) -> int | None:
-        """Returns the exit status, if there was a process."""
+        """Kills the process, its children and its guard. Returns its exit status, if it had one."""
         with self._lock:
-            processes, self._processes = self._processes, []
+            processes = self._processes
+            self._processes = []
             for process in processes:
                 with contextlib.suppress(ProcessLookupError, PermissionError):  # Already dead.
                     os.killpg(process.pid, signal.SIGKILL)
@@ -113,10 +313,12 @@ class Worker:
             return processes[0].returncode if processes else None
 
     def _discard(self) -> int | None:
+        """Kills the process so that the next call starts another, and returns its exit status."""
         self._connection = None
         return self._kill()
 
     def _exchange(self, request: Any, timeout: float, *, keep_after_error: bool) -> Any:
+        """Sends one request to the process, and returns the result in its reply."""
         assert self._connection is not None
         try:
             self._connection.send_bytes(cloudpickle.dumps(request))
@@ -133,47 +335,55 @@ class Worker:
             return value
         if not keep_after_error:
             self._discard()
-        raise RljaxError(value) if kind == "fault" else CallFailed(value)
+        if kind == "rljax_error":
+            raise RljaxError(value)
+        raise CallFailed(value)
 
 
 def _receive(connection: Connection, timeout: float) -> tuple[str, Any]:
-    remaining, stopped = timeout, False
+    """Returns a worker's reply as (kind, value). The time-out stands still while it is paused."""
+    remaining = timeout
+    is_paused = False
     while True:
-        began = time.monotonic()
+        poll_start = time.monotonic()
         # `poll` takes no more than about 24 days.
-        if not connection.poll(START_UP_SECONDS if stopped else min(remaining, 1e6)):
+        if not connection.poll(START_UP_SECONDS if is_paused else min(remaining, 1e6)):
             raise TimeoutError
-        if not stopped:
-            remaining -= time.monotonic() - began
+        if not is_paused:
+            remaining -= time.monotonic() - poll_start
         kind, value = connection.recv()
-        if kind != "clock stopped":
+        if kind != "paused":
             return kind, value
-        stopped = value
+        is_paused = value
 
 
 @contextlib.contextmanager
 def owners_clock_stopped() -> Iterator[None]:
-    """Leaves the block out of the call's time-out, as for the start-up of the math grader."""
-    _count_clock_stop(1)
+    """Leaves the block out of the current call's time-out. Outside a worker it does nothing.
+
+    It is for waits that aren't the function's fault, such as the start-up of the math grader.
+    """
+    _count_pause(1)
     try:
         yield
     finally:
-        _count_clock_stop(-1)
+        _count_pause(-1)
 
 
-def _count_clock_stop(change: int) -> None:
-    global _clock_stops
-    with _clock_lock:
-        _clock_stops += change
-        if _owner is not None:
-            _owner.send(("clock stopped", _clock_stops > 0))
+def _count_pause(change: int) -> None:
+    global _timeout_pauses
+    with _pauses_lock:
+        _timeout_pauses += change
+        if _parent is not None:
+            _parent.send(("paused", _timeout_pauses > 0))
 
 
-def serve(descriptor: int) -> None:
-    """The worker's main function. The first request is `setup`, and the others are calls."""
-    global _owner
+def worker_main(descriptor: int) -> None:
+    """Answers the parent's requests. The first is a `Worker`'s `setup`, and the rest are calls."""
+    global _parent
     os.set_inheritable(descriptor, False)
-    _owner = connection = Connection(descriptor)
+    connection = Connection(descriptor)
+    _parent = connection
     handler = None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -185,177 +395,7 @@ def serve(descriptor: int) -> None:
                 else:
                     reply = ("result", handler(*pickle.loads(request)))
             except RljaxError as error:
-                reply = ("fault", str(error))
+                reply = ("rljax_error", str(error))
             except BaseException:
                 reply = ("exception", traceback.format_exc())
             connection.send(reply)
-
-
-# Scores groups of responses in worker processes while generation goes on.
-
-_TIME_OUTS_TO_STOP = 6
-_TRY_IN_PROCESS = "Mark it with rljax.rewards.in_process to run it in the trainer's process."
-
-
-class Scores(NamedTuple):
-    values: list[float]  # NaN where a score is missing or its call failed.
-    failures: int
-    error: str | None = None  # Why the last failed response failed.
-    judge: JudgeTally = JudgeTally()
-
-
-class _Job(NamedTuple):
-    name: str
-    arguments: dict[str, list]
-    size: int
-    future: Future[Scores]
-
-
-class RewardPool:
-    """Runs reward functions. `timeout` is in seconds per call, and leaves out start-up."""
-
-    def __init__(self, functions: Mapping[str, Callable], *, workers: int, timeout: float) -> None:
-        self._functions = dict(functions)
-        self._timeout = timeout
-        self._closed = False
-        self._timed_out: dict[str, list[_Job]] = {name: [] for name in functions}
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._pickles = {
-            name: _pickle(name, function)
-            for name, function in functions.items()
-            if not contract.runs_in_process(function)
-        }
-        setup = functools.partial(_load, self._pickles)
-        self._workers = [Worker(setup) for _ in range(workers if self._pickles else 0)]
-        # Daemons, unlike an executor's threads, let Python exit while a call hangs.
-        self._threads = [
-            threading.Thread(target=self._feed, args=[worker], name="rljax-reward", daemon=True)
-            for worker in self._workers
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def uses_workers(self, name: str) -> bool:
-        return name in self._pickles
-
-    def submit(self, name: str, arguments: Mapping[str, list]) -> Future[Scores]:
-        """Scores one group. The future raises RljaxError if the function breaks the contract.
-
-        An `in_process` function is called before this returns.
-        """
-        if self._closed:
-            raise RuntimeError("The reward pool is closed.")
-        function = self._functions[name]
-        size = len(next(iter(arguments.values())))
-        job = _Job(name, contract.wanted_arguments(function, arguments), size, Future())
-        if self.uses_workers(name):
-            self._jobs.put(job)
-        else:
-            _finish(job, functools.partial(_call_here, function))
-        return job.future
-
-    def close(self) -> None:
-        """Kills the workers. Groups that wait are cancelled, and those in progress raise."""
-        self._closed = True
-        for worker in self._workers:
-            worker.close()
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
-
-    def _feed(self, worker: Worker) -> None:
-        with contextlib.suppress(Exception):  # The first job tries again, and reports it.
-            worker.start()
-        while (job := self._jobs.get()) is not None:
-            if self._closed:
-                job.future.cancel()
-            if job.future.set_running_or_notify_cancel():
-                _finish(job, functools.partial(self._call_in, worker, job))
-
-    def _call_in(
-        self, worker: Worker, job: _Job, name: str, arguments: dict, size: int
-    ) -> ScoreList:
-        self._check_is_answering(name)
-        try:
-            worker.start()
-        except CallFailed as failure:
-            names = ", ".join(map(repr, self._pickles))
-            cause = f"No worker could be started for reward {names}: {failure}"
-            raise RljaxError(f"{cause} {_TRY_IN_PROCESS}") from None
-        try:
-            scores = worker.call(name, arguments, size, timeout=self._timeout)
-        except CallFailed as failure:
-            if self._closed:
-                raise RuntimeError("The reward pool is closed.") from None
-            if isinstance(failure, TimedOut) and size == 1:
-                self._timed_out[name].append(job)
-            raise
-        self._timed_out[name].clear()
-        return scores
-
-    def _check_is_answering(self, name: str) -> None:
-        """One prompt's responses may all hang. More than that, and a step would take hours."""
-        jobs = list(self._timed_out[name])
-        if len(jobs) >= _TIME_OUTS_TO_STOP and any(job is not jobs[0] for job in jobs):
-            raise RljaxError(
-                f"The reward {name!r} timed out after {self._timeout:g} s on {len(jobs)} responses "
-                "in a row. Check what it waits for, or raise scoring.timeout."
-            )
-
-
-def _finish(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> None:
-    try:
-        job.future.set_result(_score(job, call))
-    except Exception as error:
-        job.future.set_exception(error)
-
-
-def _score(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> Scores:
-    if job.size > 1:
-        with contextlib.suppress(CallFailed):
-            scores = call(job.name, job.arguments, job.size)
-            return Scores(list(scores), 0, judge=scores.judge)
-    # One at a time, so that a bad response costs only its own score.
-    values: list[float] = []
-    errors = []
-    tallies = []
-    for index in range(job.size):
-        single = {key: [column[index]] for key, column in job.arguments.items()}
-        try:
-            scores = call(job.name, single, 1)
-            values += scores
-            tallies.append(scores.judge)
-        except CallFailed as failure:
-            values.append(math.nan)
-            errors.append(str(failure))
-    error = errors[-1] if errors else None
-    return Scores(values=values, failures=len(errors), error=error, judge=contract.total(tallies))
-
-
-def _call_here(function: Callable, name: str, arguments: dict, size: int) -> ScoreList:
-    try:
-        return contract.call(name, function, arguments, size)
-    except RljaxError:
-        raise
-    except Exception as error:
-        raise CallFailed(traceback.format_exc()) from error
-
-
-def _pickle(name: str, function: Callable) -> bytes:
-    try:
-        return cloudpickle.dumps(function)
-    except Exception as error:
-        cause = f"Reward {name!r} cannot be sent to a worker: {error}."
-        raise RljaxError(f"{cause} {_TRY_IN_PROCESS}") from error
-
-
-def _load(pickles: Mapping[str, bytes]) -> Callable[[str, dict, int], list[float]]:
-    """Runs in a worker as it starts, so that the functions' imports are not timed."""
-    functions = {}
-    for name, pickled in pickles.items():
-        try:
-            functions[name] = pickle.loads(pickled)
-        except Exception as error:
-            cause = f"Reward {name!r} cannot be loaded in a worker: {error!r}."
-            raise RljaxError(f"{cause} {_TRY_IN_PROCESS}") from error
-    return lambda name, arguments, size: contract.call(name, functions[name], arguments, size)

@@ -1,6 +1,7 @@
 """Each kind of answer, in generated spellings, as the response and as the reference.
 
-Every right answer has a wrong twin in the same spelling. The expected scores are model-labelled.
+Every right answer is paired with a wrong one in the same spelling. The expected scores are
+model-labelled.
 """
 
 import itertools
@@ -11,7 +12,8 @@ import pytest
 
 from rljax.rewards import math_answer
 
-FRAMES = (
+# The ways in which a response states its answer. All but the last have a box or a marker.
+TEMPLATES = (
     r"\boxed{%s}",
     r"Hence $\boxed{%s}$.",
     "The answer is %s.",
@@ -21,7 +23,7 @@ FRAMES = (
     "<answer>%s</answer>",
     "We add 3 and 4.\n\nSo it comes to %s.",
 )
-MARKED_FRAMES = FRAMES[:-1]
+MARKED_TEMPLATES = TEMPLATES[:-1]
 
 
 def assert_scores(cases):
@@ -33,17 +35,18 @@ def assert_scores(cases):
     assert set(expected) == {0, 1}
 
 
-def pairings(spellings, frames=FRAMES):
-    """Yields each spelling in each frame, with a random spelling for the reference."""
+def pairings(spellings, templates=TEMPLATES):
+    """Yields each spelling in each template, with a random spelling for the reference."""
     generator = random.Random(0)
-    for spelling, frame in itertools.product(spellings, frames):
-        yield generator, frame, spelling, generator.choice(spellings)
+    for spelling, template in itertools.product(spellings, templates):
+        yield generator, template, spelling, generator.choice(spellings)
 
 
 def superscript(number):
     return str(number).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
 
 
+# Each spells a number from its mantissa m and its exponent e.
 SCIENTIFIC = (
     lambda m, e: f"{m}e{e}",
     lambda m, e: f"{m}E{e}",
@@ -63,15 +66,15 @@ SCIENTIFIC = (
 
 def test_scientific_notation():
     cases = []
-    for generator, frame, spell, spell_reference in pairings(SCIENTIFIC):
+    for generator, template, spell, spell_reference in pairings(SCIENTIFIC):
         mantissa = generator.choice(["2", "5", "2.5", "6.02"])
         exponent = generator.choice([-19, -7, -3, -1, 4, 12])
         reference = spell_reference(mantissa, exponent)
         cases += [
-            (frame % spell(mantissa, exponent), reference, 1),
-            (frame % spell(mantissa, -exponent), reference, 0),
-            (frame % spell(mantissa, exponent - 1), reference, 0),
-            (frame % spell("7", exponent), reference, 0),
+            (template % spell(mantissa, exponent), reference, 1),
+            (template % spell(mantissa, -exponent), reference, 0),
+            (template % spell(mantissa, exponent - 1), reference, 0),
+            (template % spell("7", exponent), reference, 0),
         ]
     assert_scores(cases)
 
@@ -117,6 +120,7 @@ UNITS = (
     ("J/(mol K)", "J/mol·K", r"\mathrm{J\,mol^{-1}\,K^{-1}}"),
     ("mL", "ml", "milliliters", "cm^3"),
 )
+# Each has a right value and a wrong one.
 VALUES = (("12", "13"), ("0.75", "0.57"), ("3/4", "3/5"), ("2.5e-6", "2.5e-5"), ("-4", "4"))
 
 
@@ -125,26 +129,28 @@ def test_units():
     cases = []
     for spellings in UNITS:
         other_spellings = generator.choice([other for other in UNITS if other != spellings])
-        for unit, frame in itertools.product(spellings, [FRAMES[0], *generator.sample(FRAMES, 2)]):
+        for unit, template in itertools.product(
+            spellings, [TEMPLATES[0], *generator.sample(TEMPLATES, 2)]
+        ):
             value, wrong_value = generator.choice(VALUES)
             reference_unit = generator.choice(spellings)
             reference = generator.choice(["%s %s", r"%s\,%s", "%s (%s)"]) % (value, reference_unit)
             cases += [
-                (frame % f"{value} {unit}", value, 1),
-                (frame % f"{value} {unit}", reference, 1),
-                (frame % value, reference, 1),
-                (frame % f"{wrong_value} {unit}", value, 0),
-                (frame % f"{wrong_value} {unit}", reference, 0),
-                (frame % f"{value} {unit}", f"{value} {generator.choice(other_spellings)}", 0),
+                (template % f"{value} {unit}", value, 1),
+                (template % f"{value} {unit}", reference, 1),
+                (template % value, reference, 1),
+                (template % f"{wrong_value} {unit}", value, 0),
+                (template % f"{wrong_value} {unit}", reference, 0),
+                (template % f"{value} {unit}", f"{value} {generator.choice(other_spellings)}", 0),
             ]
     assert_scores(cases)
 
 
 def test_a_hedge_with_units_earns_nothing():
     cases = [("The answer is 120 minutes or 2 hours.", "120 min", 1)]
-    for unit, frame in itertools.product(("J", "kΩ", "m/s^2", "marbles"), FRAMES[1:]):
+    for unit, template in itertools.product(("J", "kΩ", "m/s^2", "marbles"), TEMPLATES[1:]):
         for guess in (5, 6):
-            cases.append((frame % f"5 {unit} or 6 {unit}", f"{guess} {unit}", 0))
+            cases.append((template % f"5 {unit} or 6 {unit}", f"{guess} {unit}", 0))
     for unit in ("J", "N"):
         cases.append(("The answer is 5 J or 5 N.", f"5 {unit}", 0))
         cases.append((r"\boxed{5 J or 5 N}", f"5 {unit}", 0))
@@ -182,10 +188,10 @@ def test_a_reference_that_names_what_it_counts():
     forms += ("%s USD", "USD %s", "%s years old", "%s (%%)", "%s рублей", "%s个")
     forms += ("%s ($)", "%s T-shirts", "%s DVDs", "%s (boys and girls)", "about %s")
     cases = []
-    for form, frame in itertools.product(forms, FRAMES):
-        cases += [(frame % "11", form % 11, 1), (frame % "12", form % 11, 0)]
+    for form, template in itertools.product(forms, TEMPLATES):
+        cases += [(template % "11", form % 11, 1), (template % "12", form % 11, 0)]
     for form in forms:
-        cases += [(FRAMES[0] % (form % 11), "11", 1), (FRAMES[0] % (form % 12), "11", 0)]
+        cases += [(TEMPLATES[0] % (form % 11), "11", 1), (TEMPLATES[0] % (form % 12), "11", 0)]
     for remark in ("(or 12)", "(maybe twelve)", "(at least)", "(squared)", "(thousand)", "(x)"):
         cases.append((rf"\boxed{{11 {remark}}}", "11", 0))
     assert_scores(cases)
@@ -201,13 +207,13 @@ OPTIONS = (
 
 def test_bracketed_options():
     cases = []
-    for generator, frame, spelling, reference_spelling in pairings(OPTIONS, MARKED_FRAMES):
+    for generator, template, spelling, reference_spelling in pairings(OPTIONS, MARKED_TEMPLATES):
         right, wrong = generator.sample("ABCDE", 2)
         reference = reference_spelling % right
-        cases.append((frame % (spelling % right), reference, 1))
-        cases.append((frame % (spelling % wrong), reference, 0))
+        cases.append((template % (spelling % right), reference, 1))
+        cases.append((template % (spelling % wrong), reference, 0))
         hedge = generator.choice([" or ", ", ", " and ", " / ", " maybe "])
-        cases.append((frame % hedge.join([spelling % right, spelling % wrong]), right, 0))
+        cases.append((template % hedge.join([spelling % right, spelling % wrong]), right, 0))
     cases += [(r"\boxed{[c]}", "C", 1), (r"\boxed{[C]}", "(c)", 1), ("Answer: c) neon", "C", 1)]
     cases += [(r"\boxed{[C, D]}", "C", 0), ("Answer: (c) neon (d) iron", "C", 0)]
     assert_scores(cases)
@@ -221,17 +227,21 @@ FRACTIONS = (
 
 def test_spaced_fractions():
     cases = []
-    for generator, frame, spelling, reference_spelling in pairings(FRACTIONS):
+    for generator, template, spelling, reference_spelling in pairings(FRACTIONS):
         top, bottom = generator.choice([(7, 8), (14, 16), (22, 7), (5, 12)])
         reference = reference_spelling % (top, bottom)
-        response = frame % (spelling % (top, bottom))
+        response = template % (spelling % (top, bottom))
         cases += [(response, reference, 1), (response, top, 0), (response, bottom, 0)]
-        cases.append((frame % (spelling % (top + 1, bottom)), reference, 0))
-    for frame in FRAMES:
-        cases += [(frame % "-7 / 8", "-0.875", 1), (frame % "-7 / 8", "0.875", 0)]
-        cases += [(frame % "2 1 / 2", "2.5", 1), (frame % "2 1 / 2", "0.5", 0)]
-        cases += [(frame % "2½", "5 / 2", 1), (frame % "⅞", "7 / 8", 1), (frame % "⅝", "7 / 8", 0)]
-        cases += [(frame % "x = 7 / 8", "0.875", 1), (frame % "7 / 8 or 5 / 8", "7/8", 0)]
+        cases.append((template % (spelling % (top + 1, bottom)), reference, 0))
+    for template in TEMPLATES:
+        cases += [(template % "-7 / 8", "-0.875", 1), (template % "-7 / 8", "0.875", 0)]
+        cases += [(template % "2 1 / 2", "2.5", 1), (template % "2 1 / 2", "0.5", 0)]
+        cases += [
+            (template % "2½", "5 / 2", 1),
+            (template % "⅞", "7 / 8", 1),
+            (template % "⅝", "7 / 8", 0),
+        ]
+        cases += [(template % "x = 7 / 8", "0.875", 1), (template % "7 / 8 or 5 / 8", "7/8", 0)]
     for question in ("What is 7 / 8?", "Calculate 7 / 8.", "7 / 8 =", "Answer: 1 / 2 + 3 / 8"):
         cases.append((question, "0.875", 0))
     cases.append(("The answer is 24 / 6.", "4", 0))

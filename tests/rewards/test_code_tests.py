@@ -1,3 +1,5 @@
+"""The code reward and its sandbox."""
+
 import base64
 import contextlib
 import gzip
@@ -15,7 +17,7 @@ import pytest
 
 from rljax.errors import RljaxError
 from rljax.rewards import sandbox
-from rljax.rewards.code_tests import python_tests, read_tests, solution_in
+from rljax.rewards.code_tests import find_solution, parse_tests, python_tests
 
 ADD = "def add(a, b):\n    return a + b\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(0, 0) == 0"]
@@ -45,11 +47,12 @@ def fenced(code):
 
 
 def score(code, tests=ASSERTS, **settings):
-    """The reward of a correct solution that first runs `code`."""
+    """Returns the reward of a correct solution that first runs `code`."""
     return python_tests([fenced(f"{code}\n{ADD}")], [tests], **settings)[0]
 
 
 def processes_naming(marker):
+    """Returns the running processes whose command line has the marker."""
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
@@ -72,8 +75,8 @@ def processes_naming(marker):
         ("```python\nx = 1\n```\n```python\nx = ", "x = "),
     ],
 )
-def test_last_python_block(text, code):
-    assert solution_in(text) == code
+def test_the_solution_is_the_last_python_block(text, code):
+    assert find_solution(text) == code
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,7 @@ def test_last_python_block(text, code):
 )
 def test_useless_tests_are_a_data_error(tests, message):
     with pytest.raises(RljaxError, match=message):
-        read_tests(tests)
+        parse_tests(tests)
     with pytest.raises(RljaxError, match=message):
         python_tests([fenced(ADD)], [tests])
 
@@ -106,7 +109,8 @@ def test_useless_tests_are_a_data_error(tests, message):
     "tests", [ASSERTS, CHECK + "check(add)", CHECK + "if __name__ == '__main__':\n    check(add)"]
 )
 def test_right_and_wrong_solutions(sandboxed, tests):
-    right, wrong = fenced(ADD), fenced(ADD.replace("+", "-"))
+    right = fenced(ADD)
+    wrong = fenced(ADD.replace("+", "-"))
     responses = [right, wrong, [{"role": "assistant", "content": right}], ADD, fenced("def (")]
     assert python_tests(responses, [tests] * 5) == [1, 0, 1, 0, 0]
 
@@ -164,6 +168,7 @@ def test_stdin_and_stdout(sandboxed, program, reward):
 
 
 def packed(cases):
+    """Packs cases as LiveCodeBench packs its private ones."""
     return base64.b64encode(zlib.compress(pickle.dumps(json.dumps(cases)))).decode()
 
 
@@ -189,13 +194,14 @@ def test_calls_of_a_function_or_a_method(sandboxed, tests):
 
 @as_this_user
 def test_the_expected_output_never_enters_the_sandbox(sandboxed, monkeypatch):
-    sent, run = [], sandbox._run
+    sent = []
+    run = sandbox._run_process
 
     def spy(command, job, timeout, streams):
         sent.append(repr([command, job, *(os.pread(stream, 99, 0) for stream in streams)]))
         return run(command, job, timeout, streams)
 
-    monkeypatch.setattr(sandbox, "_run", spy)
+    monkeypatch.setattr(sandbox, "_run_process", spy)
     tests = [{"input": "27182", "output": "54364"}]
     assert python_tests([fenced("print(2 * int(input()))")], [tests], timeout=30) == [1]
     assert "27182" in sent[0] and "54364" not in sent[0]
@@ -259,7 +265,7 @@ def test_output_is_limited(sandboxed):
     )
     for folder in ("/", "/dev", "/dev/shm", "."):
         assert score(write.format(folder), output_mb=1) == 0
-    if "--size" in sandbox._options_of(shutil.which("bwrap")):
+    if "--size" in sandbox._supported_options(shutil.which("bwrap")):
         assert score(write.format("."), output_mb=4) == 1
 
 
@@ -289,7 +295,7 @@ def test_without_a_working_bubblewrap_it_refuses_unless_told(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("settings", [{"timeout": 0}, {"python_path": "/no/such/folder"}])
-def test_bad_settings(settings):
+def test_bad_settings_are_refused(settings):
     with pytest.raises(RljaxError, match="must be"):
         score("", **settings)
 

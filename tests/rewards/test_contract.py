@@ -1,3 +1,5 @@
+"""How a reward function is called, and what it may return."""
+
 import asyncio
 import dataclasses
 import functools
@@ -15,11 +17,11 @@ ARGUMENTS = {"prompts": ["p", "p"], "completions": ["a", "bb"], "answer": [1, 2]
 
 
 def score(function):
-    return contract.call("mine", function, contract.wanted_arguments(function, ARGUMENTS), 2)
+    return contract.call_reward("mine", function, contract.wanted_arguments(function, ARGUMENTS), 2)
 
 
 def test_a_function_gets_only_what_it_names():
-    assert score(lambda answer, scale=3: [a * scale for a in answer]) == [3.0, 6.0]
+    assert score(lambda answer, scale=3: [value * scale for value in answer]) == [3.0, 6.0]
     assert score(lambda completions, **others: [len(others)] * 2) == [2.0, 2.0]
 
 
@@ -54,7 +56,7 @@ def test_async_functions_keep_their_loop_and_work_inside_another():
 
     async def lengths(completions):
         loops.append(asyncio.get_running_loop())
-        return [len(each) for each in completions]
+        return [len(text) for text in completions]
 
     async def notebook_cell():
         return score(lengths)
@@ -87,7 +89,7 @@ def test_the_in_process_mark_survives_partial(function):
     assert score(marked) == [1.0, 2.0]
 
 
-def test_text_of():
+def test_the_text_of_messages_is_the_last_ones_content():
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     assert contract.text_of("b") == contract.text_of(messages) == "b"
 

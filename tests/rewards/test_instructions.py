@@ -1,3 +1,5 @@
+"""The IFEval reward."""
+
 import json
 
 import pytest
@@ -108,8 +110,10 @@ def test_every_instruction_type_has_a_case():
     assert len(CHECKS) == 25
 
 
-@pytest.mark.parametrize(("name", "arguments", "good", "bad"), CASES, ids=[c[0] for c in CASES])
-def test_instruction(name, arguments, good, bad):
+@pytest.mark.parametrize(
+    ("name", "arguments", "good", "bad"), CASES, ids=[case[0] for case in CASES]
+)
+def test_an_instruction_accepts_good_responses_and_refuses_bad_ones(name, arguments, good, bad):
     count = len(good + bad)
     scores = ifeval(good + bad, [[name]] * count, [[arguments]] * count)
     assert scores == [1.0] * len(good) + [0.0] * len(bad)

@@ -1,11 +1,12 @@
+"""The built-in rewards, called as the trainer calls them."""
+
 import contextlib
 from functools import partial
 
 from rljax.rewards.code_tests import python_tests
-from rljax.rewards.contract import think_format
 from rljax.rewards.instructions import ifeval
 from rljax.rewards.judges import generative_verifier, rubrics
-from rljax.rewards.length_and_repetition import cosine_length, length_reward, repetition
+from rljax.rewards.shaping import cosine_length, length_reward, repetition, think_format
 from rljax.rewards.workers import RewardPool
 
 

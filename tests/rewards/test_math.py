@@ -1,3 +1,5 @@
+"""The math reward: which answer is final, what is equal, and the grader's process."""
+
 import asyncio
 import itertools
 import json
@@ -12,7 +14,7 @@ from rljax.rewards import math_answer, math_reward
 from rljax.rewards.workers import CallFailed, RewardPool, Scores, Worker
 
 
-def rows(path):
+def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -20,7 +22,7 @@ def grade(completion, answer):
     return math_answer([completion], [answer])[0]
 
 
-@pytest.mark.parametrize("row", rows(Path(__file__).with_name("math_answer_pairs.jsonl")))
+@pytest.mark.parametrize("row", read_jsonl(Path(__file__).with_name("math_answer_pairs.jsonl")))
 def test_awkward_pairs(row):
     assert grade(row["completion"], row["answer"]) == row["equal"]
 
@@ -110,15 +112,13 @@ def test_no_answer_scores_zero(completion):
         ),
     ],
 )
-def test_equality(boxed, right, wrong):
+def test_equal_values_match_in_any_spelling(boxed, right, wrong):
     assert math_answer([rf"\boxed{{{boxed}}}"] * 2, [right, wrong]) == [1, 0]
 
 
 def test_a_worked_reference_gives_its_marked_answer():
-    assert math_answer(["\\boxed{18}"] * 2, ["9 * 2 = 18\nA: 18", "Add 2. The answer is 18."]) == [
-        1,
-        1,
-    ]
+    references = ["9 * 2 = 18\nA: 18", "Add 2. The answer is 18."]
+    assert math_answer([r"\boxed{18}"] * 2, references) == [1, 1]
 
 
 def test_messages_and_missing_references():
@@ -180,14 +180,14 @@ def test_the_graders_process_evaluates_no_strings_and_has_limited_memory():
 
 
 def test_agrees_with_the_publishers_of_gsm8k(public_data):
-    for row in rows(public_data / "gsm8k_graded_solutions.jsonl"):
+    for row in read_jsonl(public_data / "gsm8k_graded_solutions.jsonl"):
         answer = row["ground_truth"].rpartition("A: ")[2]
         for graded in (value for value in row.values() if isinstance(value, dict)):
             assert grade(graded["solution"], answer) == graded["is_correct"], graded
 
 
 def test_math_solutions_match_their_own_answers_and_not_the_next(public_data):
-    problems = rows(public_data / "math500_first_half.jsonl")
+    problems = read_jsonl(public_data / "math500_first_half.jsonl")
     for row, other in itertools.pairwise([*problems, problems[0]]):
         same = row["answer"].removeprefix("x=") == other["answer"].removeprefix("x=")
         assert math_answer([row["solution"]] * 2, [row["answer"], other["answer"]]) == [1, same]

@@ -1,3 +1,5 @@
+"""RewardPool: worker processes, their failures and their time-outs."""
+
 import asyncio
 import math
 import os
@@ -44,6 +46,11 @@ def all_ended(process_ids):
 
 
 def unreliable(log):
+    """Returns a reward that raises, dies or hangs when a completion says so.
+
+    A call that hangs first logs the process ids of its worker and of a child.
+    """
+
     def function(completions):
         if "raise" in completions:
             raise ValueError("unreadable")
@@ -118,27 +125,29 @@ def test_a_broken_contract_is_an_error_and_not_a_failure(pool_of):
         submit(pool_of(lambda: [1.0]), *"abcd").result()
 
 
-def loads_by(*recipe):
+def unpickled_by(*reduce_value):
+    """Returns a reward whose unpickling calls a function, given with its arguments."""
+
     class Reward:
         def __call__(self): ...
 
         def __reduce__(self):
-            return recipe
+            return reduce_value
 
     return Reward()
 
 
 def test_loading_is_not_timed(pool_of):
-    slow = loads_by(lambda: time.sleep(1.5) or (lambda: [1]), ())
+    slow = unpickled_by(lambda: time.sleep(1.5) or (lambda: [1]), ())
     assert submit(pool_of(slow, timeout=1), "a").result() == Scores([1], 0)
 
 
-def test_a_function_that_cannot_travel_suggests_in_process(pool_of):
+def test_a_function_that_cannot_be_sent_to_a_worker_suggests_in_process(pool_of):
     lock = threading.Lock()
     with pytest.raises(RljaxError, match=r"'mine'.*in_process"):
         pool_of(lambda: [lock.locked()])
     with pytest.raises(RljaxError, match=r"'mine'.*in_process"):
-        submit(pool_of(loads_by(int, ("not a number",))), "a").result()
+        submit(pool_of(unpickled_by(int, ("not a number",))), "a").result()
 
 
 def test_in_process_functions_run_in_order_on_the_callers_thread(pool_of):
@@ -147,7 +156,7 @@ def test_in_process_functions_run_in_order_on_the_callers_thread(pool_of):
     @in_process
     def function(completions):
         calls.append((completions, threading.current_thread()))
-        return [1 / each for each in completions]
+        return [1 / number for number in completions]
 
     pool = pool_of(function)
     assert submit(pool, 1, 2).result(0) == Scores([1, 0.5], 0)

@@ -10,7 +10,9 @@ from rljax import rewards
 from rljax.rewards import math_answer
 from tests import tiny
 
-SCORES = [json.loads(x) for x in Path(__file__).with_name("scores.jsonl").read_text().splitlines()]
+SCORES_FILE = Path(__file__).with_name("scores.jsonl")
+SCORES = [json.loads(line) for line in SCORES_FILE.read_text().splitlines()]
+# The end of a prompt whose chat template opens the thinking.
 OPENED = "<|im_start|>assistant\n<think>\n"
 
 

@@ -1,3 +1,5 @@
+"""How a config's reward entry becomes a function."""
+
 import sys
 
 import pytest
@@ -17,27 +19,30 @@ LOCK = threading.Lock()
 
 def length(completions):
     with LOCK:
-        return [SCALE * len(each) for each in completions]
+        return [SCALE * len(text) for text in completions]
 
 local = in_process(length)
 """
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-def test_built_in():
+def test_a_built_in_name_gives_its_function():
     assert resolve("math") == ("math", math_answer)
 
 
 @pytest.mark.parametrize(
     ("file", "source", "sibling"),
-    [("sub/math.py", "sub/math.py", "file_scale"), ("own_module.py", "own_module", "module_scale")],
+    [
+        ("sub/math.py", "sub/math.py", "file_scale"),
+        ("user_module.py", "user_module", "module_scale"),
+    ],
 )
-def test_own_functions_and_their_siblings_load_in_workers(tmp_path, file, source, sibling):
+def test_a_users_functions_and_their_siblings_load_in_workers(tmp_path, file, source, sibling):
     path = tmp_path / file
     path.parent.mkdir(exist_ok=True)
     path.write_text(SOURCE.format(sibling=sibling))

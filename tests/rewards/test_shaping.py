@@ -1,10 +1,11 @@
+"""The shaping rewards: length, repetition and the format of thinking."""
+
 import math
 
 import pytest
 
 from rljax.errors import RljaxError
-from rljax.rewards.contract import think_format
-from rljax.rewards.length_and_repetition import cosine_length, length_reward, repetition
+from rljax.rewards.shaping import cosine_length, length_reward, repetition, think_format
 
 
 def tokens(*lengths):
@@ -64,7 +65,8 @@ def test_think_format(text, score):
 
 
 def test_think_format_allows_for_a_template_that_opens_the_tag():
-    opened, mentioned = "assistant\n<think>\n", "Use <think> tags.\nassistant\n"
+    opened = "assistant\n<think>\n"
+    mentioned = "Use <think> tags.\nassistant\n"
     responses = ["a</think>4", "<think>a</think>4"] * 2
     assert think_format(responses, [opened, opened, mentioned, mentioned]) == [1, 0, 0, 1]
 
