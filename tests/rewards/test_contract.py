@@ -98,6 +98,6 @@ def test_rewards_import_nothing_slow():
     code = (
         "import sys, rljax.rewards.workers, rljax.rewards.registry; "
         "assert rljax.rewards.math_answer(['It is 3/4.'], ['0.75']) == [1.0]; "
-        "print(*{'jax', 'transformers', 'sympy'} & set(sys.modules))"
+        "print(*{'jax', 'transformers', 'sympy', 'urllib3'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
