@@ -1,32 +1,38 @@
-"""Ladders of sizes. Arrays take their shapes from these, so few programs are ever compiled."""
+"""Bucket sizes. Arrays are padded to one of a few sizes, so that few programs are compiled."""
 
 from collections.abc import Sequence
 
 
+def bucket_sizes(smallest: int, largest: int) -> list[int]:
+    """Returns smallest, 2·smallest, 4·smallest, ... while below `largest`, and then `largest`."""
+    sizes = []
+    size = smallest
+    while size < largest:
+        sizes.append(size)
+        size *= 2
+    return [*sizes, largest]
+
+
+def bucket_for(sizes: Sequence[int], size: int) -> int:
+    """Returns the smallest bucket that holds `size`. The bucket sizes must be ascending."""
+    return next(bucket for bucket in sizes if bucket >= size)
+
+
 def ceil_div(size: int, unit: int) -> int:
+    """Returns size / unit, rounded up."""
     return -(-size // unit)
 
 
 def round_up(size: int, unit: int) -> int:
+    """Returns the smallest multiple of `unit` that is at least `size`."""
     return size + -size % unit
 
 
 def round_up_by_doubling(smallest: int, size: int) -> int:
-    """The first of smallest, 2·smallest, 4·smallest, ... that holds `size`."""
-    return smallest << (max(ceil_div(size, smallest), 1) - 1).bit_length()
-
-
-def bucket_sizes(smallest: int, largest: int) -> list[int]:
-    """smallest, 2·smallest, 4·smallest, ..., ending with `largest`."""
-    rungs = []
-    while smallest < largest:
-        rungs.append(smallest)
-        smallest *= 2
-    return [*rungs, largest]
-
-
-def bucket_for(rungs: Sequence[int], size: int) -> int:
-    return next(rung for rung in rungs if rung >= size)
+    """Returns the first of smallest, 2·smallest, 4·smallest, ... that is at least `size`."""
+    multiple = max(ceil_div(size, smallest), 1)
+    doublings = (multiple - 1).bit_length()
+    return smallest << doublings
 
 
 def prompt_bucket(room: int, prompt_tokens: int) -> int:

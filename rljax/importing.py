@@ -1,4 +1,4 @@
-"""Imports an extra, or a user's function named as `file.py:function` or `module:function`."""
+"""Imports users' code, named as `file.py:name` or `module:name`, and optional dependencies."""
 
 import contextlib
 import dis
@@ -15,22 +15,35 @@ from rljax.errors import RljaxError, unknown_name
 
 
 def import_function(entry: str) -> Callable:
-    source, name = _split(entry)
+    """Imports the function that an entry names, in a form that can be sent to a worker process."""
+    source, name = _split_entry(entry)
     if isinstance(source, Path):
         return _FileFunction(source, name)
     return _function_in(_import_module(source), name, source)
 
 
 def import_object(entry: str) -> Any:
-    """A function, a class or anything else, to be used in this process."""
-    source, name = _split(entry)
+    """Imports the function, class or other object that an entry names, for use in this process."""
+    source, name = _split_entry(entry)
     module = _import_file(source) if isinstance(source, Path) else _import_module(source)
-    return (
-        getattr(module, name) if hasattr(module, name) else _function_in(module, name, str(source))
-    )
+    if not hasattr(module, name):
+        raise _no_such_function(module, name, str(source))
+    return getattr(module, name)
+
+
+def import_extra(extra: str, needed_by: str) -> Any:
+    """Imports the package of an optional extra, or raises an error with its install command."""
+    try:
+        return importlib.import_module(extra.replace("-", "_"))
+    except ImportError as error:
+        raise RljaxError(
+            f"{needed_by} needs an extra ({error}). "
+            f'In the rljax folder, run: pip install ".[{extra}]"'
+        ) from error
 
 
 def function_name(function: Any) -> str:
+    """Returns the name of a function, of a partial's function, or of a callable object's class."""
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)
 
@@ -43,39 +56,32 @@ def instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_in(constant)
 
 
-def import_extra(extra: str, needed_by: str) -> Any:
-    try:
-        return importlib.import_module(extra.replace("-", "_"))
-    except ImportError as error:
-        raise RljaxError(
-            f"{needed_by} needs an extra ({error}). "
-            f'In the rljax folder, run: pip install ".[{extra}]"'
-        ) from error
-
-
 class _FileFunction:
-    """A function that is pickled as its address, so that a worker runs the file for itself.
+    """A function that is pickled as its path and name, so that a worker imports the file itself.
 
     The file's globals, such as a client or a lock, then need not be picklable.
     """
 
     def __init__(self, path: Path, name: str) -> None:
-        self._address = (path, name)
+        self._path = path
+        self._name = name
         self.__wrapped__ = _function_in(_import_file(path), name, str(path))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
     def __reduce__(self) -> tuple:
-        return _FileFunction, self._address
+        return _FileFunction, (self._path, self._name)
 
 
-def _split(entry: str) -> tuple[Path | str, str]:
+def _split_entry(entry: str) -> tuple[Path | str, str]:
+    """Splits an entry into a file's path or a module's name, and the name after the colon."""
     source, _, name = (part.strip() for part in entry.rpartition(":"))
     if not source or not name:
         raise RljaxError(f"Write {entry!r} as file.py:function or module:function.")
-    is_file = source.endswith(".py") or "/" in source
-    return Path(source).expanduser().resolve() if is_file else source, name
+    if source.endswith(".py") or "/" in source:
+        return Path(source).expanduser().resolve(), name
+    return source, name
 
 
 def _import_module(name: str) -> ModuleType:
@@ -87,13 +93,14 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file() or path.suffix != ".py":
         raise RljaxError(f"There is no Python file {path}. Check the path.")
-    # A name of its own, because the file may be called math.py, or be edited between runs.
     source = path.read_bytes()
+    # The hash keeps a file called math.py apart from the library, and from its earlier versions.
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
     if name not in sys.modules:
         _allow_imports_from(path.parent)
-        module = sys.modules[name] = ModuleType(name)
+        module = ModuleType(name)
         module.__file__ = str(path)
+        sys.modules[name] = module
         try:
             with _import_errors_explained(str(path)):
                 exec(compile(source, path, "exec"), vars(module))
@@ -112,19 +119,25 @@ def _allow_imports_from(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _import_errors_explained(source: str) -> Iterator[None]:
+    """Turns whatever an import raises into an RljaxError that names the top-level line."""
     try:
         yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        places = [f" ({f.filename}, line {f.lineno})" for f in frames if f.name == "<module>"]
-        cause = f"{type(error).__name__}: {error}{places[0] if places else ''}"
+        frame = next((frame for frame in frames if frame.name == "<module>"), None)
+        place = f" ({frame.filename}, line {frame.lineno})" if frame else ""
+        cause = f"{type(error).__name__}: {error}{place}"
         raise RljaxError(f"Importing {source} raised {cause}") from error
 
 
 def _function_in(module: ModuleType, name: str, source: str) -> Callable:
     function = getattr(module, name, None)
-    if callable(function):
-        return function
+    if not callable(function):
+        raise _no_such_function(module, name, source)
+    return function
+
+
+def _no_such_function(module: ModuleType, name: str, source: str) -> RljaxError:
     known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
     hint = unknown_name("function", name, known) if known else f"No function {name!r}."
-    raise RljaxError(f"In {source}: {hint}")
+    return RljaxError(f"In {source}: {hint}")

@@ -8,7 +8,8 @@ from typing import Any
 from rljax.errors import RljaxError
 
 REDACTED = "<secret>"
-_USERS_FIELDS = ("extra", "settings", "api_key_env")
+# Config fields in which users choose the names, so a secret could be under any of them.
+_FREE_FORM_FIELDS = ("extra", "settings", "api_key_env")
 # The model reads these, so they must come back from a run's folder exactly as they were.
 _PROMPT_FIELDS = ("system_prompt", "template", "template_kwargs", "stop")
 
@@ -20,26 +21,27 @@ _SECRET_NAME = re.compile(
     r"($|_(?!(env|var|variable|name|file|path|length)$))"
 )
 # These also name harmless settings, such as `answer_key` and `eos_token`, so the value decides.
-_DOUBTFUL_NAME = re.compile(r"(key|token|auth|bearer|pwd|(^|_)(pass|pat|sig|signature))s?(_?\d*)$")
+_AMBIGUOUS_NAME = re.compile(r"(key|token|auth|bearer|pwd|(^|_)(pass|pat|sig|signature))s?(_?\d*)$")
 _CREDENTIAL_CHARACTERS = re.compile(r"[\w.~+/=:!@#$%^&*-]{6,}")
 # Such as "rouge", "gpt4", "gsm8k", "groundTruth" or "MATH500". A harmless value is made of these.
 _WORD = re.compile(r"([A-Z]?[a-z]{1,16}([A-Z][a-z]{2,16})*|[A-Z]{1,16}|)(\d{1,3}[A-Za-z]?)?")
 _RANDOM_LETTERS = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d.*\d)[A-Za-z\d]{24,}")
 
-_VENDORS_KEY = re.compile(
+# Keys that have a well-known prefix, such as OpenAI's, Hugging Face's and AWS's, and JWTs.
+_VENDOR_KEY = re.compile(
     r"(?<![\w/.-])("
     r"(sk|pk|xai|nvapi|pplx|glpat|xox[abps])-[\w-]{8,}"
     r"|(hf|gh[pousr]|gsk|r8|github_pat)_[A-Za-z\d_]{20,}"
     r"|AIza[\w-]{20,}|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
 )
 _BEARER_TOKEN = re.compile(r"((?<=\bBearer )|(?<=Authorization: Basic ))[\w.~+/=-]{8,}")
-# As in JSON, a header, a connection string or a command line.
+# A name and its value, as in JSON, a header, a connection string or a command line.
 _NAMED_VALUE = re.compile(
     r"((?<![\w-])([\w-]{1,40})[\"']?\s?[:=]\s?[\"']?|--([\w-]{1,40}) )(?=([^\s\"',;&]{1,400}))"
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([\w.-]+)=)([^&#\s'\"]+)")
-_SHORTEST_KEY = 8  # A shorter value, such as vLLM's "EMPTY", could occur in any text.
+_MIN_KEY_LENGTH = 8  # A shorter value, such as vLLM's "EMPTY", could occur in any text.
 
 
 def redacted(value: Any, name: str = "") -> Any:
@@ -49,7 +51,7 @@ def redacted(value: Any, name: str = "") -> Any:
     secret's name.
     """
     if isinstance(value, Mapping):
-        return {key: redacted(item, _inner_name(name, key)) for key, item in value.items()}
+        return {key: redacted(item, _name_of_item(name, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         if len(value) == 2 and all(isinstance(item, str) for item in value):
             # A header and its value, a flag and its value, or a user and a password.
@@ -65,20 +67,20 @@ def redacted(value: Any, name: str = "") -> Any:
 
 
 def redacted_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a config, as JSON, without secrets. Only users' own settings are judged by name."""
+    """Returns a config, as JSON, without secrets. Only free-form fields are judged by name."""
 
-    def field(name: str, value: Any) -> Any:
+    def redacted_field(name: str, value: Any) -> Any:
         if name in _PROMPT_FIELDS:
             return value
-        if name in _USERS_FIELDS:
+        if name in _FREE_FORM_FIELDS:
             return redacted(value)
         if isinstance(value, Mapping):
             return redacted_config(value)
         if isinstance(value, list):
-            return [field(name, item) for item in value]
+            return [redacted_field(name, item) for item in value]
         return redacted_urls(value) if isinstance(value, str) else value
 
-    return {name: field(name, value) for name, value in config.items()}
+    return {name: redacted_field(name, value) for name, value in config.items()}
 
 
 def is_secret(name: str, value: Any) -> bool:
@@ -88,9 +90,9 @@ def is_secret(name: str, value: Any) -> bool:
     name = _snake_case(name)
     if _SECRET_NAME.search(name) or _RANDOM_LETTERS.fullmatch(value):
         return True
-    if _VENDORS_KEY.fullmatch(value):
+    if _VENDOR_KEY.fullmatch(value):
         return True
-    if not (_DOUBTFUL_NAME.search(name) and _CREDENTIAL_CHARACTERS.fullmatch(value)):
+    if not (_AMBIGUOUS_NAME.search(name) and _CREDENTIAL_CHARACTERS.fullmatch(value)):
         return False
     pieces = re.findall(r"[A-Za-z\d]+", value)
     return "secret" in value.lower() or not all(map(_WORD.fullmatch, pieces))
@@ -99,13 +101,13 @@ def is_secret(name: str, value: Any) -> bool:
 def redacted_text(text: str) -> str:
     """Returns any text, such as an error's message, without the keys that can be found in it."""
     for variable, value in os.environ.items():
-        if len(value) >= _SHORTEST_KEY and value in text and _holds_key(variable, value):
+        if len(value) >= _MIN_KEY_LENGTH and value in text and _is_secret_variable(variable, value):
             text = text.replace(value, REDACTED)
-    for pattern in (_VENDORS_KEY, _BEARER_TOKEN):
+    for pattern in (_VENDOR_KEY, _BEARER_TOKEN):
         text = pattern.sub(REDACTED, text)
     for found in list(_NAMED_VALUE.finditer(text)):
-        name, value = found[2] or found[3], found[4]
-        if len(value) >= _SHORTEST_KEY and is_secret(name, value):
+        _, name, flag_name, value = found.groups()
+        if len(value) >= _MIN_KEY_LENGTH and is_secret(name or flag_name, value):
             text = text.replace(value, REDACTED)
     return redacted_urls(text)
 
@@ -113,13 +115,14 @@ def redacted_text(text: str) -> str:
 def redacted_urls(text: str) -> str:
     """Returns the text without the logins of its URLs, and without their secret parameters."""
 
-    def parameter(found: re.Match[str]) -> str:
+    def redacted_parameter(found: re.Match[str]) -> str:
         start, name, value = found.groups()
-        is_key = is_secret(name, value) or name.lower() in ("key", "token")
-        is_key = is_key or (name == "code" and is_secret("key", value))  # Azure's name for one.
-        return start + REDACTED if is_key else found[0]
+        is_azure_key = name == "code" and is_secret("key", value)
+        if is_secret(name, value) or name.lower() in ("key", "token") or is_azure_key:
+            return start + REDACTED
+        return found[0]
 
-    return _URL_PARAMETER.sub(parameter, _URL_LOGIN.sub(REDACTED, text))
+    return _URL_PARAMETER.sub(redacted_parameter, _URL_LOGIN.sub(REDACTED, text))
 
 
 def check_present(value: Any, field: str) -> None:
@@ -150,13 +153,19 @@ def without_secrets(value: Any) -> Any:
     return value
 
 
-def _holds_key(variable: str, value: str) -> bool:
+def _is_secret_variable(variable: str, value: str) -> bool:
+    """Returns whether an environment variable has both the name and the value of a secret."""
     name = _snake_case(variable)
-    return bool(_SECRET_NAME.search(name) or _DOUBTFUL_NAME.search(name)) and is_secret(name, value)
+    return bool(_SECRET_NAME.search(name) or _AMBIGUOUS_NAME.search(name)) and is_secret(
+        name, value
+    )
 
 
-def _inner_name(outer: str, key: Any) -> str:
-    """Everything in a mapping such as `api_keys` is a secret, whatever its own name."""
+def _name_of_item(outer: str, key: Any) -> str:
+    """Returns the name by which to judge a mapping's item.
+
+    Everything in a mapping such as `api_keys` is a secret, so its items take the mapping's name.
+    """
     return outer if _SECRET_NAME.search(_snake_case(outer)) else str(key)
 
 

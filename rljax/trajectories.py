@@ -1,4 +1,4 @@
-"""Responses and groups, finished or not: what the scheduler holds and the learner trains on."""
+"""Prompts, responses and groups: the data that the sampler produces and the learner trains on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,107 +19,125 @@ COLUMNS: dict[str, Any] = {
 
 
 class Prompt(NamedTuple):
-    task: int
-    row: int
+    """A tokenized prompt, with the place of the data row that it came from."""
+
+    task: int  # The task's index in the run.
+    row: int  # The row's index in that task's data.
     token_ids: Sequence[int]
 
 
 class Episode(NamedTuple):
-    """What a response has besides its tokens, where something can answer it. JSON holds it."""
+    """The state of a multi-turn response, in which tools or an environment answer the model.
+
+    Checkpoints store these fields by name, as JSON.
+    """
 
     limit: int  # The most tokens that the response may have.
-    results: dict[str, Any]  # Of the plain tools' finished calls, by place in the awaited turn.
-    opening: str = ""  # What the environment added to the prompt.
-    messages: Sequence[Mapping[str, Any]] = ()  # Those after the prompt.
-    is_waiting: bool = False  # A turn has ended, and has no answer yet.
-    is_out_of_turns: bool = False
-    calls: int = 0
-    errors: Sequence[str] = ()  # Of the calls that failed.
-    seconds: float = 0.0  # Spent waiting.
-    reward: float | None = None  # The environment's own.
-    reward_error: str = ""
-    saved: Any = None  # The environment as the last answer left it, if it can be saved.
+    # The function calls of the waiting turn that have finished: [text, has_failed] by call index.
+    results: dict[str, Any]
+    opening: str = ""  # The text that the environment's `reset` added to the prompt.
+    messages: Sequence[Mapping[str, Any]] = ()  # The conversation after the prompt.
+    is_waiting: bool = False  # The model's turn has ended, and has no answer yet.
+    is_out_of_turns: bool = False  # The episode was ended by `rollout.max_turns`.
+    calls: int = 0  # Of tools, and of the environment's `respond`.
+    errors: Sequence[str] = ()  # One for each call that failed.
+    seconds: float = 0.0  # The time spent waiting for answers.
+    reward: float | None = None  # From the environment's `get_reward`.
+    reward_error: str = ""  # Why `get_reward` gave no reward.
+    saved: Any = None  # The environment's state after the last answer, if it can be saved.
 
     @property
     def turns(self) -> int:
+        """The number of turns that the model has taken."""
         return sum(message["role"] == "assistant" for message in self.messages)
 
 
-def _column(name: str, meaning: str) -> Any:
-    return property(lambda response: response.columns[name], doc=meaning)
+def _column(name: str, doc: str) -> Any:
+    """Makes a property that reads one of a response's columns."""
+    return property(lambda response: response.columns[name], doc=doc)
 
 
 @dataclass(eq=False)
 class Response:
-    """Named columns, each with a value for every token.
+    """A response, finished or not, as named columns that each have one value for every token.
 
-    Tokens are only ever appended, so a view of a column stays as it is.
+    Tokens are only ever appended, so a view of a column never changes.
     """
 
     columns: dict[str, np.ndarray] = field(
         default_factory=lambda: {name: np.empty(0, dtype) for name, dtype in COLUMNS.items()}
     )
     finished: bool = False
-    truncated: bool = False
+    truncated: bool = False  # The response was cut off by the token limit.
     detokenize: Callable[[list[int]], str] | None = field(default=None, repr=False)
     episode: Episode | None = field(default=None, repr=False)
-    actor: Any = field(default=None, repr=False)  # It runs the episode's environment.
+    actor: Any = field(default=None, repr=False)  # An EnvironmentHandle.
 
-    token_ids = _column("token_ids", "With the end token, unless the response is truncated.")
-    logprobs = _column("logprobs", "The sampler's, at its temperature.")
-    entropy = _column("entropy", "Of the distribution from which each token was drawn.")
-    versions = _column("versions", "The steps that the weights had taken, at each token.")
+    token_ids = _column("token_ids", "The token ids, with the end token unless truncated.")
+    logprobs = _column("logprobs", "The sampler's log-prob of each token, at its temperature.")
+    entropy = _column("entropy", "The entropy of the distribution that each token was drawn from.")
+    versions = _column("versions", "The version (step count) of the weights at each token.")
     written = _column("written", "True where the model wrote the token. Only those are trained.")
 
     def __post_init__(self) -> None:
-        self._room: dict[str, np.ndarray] = {}  # The longer arrays of which columns are views.
+        # Each column is a view of a longer buffer, so that appending seldom copies it.
+        self._buffers: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.columns["token_ids"])
 
     @property
     def length(self) -> int:
-        """The tokens that the model wrote."""
+        """The number of tokens that the model wrote."""
         return int(np.count_nonzero(self.written))
 
     @property
     def turn_start(self) -> int:
-        """The place after the last token that the model didn't write."""
-        return 0 if self.written.all() else len(self) - int(self.written[::-1].argmin())
+        """The index at which the last turn starts: after the last token that isn't `written`."""
+        if self.written.all():
+            return 0
+        return len(self) - int(self.written[::-1].argmin())
 
     @property
     def messages(self) -> list[Mapping[str, Any]]:
-        """The model's turns, and the answers to them."""
+        """The model's turns and the answers to them, as chat messages."""
         if self.episode:
             return list(self.episode.messages)
         return [{"role": "assistant", "content": self.text}]
 
     @property
     def environment(self) -> Any:
+        """The episode's environment object, or None."""
         return self.actor.environment if self.actor else None
 
     @property
     def text(self) -> str:
-        """Of all the tokens but the end token, whoever wrote them."""
+        """The text of all the tokens, whoever wrote them, without the final end token."""
         assert self.detokenize, "Only a response that a policy has handed out has a text."
         return self.detokenize(self.token_ids.tolist())
 
     def extend(self, values: Any) -> None:
         """Appends `values[name]` to each column."""
-        old = len(self)
-        new = old + len(values["token_ids"])
-        for name, column in self.columns.items() if new > old else ():
-            room = self._room.get(name)
-            if room is None or column.base is not room or new > len(room):
-                room = self._room[name] = np.empty(new + old, column.dtype)
-                room[:old] = column
-            room[old:new] = values[name]
-            self.columns[name] = room[:new]
+        start = len(self)
+        end = start + len(values["token_ids"])
+        if end == start:
+            return
+        for name, column in self.columns.items():
+            buffer = self._buffers.get(name)
+            # A user may have replaced the column with an array that isn't a view of the buffer.
+            if buffer is None or column.base is not buffer or end > len(buffer):
+                buffer = np.empty(end + start, column.dtype)
+                buffer[:start] = column
+                self._buffers[name] = buffer
+            buffer[start:end] = values[name]
+            self.columns[name] = buffer[:end]
 
     def add_unwritten(self, tokens: Tokens) -> None:
+        """Appends tokens that the model didn't write, such as a tool's result."""
         self.extend(dict.fromkeys(COLUMNS, 0) | {"token_ids": tokens, "versions": -1})
 
     def snapshot(self) -> "Response":
+        """Returns a copy that later tokens won't reach. No token is copied."""
         return replace(self, columns=dict(self.columns))
 
 
@@ -130,11 +148,11 @@ class Group:
     number: int
     prompt: Prompt
     responses: list[Response]
-    # A policy fills these in as it hands the group out.
+    # `Policy` fills these in when it returns the group.
     row: Mapping[str, Any] = field(default_factory=dict)
     temperature: float | None = None
     long_rope: bool | None = None  # Whether the sampler changed to LongRoPE's long factors.
-    # And a run, these: a value for each response.
+    # The training loop fills these in. Each array has a value for each response.
     rewards: dict[str, np.ndarray] = field(default_factory=dict)
     advantages: np.ndarray | None = None
 
@@ -144,20 +162,26 @@ class Group:
 
     @property
     def token_count(self) -> int:
+        """The number of tokens that the model wrote, in all the responses."""
         return sum(response.length for response in self.responses)
 
     @property
     def oldest_version(self) -> int | None:
-        begun = (r for r in self.responses if r.written.any())
-        return min((int(r.versions[r.written.argmax()]) for r in begun), default=None)
+        """The oldest weights' version among the sampled tokens, or None if there are none."""
+        first_versions = (
+            int(response.versions[response.written.argmax()])
+            for response in self.responses
+            if response.written.any()
+        )
+        return min(first_versions, default=None)
 
     def snapshot(self) -> "Group":
-        """The group as it is now, whatever is added later. No token is copied."""
+        """Returns a copy that later tokens won't reach. No token is copied."""
         return replace(self, responses=[response.snapshot() for response in self.responses])
 
 
 def given(tokens: Tokens, logprobs: Sequence[float] | np.ndarray | float = 0.0) -> Response:
-    """A finished response that wasn't sampled here."""
+    """Makes a finished response from tokens that weren't sampled here. All count as `written`."""
     values = {"token_ids": tokens, "logprobs": logprobs, "written": True}
     columns = {name: np.full(len(tokens), values.get(name, 0), COLUMNS[name]) for name in COLUMNS}
     return Response(columns, finished=True)
