@@ -1,4 +1,4 @@
-"""Gives a call's arguments the types that the tool's schema asks for.
+"""Converts a tool call's arguments to the types that the tool's schema asks for.
 
 Models often put a number in quotation marks, or leave them off a string. So a value may have
 several readings, and the tool gets the first that its schema allows. No reading loses a character
@@ -12,7 +12,7 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
-_MOST_NESTED = 32
+_MAX_DEPTH = 32
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int,),
@@ -26,7 +26,7 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
 
 
 class Unquoted(str):
-    """A value in a format, such as Qwen3.5's, that writes the string "5" and the number 5 alike."""
+    """An argument from a format, such as Qwen3.5's, that writes "5" and the number 5 alike."""
 
 
 class WrittenNumber(float):
@@ -35,7 +35,7 @@ class WrittenNumber(float):
     text: str
 
 
-def read_float(text: str) -> float:
+def parse_float(text: str) -> float:
     """Reads a JSON number that has a point or an exponent, and keeps an unusual spelling."""
     if repr(float(text)) == text:
         return float(text)
@@ -44,12 +44,49 @@ def read_float(text: str) -> float:
     return number
 
 
-JSON = json.JSONDecoder(parse_float=read_float)
+JSON_DECODER = json.JSONDecoder(parse_float=parse_float)
 
 
-def check_plain(value: Any) -> None:
+def coerce(name: str, value: Any, schema: Schema) -> Any:
+    """Converts the argument `name` to a type that its schema allows.
+
+    Raises a ValueError, whose message is for the model, if no reading of the value fits.
+    """
+    options = schema.get("anyOf", [schema])
+    if not all(_names_json_types(option) for option in options):
+        return _plain_values(value)
+    expected = " or ".join(map(_description, options))
+    error = ValueError(f"The argument {name} must be {expected}.")
+    for reading in _readings(value):
+        if reading is None and schema.get("nullable"):
+            return None
+        results = []
+        for option in options:
+            if _allows(option, reading):
+                try:
+                    results.append(_coerce_items(name, reading, option))
+                except ValueError as item_error:
+                    error = item_error
+        if results:
+            # For `list[int] | list[str]`, ["1"] stays as it is.
+            return next((result for result in results if result == reading), results[0])
+    raise error
+
+
+def resolve_spelling(value: Any, schema: Schema) -> Any:
+    """Returns a parsed argument as plain JSON values, using its spelling where that matters.
+
+    A value that doesn't fit the schema is returned too. `coerce` refuses it when the call is made.
+    """
+    if _keeps_a_spelling(value):
+        with contextlib.suppress(ValueError):
+            return coerce("", value, schema)
+    return _plain_values(value)
+
+
+def check_serializable(value: Any) -> None:
     """Raises unless the value can be copied, saved as JSON and sent to the rewards."""
-    if _is_deeper(value, _MOST_NESTED):
+    if _is_deeper(value, _MAX_DEPTH):
         raise ValueError("it is nested too deeply")
     json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
 
@@ -63,40 +100,6 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def resolve_spelling(value: Any, schema: Schema) -> Any:
-    """Returns a parsed argument as plain JSON values, using its spelling where that matters.
-
-    A value that doesn't fit the schema is returned too. `typed` refuses it when the call is made.
-    """
-    if _keeps_a_spelling(value):
-        with contextlib.suppress(ValueError):
-            return typed("", value, schema)
-    return _plain(value)
-
-
-def typed(name: str, value: Any, schema: Schema) -> Any:
-    """Returns the value as a type that the schema allows, or raises a ValueError for the model."""
-    options = schema.get("anyOf", [schema])
-    if not all(_is_checked(option) for option in options):
-        return _plain(value)
-    expected = " or ".join(map(_description, options))
-    error = ValueError(f"The argument {name} must be {expected}.")
-    for reading in _readings(value):
-        if reading is None and schema.get("nullable"):
-            return None
-        results = []
-        for option in options:
-            if _allows(option, reading):
-                try:
-                    results.append(_with_typed_items(name, reading, option))
-                except ValueError as item_error:
-                    error = item_error
-        if results:
-            # For `list[int] | list[str]`, ["1"] stays as it is.
-            return next((result for result in results if result == reading), results[0])
-    raise error
-
-
 def _readings(value: Any) -> list[Any]:
     """Lists what the model may have meant by a value, with the likeliest first."""
     if isinstance(value, str):
@@ -104,13 +107,14 @@ def _readings(value: Any) -> list[Any]:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return [value]
     spelling = value.text if isinstance(value, WrittenNumber) else str(value)
-    readings = [_plain(value), spelling]
+    readings = [_plain_values(value), spelling]
     if value % 1 == 0:
         readings.append(int(value))
     return readings
 
 
 def _readings_of_text(value: str) -> list[Any]:
+    """Lists a string's readings: the text itself, and what it decodes to as JSON."""
     text = str(value)
     try:
         decoded = _decode(text.strip())
@@ -128,32 +132,34 @@ def _decode(text: str) -> Any:
     """Reads JSON, or True, False and None, which chat templates write as Python does."""
     if text in _PYTHON_CONSTANTS:
         return _PYTHON_CONSTANTS[text]
-    decoded = JSON.decode(text)
-    check_plain(decoded)
+    decoded = JSON_DECODER.decode(text)
+    check_serializable(decoded)
     return decoded
 
 
-def _with_typed_items(name: str, value: Any, schema: Schema) -> Any:
+def _coerce_items(name: str, value: Any, schema: Schema) -> Any:
+    """Converts the items of a list or a dictionary. Any other value is returned as it is."""
     item_name = f"{name}'s item"
     if isinstance(value, dict):
         item_schema = schema.get("additionalProperties", {})
-        return {key: typed(item_name, item, item_schema) for key, item in value.items()}
+        return {key: coerce(item_name, item, item_schema) for key, item in value.items()}
     if isinstance(value, list):
+        # A tuple's schema has `prefixItems`, with one schema for each position.
         item_schemas = schema.get("prefixItems", [schema.get("items", {})] * len(value))
         if len(item_schemas) != len(value):
             raise ValueError(f"The argument {name} must have {len(item_schemas)} items.")
         pairs = zip(value, item_schemas, strict=True)
-        return [typed(item_name, item, item_schema) for item, item_schema in pairs]
+        return [coerce(item_name, item, item_schema) for item, item_schema in pairs]
     return value
 
 
 def _type_names(schema: Schema) -> list[str]:
-    stated = schema.get("type", [])
-    return [stated] if isinstance(stated, str) else stated
+    types = schema.get("type", [])
+    return [types] if isinstance(types, str) else types
 
 
-def _is_checked(schema: Schema) -> bool:
-    """Whether the schema names JSON types. The schema of `Any` names none."""
+def _names_json_types(schema: Schema) -> bool:
+    """Returns whether the schema names only JSON types. The schema of `Any` names none."""
     names = _type_names(schema)
     return bool(names) and all(name in _JSON_TYPES for name in names)
 
@@ -169,7 +175,9 @@ def _description(schema: Schema) -> str:
     return f"of type {' or '.join(_type_names(schema))}"
 
 
-def _plain(value: Any) -> Any:
+def _plain_values(value: Any) -> Any:
+    """Replaces each `WrittenNumber` with a float, and each `Unquoted` with a str."""
+
     def without_spelling(leaf: Any) -> Any:
         if isinstance(leaf, WrittenNumber):
             return float(leaf)

@@ -1,6 +1,8 @@
-"""How a chat template writes calls, and what it puts between two turns of the model's.
+"""Finds a chat template's tool-call format, and the tokens that it puts between two turns.
 
-It is learnt from short stand-in conversations, so the model's own turns are never rendered.
+Rendering a real episode again could change the tokens that the model sampled, or strip its
+thinking. So the template is only ever given short probe conversations, in which a nonsense word
+stands for the model's text.
 """
 
 import os
@@ -14,11 +16,11 @@ from rljax.errors import RljaxError
 from rljax.models.tokenizer import BUILT_IN, Tokenizer
 from rljax.rewards.contract import opens_thinking
 from rljax.tools import parsing
-from rljax.tools.parsing import Call, Turn, by_template
+from rljax.tools.parsing import CallParser, ToolCall, Turn
 
 Message = Mapping[str, Any]
 
-# The first that the tokenizer can spell stands in for what the model or a tool wrote.
+# The probe word is the first of these that the tokenizer can spell.
 _PROBE_WORDS = ("Xyzzy", "plugh", "PLUGH", "etaoin", "90817")
 _SHOWN_CHARACTERS = 600
 _REMEDY = (
@@ -26,142 +28,194 @@ _REMEDY = (
 )
 
 
-def check_shows_tools(tokenizer: Tokenizer, row: Row) -> None:
-    without = tokenizer.worded(replace(tokenizer.wording, tools=None))
-    has_tools = tokenizer.wording.tools and tokenizer.wording.tools(row)
-    if has_tools and tokenizer.render(row) == without.render({**row, "tools": None}):
-        raise RljaxError(
-            f"The model's chat template doesn't show it any tools. {_REMEDY}\n"
-            f"With the tools and without them, it renders {_quoted(tokenizer.render(row))}"
-        )
-
-
 class ToolCallFormat:
-    def __init__(self, tokenizer: Tokenizer, row: Row, parser: Callable[[str], Any] | None) -> None:
-        """It refuses a template with which an episode of that row wouldn't work."""
+    """Parses the model's turns, and tokenizes the answers to them, as its chat template would.
+
+    The constructor raises if the template can't show an episode to the model.
+
+    Args:
+        tokenizer: has the task's prompt format, and so its tools' schemas.
+        row: an example of the rows that this format is for.
+        user_parser: the function in `episodes.parser`. Without one, the format is detected.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, row: Row, user_parser: Callable[[str], Any] | None
+    ) -> None:
         if not tokenizer.wraps("…"):
             raise RljaxError(
                 "Tools and environments need a chat template that marks the turns, and none is in "
                 f"use. {_REMEDY}"
             )
-        check_shows_tools(tokenizer, row)
         self._tokenizer = tokenizer
-        self._form = parsing.by_function(parser) if parser else None
-        spelt = (word for word in _PROBE_WORDS if word in _after_tokenizing(tokenizer, word))
-        self._word = next(spelt, _PROBE_WORDS[0])
-        self._call = Call("probe", {"word": self._word})
-        has_tools = bool(tokenizer.wording.tools and tokenizer.wording.tools(row))
+        has_tools = bool(self._schemas(row))
+        if has_tools:
+            self._check_shows_tools(row)
+
+        spellable = (word for word in _PROBE_WORDS if word in _round_trip(tokenizer, word))
+        self._probe_word = next(spellable, _PROBE_WORDS[0])
+        self._probe_call = ToolCall("probe", {"word": self._probe_word})
         self._check_shows_answers(row, has_tools)
-        if has_tools and not self._form:
-            self._form = self._find_form(row)
 
-    def read(self, row: Row, before: Sequence[int], ids: Sequence[int]) -> Turn:
-        """A turn, of which `before` are the tokens just ahead. A call in its thinking isn't one."""
-        tokenizer = self._tokenizer
-        text = tokenizer.decode(ids)
-        schemas = tokenizer.wording.tools(row) if tokenizer.wording.tools else []
-        if not (schemas and self._form):
+        self._parser: CallParser | None = None
+        if user_parser:
+            self._parser = parsing.parser_from_function(user_parser)
+        elif has_tools:
+            self._parser = self._detect_parser(row)
+
+    def parse_turn(self, row: Row, preceding_ids: Sequence[int], turn_ids: Sequence[int]) -> Turn:
+        """Parses a turn's tokens into content and tool calls.
+
+        `preceding_ids` are the last tokens before the turn, which may have opened a `<think>`.
+        """
+        text = self._tokenizer.decode(turn_ids)
+        schemas = self._schemas(row)
+        if not (schemas and self._parser):
             return Turn(text, [])
-        starts_in_thinking = opens_thinking(tokenizer.as_seen(before))
-        return parsing.read_turn(text, schemas, self._form, starts_in_thinking=starts_in_thinking)
+        in_thinking = opens_thinking(self._tokenizer.as_seen(preceding_ids))
+        return parsing.parse_turn(text, schemas, self._parser, starts_in_thinking=in_thinking)
 
-    def between(self, row: Row, answers: Sequence[Message], *, is_closed: bool) -> list[int]:
-        """The tokens from the end of a turn to the start of the next, with these messages.
+    def tokens_between_turns(
+        self, row: Row, answers: Sequence[Message], *, has_end_token: bool
+    ) -> list[int]:
+        """Returns the tokens to append after the model's turn: the answers, then the next header.
 
-        `is_closed` says that the model sampled an end token, so none is added.
+        They start with the token that closes the turn, unless `has_end_token` says that the model
+        has sampled one.
         """
         tokenizer = self._tokenizer
         arguments = tokenizer.wording.arguments(row)
-        turns = self._turns_before(row, answers[0])
-        # A template may write a turn differently once others follow, but it closes as many.
-        alone = tokenizer.sanitized(turns, arguments)
-        rest = tokenizer.as_seen(alone).rpartition(self._word)[2]
-        after = tokenizer.plain_ids(rest)
-        ends = [token for token in after if token in tokenizer.end_tokens]
-        closing = next(iter(ends or filter(self._is_special, after)), None)
-        if closing is None:
+        conversation = self._probe_conversation(row, answers[0])
+
+        # Find the token that closes the model's turn.
+        unanswered_ids = tokenizer.sanitized(conversation, arguments)
+        suffix = tokenizer.as_seen(unanswered_ids).rpartition(self._probe_word)[2]
+        suffix_ids = tokenizer.plain_ids(suffix)
+        candidates = [token for token in suffix_ids if token in tokenizer.end_tokens]
+        if not candidates:
+            candidates = [token for token in suffix_ids if self._is_special(token)]
+        if not candidates:
             raise RljaxError(
-                f"It ends the model's turn with {_quoted(rest)}, in which the tokenizer finds no "
+                f"It ends the model's turn with {_quoted(suffix)}, in which the tokenizer finds no "
                 "end token and no other special token."
             )
-        ids = tokenizer.sanitized([*turns, *answers], arguments)
-        places = [place for place, token in enumerate(ids) if token == closing]
-        earlier_closings = alone.count(closing) - after.count(closing)
-        if earlier_closings >= len(places):
+        closing_token = candidates[0]
+
+        # A template may write a turn differently once others follow, so positions can move. The
+        # number of closing tokens before the turn's end stays the same.
+        earlier_closings = unanswered_ids.count(closing_token) - suffix_ids.count(closing_token)
+        answered_ids = tokenizer.sanitized([*conversation, *answers], arguments)
+        closings = [index for index, token in enumerate(answered_ids) if token == closing_token]
+        if earlier_closings >= len(closings):
             raise RljaxError("It doesn't end the model's turn once another message follows.")
-        return ids[places[earlier_closings] + is_closed :]
+        start = closings[earlier_closings]
+        if has_end_token:
+            start += 1
+        return answered_ids[start:]
+
+    def _schemas(self, row: Row) -> list[dict[str, Any]]:
+        schemas_for = self._tokenizer.wording.tools
+        return schemas_for(row) if schemas_for else []
+
+    def _check_shows_tools(self, row: Row) -> None:
+        """Raises if the template renders the same prompt with the tools as without them."""
+        tokenizer = self._tokenizer
+        without_tools = tokenizer.worded(replace(tokenizer.wording, tools=None))
+        rendered = tokenizer.render(row)
+        if rendered == without_tools.render({**row, "tools": None}):
+            raise RljaxError(
+                f"The model's chat template doesn't show it any tools. {_REMEDY}\n"
+                f"With the tools and without them, it renders {_quoted(rendered)}"
+            )
 
     def _check_shows_answers(self, row: Row, has_tools: bool) -> None:
         """Raises unless a tool's result, or an environment's reply, would reach the model."""
         tokenizer = self._tokenizer
-        answer = {"role": "tool", "name": self._call.name} if has_tools else {"role": "user"}
-        answer["content"] = self._word
-        conversation = [*self._turns_before(row, answer), answer]
+        word = self._probe_word
+        if has_tools:
+            answer = {"role": "tool", "name": self._probe_call.name, "content": word}
+        else:
+            answer = {"role": "user", "content": word}
         cannot_write = f"The model's chat template can't write an episode. {_REMEDY}"
+        conversation = [*self._probe_conversation(row, answer), answer]
         try:
-            rendered = tokenizer.templated(conversation, tokenizer.wording.arguments(row), True)
+            rendered = self._render(row, conversation)
         except RljaxError as error:
             raise RljaxError(f"{cannot_write}\n{error}") from error
         evidence = (
-            f"A conversation in which the model and its answer both say {self._word!r} is "
+            f"A conversation in which the model and its answer both say {word!r} is "
             f"rendered as {_quoted(rendered)}"
         )
-        if self._word not in (decoded := _after_tokenizing(tokenizer, self._word)):
+        decoded = _round_trip(tokenizer, word)
+        if word not in decoded:
             raise RljaxError(
-                f"The tokenizer can't spell plain text: {self._word!r} comes back from it as "
+                f"The tokenizer can't spell plain text: {word!r} comes back from it as "
                 f"{decoded!r}. Use a tokenizer that has every letter.\n{evidence}"
             )
         try:
-            shown = self.between(row, [answer], is_closed=True)
+            answer_ids = self.tokens_between_turns(row, [answer], has_end_token=True)
         except RljaxError as error:
             raise RljaxError(f"{cannot_write}\n{error}\n{evidence}") from error
-        if self._word not in tokenizer.as_seen(shown):
+        if word not in tokenizer.as_seen(answer_ids):
             lost = "tools' results" if has_tools else "the environment's replies"
             raise RljaxError(
                 f"The model's chat template doesn't show {lost}. {_REMEDY}\n{evidence}"
             )
 
-    def _turns_before(self, row: Row, answer: Message) -> list[Message]:
-        """Makes a stand-in conversation that ends with a turn which this message can answer."""
-        calls = [self._call] if answer["role"] == "tool" else []
-        return [*self._asked(row), Turn(self._word, calls).message]
+    def _detect_parser(self, row: Row) -> CallParser:
+        """Returns the first parser that recovers the probe call from the template's rendering."""
+        prompt = self._probe_prompt(row)
+        with_text = self._render(row, [*prompt, Turn(self._probe_word, []).message])
+        with_call = self._render(row, [*prompt, Turn("", [self._probe_call]).message])
+        prefix, _, suffix = with_text.rpartition(self._probe_word)
+        call_start = len(os.path.commonprefix([prefix, with_call]))
+        call_text = with_call[call_start:].removesuffix(suffix)
 
-    def _asked(self, row: Row) -> list[Message]:
-        """A system turn can change how the next turn opens, as SmolLM3's /no_think does."""
-        first = as_turns(self._tokenizer.wording.prompt(row))[0]
-        return [first] * (first["role"] == "system") + [{"role": "user", "content": "?"}]
+        parsers: list[CallParser] = [
+            parsing.parse_tagged_json,
+            parsing.parse_tagged_xml,
+            parsing.parse_bare_json,
+        ]
+        if self._tokenizer.response_template:
+            parsers.append(parsing.parser_from_response_template(self._tokenizer.response_template))
+        schemas = self._schemas(row)
+        for parser in parsers:
+            if parsing.parse_turn(call_text, schemas, parser).calls == [self._probe_call]:
+                return parser
+        # SmolLM3's template describes the format in its system prompt, but renders no calls.
+        if self._probe_word not in call_text and "<tool_call>" in prefix:
+            return parsing.parse_tagged_json
+        raise RljaxError(
+            f"The chat template writes a call as {call_text!r:.200}, which rljax can't read. "
+            "Set episodes.parser to a function of your own that can."
+        )
+
+    def _probe_conversation(self, row: Row, answer: Message) -> list[Message]:
+        """Makes a probe conversation that ends with a model's turn which `answer` can follow."""
+        calls = [self._probe_call] if answer["role"] == "tool" else []
+        return [*self._probe_prompt(row), Turn(self._probe_word, calls).message]
+
+    def _probe_prompt(self, row: Row) -> list[Message]:
+        """Makes a one-line prompt, which keeps the row's system message if it has one.
+
+        A system message can change how the model's turns open, as SmolLM3's /no_think does.
+        """
+        question = {"role": "user", "content": "?"}
+        first_message = as_turns(self._tokenizer.wording.prompt(row))[0]
+        if first_message["role"] == "system":
+            return [first_message, question]
+        return [question]
+
+    def _render(self, row: Row, conversation: list[Message]) -> str:
+        arguments = self._tokenizer.wording.arguments(row)
+        return self._tokenizer.templated(conversation, arguments, True)
 
     def _is_special(self, token: int) -> bool:
         return self._tokenizer.as_seen([token]) in self._tokenizer.special_tokens
 
-    def _find_form(self, row: Row) -> parsing.Format:
-        """The first that reads a call as the template writes it."""
-        tokenizer, arguments = self._tokenizer, self._tokenizer.wording.arguments(row)
-        asked, texts = self._asked(row), []
-        for turn in (Turn(self._word, []), Turn("", [self._call])):
-            texts.append(tokenizer.templated([*asked, turn.message], arguments, True))
-        start, _, end = texts[0].rpartition(self._word)
-        shared = len(os.path.commonprefix([start, texts[1]]))
-        written = texts[1][shared:].removesuffix(end)
-        forms: list[parsing.Format] = [
-            parsing.tagged,
-            parsing.marked_up,
-            parsing.bare,
-        ]
-        if tokenizer.response_template:
-            forms.append(by_template(tokenizer.response_template))
-        for form in forms:
-            if parsing.read_turn(written, arguments["tools"], form).calls == [self._call]:
-                return form
-        if self._word not in written and "<tool_call>" in start:  # SmolLM3's only describes them.
-            return parsing.tagged
-        raise RljaxError(
-            f"The chat template writes a call as {written!r:.200}, which rljax can't read. "
-            "Set episodes.parser to a function of your own that can."
-        )
 
-
-def _after_tokenizing(tokenizer: Tokenizer, text: str) -> str:
+def _round_trip(tokenizer: Tokenizer, text: str) -> str:
+    """Returns a text after encoding and decoding it, or "" if it can't be encoded."""
     try:
         return tokenizer.as_seen(tokenizer.plain_ids(text))
     except Exception:  # A vocabulary with no token for unknown text may raise.

@@ -1,4 +1,11 @@
-"""One task's episodes: how each opens, and what answers its turns."""
+"""Runs the environment's side of multi-turn episodes: resets, tool calls, replies and rewards.
+
+An episode is a response of several turns. When the model ends a turn, the scheduler gives the
+response to `EpisodeRunner`, and goes on sampling the others. The task's `EpisodeHandler` parses the
+turn, calls the tools or the environment, and returns the tokens to append before the next turn.
+
+An episode's "opening" is the text that the environment's `reset` adds to the prompt.
+"""
 
 import asyncio
 import copy
@@ -24,393 +31,522 @@ from rljax.models.tokenizer import Tokenizer
 from rljax.rewards import contract
 from rljax.rollout.interfaces import Change
 from rljax.tools.call_format import Message, ToolCallFormat
-from rljax.tools.calling import Actor, begin
-from rljax.tools.parsing import Call, Turn
+from rljax.tools.calling import EnvironmentHandle, run_in_background
+from rljax.tools.parsing import ToolCall, Turn
 from rljax.tools.toolbox import Toolbox, ToolSet
-from rljax.tools.workers import result_of
+from rljax.tools.workers import to_tool_result
 from rljax.trajectories import Episode, Group, Response
 
-# One task's episodes: how each opens, and what answers its turns.
+# A handler for each task, or None for a task that has no tools and no environment.
+TaskProtocols = Sequence["EpisodeProtocol | None"]
 
 _TOKENS_BEFORE_A_TURN = 16  # Enough to see whether the template has opened the thinking.
-# What is called, as the error names it when all its calls keep failing.
-_TOOLS, _RESPOND, _DONE = "a tool", "the environment's respond", "the environment's done"
+# What can be called, in the words of the error that stops a run whose calls keep failing.
+_TOOLS = "a tool"
+_RESPOND = "the environment's respond"
+_DONE = "the environment's done"
 
 
-class EpisodeOpening(NamedTuple):
-    text: str = ""
-    saved: Any = None
+class ResetResult(NamedTuple):
+    opening: str = ""
+    saved_state: Any = None  # The environment's state after the reset, if it can be saved.
 
 
 class Answer(NamedTuple):
+    """What follows one of the model's turns."""
+
     episode: Episode
-    tokens: Sequence[int] = ()  # With none, the episode ends.
+    tokens: Sequence[int] = ()  # To append to the response. With none, the episode ends.
     is_truncated: bool = False
 
 
-def with_opening(row: Row, text: str) -> Row:
-    prompt = row["prompt"]
-    if isinstance(prompt, str):
-        return row | {"prompt": prompt + text}
-    return row | {"prompt": [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]}
-
-
-class EpisodeProtocol:
-    """Making one checks the template, and resets each environment once.
-
-    Args:
-        tokenizer: with the task's wording, and so with its tools.
-        stays_open: a reward reads the environments, so whoever scores them closes them.
-
-    Attributes:
-        opening_tokens: the most that an environment added to a prompt in that check.
-    """
-
-    def __init__(
-        self, toolbox: Toolbox, tokenizer: Tokenizer, rows: Sequence[Row], stays_open: bool = False
-    ) -> None:
-        if jax.process_count() > 1:
-            raise RljaxError(ONE_HOST)
-        self.toolbox, self.tokenizer, self.rows = toolbox, tokenizer, rows
-        self.stays_open, self._caller = stays_open, toolbox.caller
-        self._failures = toolbox.failures
-        firsts = {id(toolbox.kit_for(row)): row for row in reversed(rows)}
-        self._dialects = {
-            k: ToolCallFormat(tokenizer, row, toolbox.parser) for k, row in firsts.items()
-        }
-        self.opening_tokens = max(map(self._try_opening, firsts.values()))
-
-    def new_actor(self, row: Row) -> Actor | None:
-        factory = self.toolbox.kit_for(row).factory
-        return self._caller.new_actor(factory) if factory else None
-
-    async def open(self, row: Row, actor: Actor | None) -> EpisodeOpening:
-        if not actor:
-            return EpisodeOpening()
-        kit = self.toolbox.kit_for(row)
-        await self._must(actor, "its factory", actor.make)
-        parameters = inspect.signature(actor.environment.reset).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        columns = {
-            name: copy.deepcopy(value)  # A board or a list may well be changed.
-            for name, value in row.items()
-            if (takes_all or name in parameters)
-            and (name != "environment" or None in self.toolbox.kits)
-        }
-        text = await self._must(actor, "reset", lambda: actor.environment.reset(**columns))
-        if not isinstance(text, str | None):
-            raise RljaxError(f"An environment's reset must return text or None, not {text!r:.80}.")
-        actor.has_begun = True
-        return EpisodeOpening(text or "", await self._saved(kit, actor))
-
-    async def revive(self, actor: Actor, saved: Any) -> None:
-        await self._must(actor, "its factory", actor.make)
-        state = plugin_state.decode(saved["state"], None)
-        await self._must(actor, "__setstate__", lambda: actor.environment.__setstate__(state))
-        actor.has_begun = True
-
-    async def answer(
-        self, row: Row, prompt: Sequence[int], response: Response, max_turns: int | None
-    ) -> Answer:
-        """Of a response whose turn has ended."""
-        episode, actor, begun = response.episode, response.actor, time.perf_counter()
-        assert episode
-        kit = self.toolbox.kit_for(row)
-        dialect, turn = self._dialects[id(kit)], self._last_turn(row, prompt, response)
-        episode = episode._replace(messages=[*episode.messages, turn.message], is_waiting=False)
-        is_last, answers = episode.turns == max_turns, list[Message]()
-        # An environment must see the last move, but nobody would read a plain tool's result.
-        if turn.calls and (actor or not is_last):
-            answers, episode = await self._results(row, actor, turn.calls, episode)
-        elif hasattr(kit.kind, "respond") and not response.truncated:
-            answers, episode = await self._reply(row, actor, turn.content, episode)
-        goes_on = bool(answers or turn.calls)
-        if goes_on and actor:
-            is_done, error = await self._caller.call(lambda: _is_done(actor.environment), actor)
-            goes_on = not (is_done or error)
-            problem = f"done raised {_described(error)}" if error else ""
-            self._note_outcome(_DONE, problem)
-            if problem:
-                episode = _after_call(episode, problem)
-
-        tokens, is_truncated = list[int](), response.truncated
-        if goes_on and not is_last:
-            is_closed = response.token_ids[-1] in self.tokenizer.end_tokens
-            tokens = dialect.between(row, answers, is_closed=bool(is_closed))
-            if is_truncated := len(response) + len(tokens) >= episode.limit:
-                tokens = []
-        if tokens:
-            episode = episode._replace(messages=[*episode.messages, *answers])
-        if actor and (tokens or self.stays_open):
-            try:
-                episode = episode._replace(saved=await self._saved(kit, actor))
-            except RljaxError as fault:
-                warnings.warn(f"A resume would start an episode over. {fault}", stacklevel=1)
-                episode = episode._replace(saved=None)
-        if actor and not tokens:
-            episode = await self._finish(kit, actor, episode)
-        seconds = episode.seconds + time.perf_counter() - begun
-        episode = episode._replace(results={}, seconds=seconds, is_out_of_turns=goes_on and is_last)
-        return Answer(episode, tokens, is_truncated)
-
-    def _last_turn(self, row: Row, prompt: Sequence[int], response: Response) -> Turn:
-        start, ids = response.turn_start, response.token_ids
-        if response.truncated:  # Whatever call it holds may have been cut off.
-            return Turn(self.tokenizer.decode(ids[start:].tolist()), [])
-        count = _TOKENS_BEFORE_A_TURN
-        before = [*prompt[-count:], *ids[:start][-count:].tolist()][-count:]
-        dialect = self._dialects[id(self.toolbox.kit_for(row))]
-        return dialect.read(row, before, ids[start:].tolist())
-
-    async def _results(
-        self, row: Row, actor: Actor | None, calls: Sequence[Call], episode: Episode
-    ) -> tuple[list[Message], Episode]:
-        """Plain tools run at once, and the environment's in the order written."""
-        in_order = asyncio.Lock()
-
-        async def result(place: str, call: Call) -> list:
-            if call.name not in self.toolbox.kit_for(row).functions:
-                async with in_order:
-                    return await self._make(row, actor, call, episode)
-            if place not in episode.results:  # A checkpoint sees this, so no call is made twice.
-                episode.results[place] = await self._make(row, None, call, episode)
-            return episode.results[place]
-
-        made = await asyncio.gather(*(result(str(i), call) for i, call in enumerate(calls)))
-        messages: list[Message] = [
-            {"role": "tool", "name": call.name, "content": text}
-            for call, (text, _) in zip(calls, made, strict=True)
-        ]
-        errors = [text for text, has_failed in made if has_failed]
-        if errors and not episode.errors:
-            self._failures.note_failed_episode(_TOOLS)
-        all_errors = [*episode.errors, *errors]
-        return messages, episode._replace(calls=episode.calls + len(calls), errors=all_errors)
-
-    async def _make(self, row: Row, actor: Actor | None, call: Call, episode: Episode) -> list:
-        """The text that goes back, and whether the call failed."""
-        kit = self.toolbox.kit_for(row)
-        try:
-            if call.fault:
-                raise ValueError(call.fault)
-            arguments = copy.deepcopy(kit.arguments(call.name, call.arguments))
-        except ValueError as fault:
-            self._failures.note_failure(_TOOLS, str(fault), was_made=False)
-            return [self._fitted(str({"error": str(fault)})), True]
-        began = time.monotonic()
-        if actor:
-            method = functools.partial(getattr(actor.environment, call.name), **arguments)
-            result = result_of(*await self._caller.call(method, actor))
-        else:
-            result = await self._caller.call_tool(kit.tools[call.name], arguments)
-        self._note_timing(call.name, began, result.has_timed_out, row, episode)
-        if result.has_failed:
-            self._failures.note_failure(_TOOLS, f"{call.name} gave {result.text}", was_made=True)
-        else:
-            self._failures.note_success(_TOOLS)
-        return [self._fitted(result.text), result.has_failed]
-
-    async def _reply(
-        self, row: Row, actor: Actor, text: str, episode: Episode
-    ) -> tuple[list, Episode]:
-        """A fault ends the episode. The model's text may have caused it, so the run goes on."""
-        began = time.monotonic()
-        reply, error = await self._caller.call(lambda: actor.environment.respond(text), actor)
-        self._note_timing("respond", began, isinstance(error, TimeoutError), row, episode)
-        problem = ""
-        if error:
-            problem = f"respond raised {_described(error)}"
-        elif not isinstance(reply, str | None):
-            problem = f"respond returned a {type(reply).__name__}, not text."
-        self._note_outcome(_RESPOND, problem)
-        if problem or reply is None:
-            return [], _after_call(episode, problem)
-        return [{"role": "user", "content": self._fitted(reply)}], _after_call(episode)
-
-    def _note_outcome(self, callee: str, problem: str) -> None:
-        """Counts a call whose failure ends its episode. `problem` is empty if the call worked."""
-        if problem:
-            self._failures.note_failure(callee, problem, was_made=True)
-            self._failures.note_failed_episode(callee)
-        else:
-            self._failures.note_success(callee)
-
-    def _note_timing(
-        self, name: str, began: float, has_timed_out: bool, row: Row, episode: Episode
-    ) -> None:
-        if not has_timed_out:
-            self._failures.note_answer(name)
-        elif not episode.errors:  # Otherwise the model may be repeating a call that hangs.
-            self._failures.note_time_out(name, began, id(row), self._caller.config.timeout)
-
-    def _fitted(self, text: str) -> str:
-        most = self._caller.config.max_chars
-        mark = f"\n[{len(text) - most} more characters were cut]" * (len(text) > most)
-        return text[:most].encode(errors="replace").decode() + mark  # No half surrogate pair.
-
-    async def _finish(self, kit: ToolSet, actor: Actor, episode: Episode) -> Episode:
-        if hasattr(kit.kind, "get_reward"):
-            value, error = await self._caller.call(actor.environment.get_reward, actor)
-            fault = f"get_reward raised {_described(error)}" if error else ""
-            try:
-                reward = contract.as_score("get_reward", value)
-            except RljaxError as refusal:  # The model's text may have led to it, as to `inf`.
-                reward, fault = math.nan, str(refusal)
-            episode = episode._replace(
-                reward=None if math.isnan(reward) else reward, reward_error=fault
-            )
-        if not self.stays_open:
-            actor.close()
-            closing = asyncio.wrap_future(actor.closing)
-            await asyncio.wait([closing], timeout=self._caller.config.timeout)
-        return episode
-
-    async def _saved(self, kit: ToolSet, actor: Actor) -> Any:
-        if not kit.can_save:
-            return None
-        owner = f"The environment {kit.kind.__name__}"
-        state = await self._must(actor, "__getstate__", actor.environment.__getstate__)
-        return {"state": plugin_state.encode(state, None, owner)}
-
-    async def _must(self, actor: Actor, name: str, function: Callable[[], Any]) -> Any:
-        """For a call that nothing of the model's goes into."""
-        value, error = await self._caller.call(function, actor)
-        if error:
-            advice = " Raise episodes.timeout." * isinstance(error, TimeoutError)
-            raise RljaxError(f"The environment failed in {name}: {_described(error)}{advice}")
-        return value
-
-    def _try_opening(self, row: Row) -> int:
-        actor = self.new_actor(row)
-        try:
-            return len(self.tokenizer.plain_ids(begin(self.open(row, actor)).result().text))
-        finally:
-            self._caller.close([actor] if actor else [])
-
-
-def _is_done(environment: Any) -> bool:
-    done = getattr(environment, "done", False)
-    return not callable(done) and bool(done)  # It may be the name of a tool.
-
-
-def _described(error: BaseException) -> str:
-    """Describes an environment's error without keys, since the text is saved with the episode."""
-    return redaction.redacted_text(described(error))
-
-
-def _after_call(episode: Episode, error: str = "") -> Episode:
-    return episode._replace(
-        calls=episode.calls + 1, errors=[*episode.errors, *[error] * bool(error)]
-    )
-
-
-# Answers a scheduler: it opens groups, has their turns answered, and closes them.
-
-TaskProtocols = Sequence[EpisodeProtocol | None]  # By task.
-
-
 def environment_runner_for(
-    scripts: TaskProtocols, rollout: RolloutConfig, longest: int
+    handlers: TaskProtocols, rollout: RolloutConfig, max_prompt_tokens: int
 ) -> "EpisodeRunner | None":
-    """`longest` is the longest prompt that the engine has room for."""
-    return EpisodeRunner(scripts, rollout, longest) if any(scripts) else None
+    """Returns a runner for the scheduler, or None if no task has tools or an environment."""
+    return EpisodeRunner(handlers, rollout, max_prompt_tokens) if any(handlers) else None
 
 
 class EpisodeRunner:
-    def __init__(self, scripts: TaskProtocols, rollout: RolloutConfig, longest: int) -> None:
-        self._scripts, self._rollout, self._longest = scripts, rollout, longest
+    """The scheduler's `EnvironmentRunner`, which passes each group to its task's handler.
+
+    Only the scheduler's thread may modify a response. So `open` and `answer` work in the
+    background, and their futures give a function that the scheduler calls to apply the result.
+
+    Args:
+        max_prompt_tokens: the longest prompt, with its opening, that the engine has room for.
+    """
+
+    def __init__(
+        self, handlers: TaskProtocols, rollout: RolloutConfig, max_prompt_tokens: int
+    ) -> None:
+        self._handlers = handlers
+        self._rollout = rollout
+        self._max_prompt_tokens = max_prompt_tokens
+        self._max_total_tokens = max_prompt_tokens + rollout.max_new_tokens
 
     def needs_opening(self, group: Group) -> bool:
-        return bool(self._scripts[group.prompt.task]) and not group.responses[0].episode
+        """Returns whether a group's responses are episodes that haven't been opened yet."""
+        return bool(self._handlers[group.prompt.task]) and not group.responses[0].episode
 
     def open(self, group: Group) -> Future[Change]:
-        """What the prompts share is the group's. The rest of each leads its response, untrained."""
-        (script, row), responses = self._of(group), group.responses
-        for response in responses:
-            response.actor = script.new_actor(row)
+        """Resets an environment for each of a group's responses, and gives each an `Episode`.
 
-        async def work() -> Change:
-            opened = await asyncio.gather(*(script.open(row, x.actor) for x in responses))
-            texts = list({each.text for each in opened})
-            encoded = script.tokenizer.encode([with_opening(row, text) for text in texts])
-            prompts, shared = dict(zip(texts, encoded, strict=True)), os.path.commonprefix(encoded)
-            if (longest := max(map(len, encoded))) >= self._longest + self._rollout.max_new_tokens:
+        The openings may differ. The tokens that all the resulting prompts share become the group's
+        prompt, and the rest of each prompt starts its response, untrained.
+        """
+        handler, row = self._handler_and_row(group)
+        responses = group.responses
+        for response in responses:
+            response.actor = handler.new_handle(row)
+
+        async def reset_environments() -> Change:
+            resets = await asyncio.gather(
+                *(handler.reset(row, response.actor) for response in responses)
+            )
+            openings = list({reset.opening for reset in resets})
+            prompts = handler.tokenizer.encode([with_opening(row, text) for text in openings])
+            prompt_by_opening = dict(zip(openings, prompts, strict=True))
+            shared_prefix = os.path.commonprefix(prompts)
+            longest = max(map(len, prompts))
+            if longest >= self._max_total_tokens:
                 raise self._prompt_too_long(group, longest)
 
-            def change() -> None:
-                group.prompt = group.prompt._replace(token_ids=array("i", shared))
-                for response, (text, saved) in zip(responses, opened, strict=True):
-                    response.add_unwritten(prompts[text][len(shared) :])
-                    total = min(len(prompts[text]), self._longest) + self._rollout.max_new_tokens
-                    response.episode = Episode(total - len(shared), {}, text, saved=saved)
+            def apply() -> None:
+                group.prompt = group.prompt._replace(token_ids=array("i", shared_prefix))
+                for response, reset in zip(responses, resets, strict=True):
+                    prompt = prompt_by_opening[reset.opening]
+                    response.add_unwritten(prompt[len(shared_prefix) :])
+                    total = min(len(prompt) + self._rollout.max_new_tokens, self._max_total_tokens)
+                    response.episode = Episode(
+                        limit=total - len(shared_prefix),
+                        results={},
+                        opening=reset.opening,
+                        saved=reset.saved_state,
+                    )
 
-            return change
+            return apply
 
-        return begin(work())
+        return run_in_background(reset_environments())
 
     def answer(self, group: Group, response: Response) -> Future[Change]:
-        (script, row), so_far = self._of(group), response.snapshot()
+        """Answers the turn that a response has just ended, or finishes the response."""
+        handler, row = self._handler_and_row(group)
+        snapshot = response.snapshot()
 
-        async def work() -> Change:
-            prompt, turns = group.prompt.token_ids, self._rollout.max_turns
-            answer = await script.answer(row, prompt, so_far, turns)
+        async def answer_turn() -> Change:
+            prompt = group.prompt.token_ids
+            answer = await handler.answer(row, prompt, snapshot, self._rollout.max_turns)
             if answer.is_truncated:
-                self._check_had_its_budget(group, so_far)
+                self._check_had_full_budget(group, snapshot)
 
-            def change() -> None:
+            def apply() -> None:
                 response.add_unwritten(answer.tokens)
-                response.episode, response.truncated = answer.episode, answer.is_truncated
+                response.episode = answer.episode
+                response.truncated = answer.is_truncated
                 response.finished = not answer.tokens
 
-            return change
+            return apply
 
-        return begin(work())
+        return run_in_background(answer_turn())
 
     def resume(self, group: Group) -> bool:
+        """Restores a checkpointed group's environments. Returns False if it must start over."""
         if not group.responses[0].episode:
             return True
-        script, row = self._of(group)
-        episodes = {response: response.episode for response in group.responses if response.episode}
-        room = self._longest + self._rollout.max_new_tokens - len(group.prompt.token_ids)
-        needed = {
-            response: episode.saved
-            for response, episode in episodes.items()
-            if script.toolbox.kit_for(row).factory and (script.stays_open or not response.finished)
-        }
-        if not all(needed.values()) or any(x.limit > room for x in episodes.values()):
-            return False
+        handler, row = self._handler_and_row(group)
+        has_environment = bool(handler.toolbox.tool_set_for(row).factory)
+        max_response_tokens = self._max_total_tokens - len(group.prompt.token_ids)
+        saved_states: dict[Response, Any] = {}
+        for response in group.responses:
+            if not response.episode:
+                continue
+            if response.episode.limit > max_response_tokens:
+                return False
+            if has_environment and (handler.keep_open or not response.finished):
+                if not response.episode.saved:
+                    return False
+                saved_states[response] = response.episode.saved
 
-        async def work() -> None:
-            await asyncio.gather(*(script.revive(x.actor, saved) for x, saved in needed.items()))
+        async def restore_environments() -> None:
+            await asyncio.gather(
+                *(
+                    handler.restore(response.actor, saved_state)
+                    for response, saved_state in saved_states.items()
+                )
+            )
 
-        for response in needed:
-            response.actor = script.new_actor(row)
-        begin(work()).result()
+        for response in saved_states:
+            response.actor = handler.new_handle(row)
+        run_in_background(restore_environments()).result()
         return True
 
     def end_batch(self) -> None:
-        for script in filter(None, self._scripts):
-            script.toolbox.failures.end_batch()
+        """Raises if all of some task's calls have been failing for several batches."""
+        for handler in self._handlers:
+            if handler:
+                handler.toolbox.failure_monitor.end_batch()
 
     def close(self, groups: list[Group]) -> None:
-        actors = [x.actor for group in groups for x in group.responses if x.actor]
-        next(filter(None, self._scripts)).toolbox.caller.close(actors)
+        """Closes the environments of these groups."""
+        responses = [response for group in groups for response in group.responses]
+        handles = [response.actor for response in responses if response.actor]
+        any_handler = next(handler for handler in self._handlers if handler)
+        any_handler.toolbox.caller.close(handles)  # The tasks share one executor.
 
-    def _of(self, group: Group) -> tuple[EpisodeProtocol, Row]:
-        script = self._scripts[group.prompt.task]
-        assert script
-        return script, script.rows[group.prompt.row]
+    def _handler_and_row(self, group: Group) -> tuple["EpisodeProtocol", Row]:
+        handler = self._handlers[group.prompt.task]
+        assert handler
+        return handler, handler.rows[group.prompt.row]
 
-    def _check_had_its_budget(self, group: Group, response: Response) -> None:
-        """Raises if a truncated episode had lost part of its budget to a long prompt."""
+    def _check_had_full_budget(self, group: Group, response: Response) -> None:
+        """Raises if a truncated episode had lost part of its token budget to a long prompt."""
         assert response.episode
-        own_prompt_tokens = int(response.written.argmax())
-        if response.episode.limit - own_prompt_tokens < self._rollout.max_new_tokens:
-            raise self._prompt_too_long(group, len(group.prompt.token_ids) + own_prompt_tokens)
+        unshared_prompt_tokens = int(response.written.argmax())
+        if response.episode.limit - unshared_prompt_tokens < self._rollout.max_new_tokens:
+            raise self._prompt_too_long(group, len(group.prompt.token_ids) + unshared_prompt_tokens)
 
     def _prompt_too_long(self, group: Group, tokens: int) -> RljaxError:
         return RljaxError(
             f"With the text from reset, the prompt of row {group.prompt.row + 1} has {tokens} "
-            f"tokens, and there is room for {self._longest}. Set data.max_prompt_tokens to the "
-            "longest that a prompt can be, in a new workdir. init_from keeps this run's weights."
+            f"tokens, and there is room for {self._max_prompt_tokens}. Set data.max_prompt_tokens "
+            "to the longest that a prompt can be, in a new workdir. init_from keeps this run's "
+            "weights."
         )
+
+
+class EpisodeProtocol:
+    """Resets the environments of one task's episodes, and answers the model's turns in them.
+
+    The constructor checks the chat template, and resets one environment of each kind as a trial.
+
+    Args:
+        tokenizer: has the task's prompt format, and so its tools' schemas.
+        keep_open: leaves a finished episode's environment open, because a reward function reads
+            it. The code that scores the episode then closes it.
+
+    Attributes:
+        opening_tokens: the length of the longest opening that the trial resets returned.
+    """
+
+    def __init__(
+        self, toolbox: Toolbox, tokenizer: Tokenizer, rows: Sequence[Row], keep_open: bool = False
+    ) -> None:
+        if jax.process_count() > 1:
+            raise RljaxError(ONE_HOST)
+        self.toolbox = toolbox
+        self.tokenizer = tokenizer
+        self.rows = rows
+        self.keep_open = keep_open
+        self._executor = toolbox.caller
+        self._monitor = toolbox.failure_monitor
+        # Both are keyed by a tool set's id. In reverse order, the earliest row is the one kept.
+        first_rows = {id(toolbox.tool_set_for(row)): row for row in reversed(rows)}
+        self._call_formats = {
+            key: ToolCallFormat(tokenizer, row, toolbox.parser) for key, row in first_rows.items()
+        }
+        self.opening_tokens = max(self._trial_reset(row) for row in first_rows.values())
+
+    def new_handle(self, row: Row) -> EnvironmentHandle | None:
+        """Returns a handle for a new environment, or None if the row has only tools."""
+        factory = self.toolbox.tool_set_for(row).factory
+        return self._executor.new_handle(factory) if factory else None
+
+    async def reset(self, row: Row, handle: EnvironmentHandle | None) -> ResetResult:
+        """Creates an episode's environment, and calls its `reset` with the row's columns."""
+        if not handle:
+            return ResetResult()
+        await self._call_or_raise(handle, "its factory", handle.create_environment)
+        columns = self._reset_arguments(row, handle.environment.reset)
+        text = await self._call_or_raise(
+            handle, "reset", lambda: handle.environment.reset(**columns)
+        )
+        if not isinstance(text, str | None):
+            raise RljaxError(f"An environment's reset must return text or None, not {text!r:.80}.")
+        handle.is_initialized = True
+        saved_state = await self._save_state(self.toolbox.tool_set_for(row), handle)
+        return ResetResult(text or "", saved_state)
+
+    async def restore(self, handle: EnvironmentHandle, saved_state: Any) -> None:
+        """Creates an episode's environment, and gives it the state from a checkpoint."""
+        await self._call_or_raise(handle, "its factory", handle.create_environment)
+        state = plugin_state.decode(saved_state["state"], None)
+        await self._call_or_raise(
+            handle, "__setstate__", lambda: handle.environment.__setstate__(state)
+        )
+        handle.is_initialized = True
+
+    async def answer(
+        self, row: Row, prompt: Sequence[int], response: Response, max_turns: int | None
+    ) -> Answer:
+        """Parses a response's last turn, calls the tools or the environment, and tokenizes that."""
+        start_time = time.perf_counter()
+        episode = response.episode
+        assert episode
+        handle = response.actor
+        tool_set = self.toolbox.tool_set_for(row)
+        turn = self._parse_last_turn(row, prompt, response)
+        episode = episode._replace(messages=[*episode.messages, turn.message], is_waiting=False)
+        is_last_turn = episode.turns == max_turns
+
+        answers: list[Message] = []
+        # An environment must see the last turn's calls, but nobody would read a function's result.
+        if turn.calls and (handle or not is_last_turn):
+            answers, episode = await self._call_tools(row, handle, turn.calls, episode)
+        elif tool_set.environment_has("respond") and not response.truncated:
+            answers, episode = await self._call_respond(row, handle, turn.content, episode)
+        wants_next_turn = bool(answers or turn.calls)
+        if wants_next_turn and handle:
+            is_done, episode = await self._read_done(handle, episode)
+            wants_next_turn = not is_done
+
+        tokens: list[int] = []
+        is_truncated = response.truncated
+        if wants_next_turn and not is_last_turn:
+            has_end_token = response.token_ids[-1] in self.tokenizer.end_tokens
+            tokens = self._call_format(row).tokens_between_turns(
+                row, answers, has_end_token=has_end_token
+            )
+            is_truncated = len(response) + len(tokens) >= episode.limit
+            if is_truncated:
+                tokens = []
+        if tokens:
+            episode = episode._replace(messages=[*episode.messages, *answers])
+
+        if handle and (tokens or self.keep_open):
+            episode = episode._replace(saved=await self._save_state_or_warn(tool_set, handle))
+        if handle and not tokens:
+            episode = await self._finish(tool_set, handle, episode)
+        episode = episode._replace(
+            results={},
+            seconds=episode.seconds + time.perf_counter() - start_time,
+            is_out_of_turns=wants_next_turn and is_last_turn,
+        )
+        return Answer(episode, tokens, is_truncated)
+
+    def _call_format(self, row: Row) -> ToolCallFormat:
+        return self._call_formats[id(self.toolbox.tool_set_for(row))]
+
+    def _parse_last_turn(self, row: Row, prompt: Sequence[int], response: Response) -> Turn:
+        start = response.turn_start
+        turn_ids = response.token_ids[start:].tolist()
+        if response.truncated:  # Any call in the turn may have been cut off, so none is made.
+            return Turn(self.tokenizer.decode(turn_ids), [])
+        count = _TOKENS_BEFORE_A_TURN
+        preceding_ids = [*prompt[-count:], *response.token_ids[:start][-count:].tolist()]
+        return self._call_format(row).parse_turn(row, preceding_ids[-count:], turn_ids)
+
+    async def _call_tools(
+        self,
+        row: Row,
+        handle: EnvironmentHandle | None,
+        calls: Sequence[ToolCall],
+        episode: Episode,
+    ) -> tuple[list[Message], Episode]:
+        """Makes a turn's calls, and returns their results as messages, with the updated episode.
+
+        Functions run concurrently, and the environment's methods in the order of the calls.
+        """
+        functions = self.toolbox.tool_set_for(row).functions
+        environment_lock = asyncio.Lock()
+
+        async def result_of(index: int, call: ToolCall) -> tuple[str, bool]:
+            if call.name not in functions:
+                async with environment_lock:
+                    return await self._call_tool(row, handle, call, episode)
+            # Checkpoints save `episode.results`, so a resume doesn't repeat a finished call.
+            key = str(index)
+            if key not in episode.results:
+                episode.results[key] = await self._call_tool(row, None, call, episode)
+            return episode.results[key]
+
+        results = await asyncio.gather(
+            *(result_of(index, call) for index, call in enumerate(calls))
+        )
+        messages: list[Message] = [
+            {"role": "tool", "name": call.name, "content": text}
+            for call, (text, _) in zip(calls, results, strict=True)
+        ]
+        errors = [text for text, has_failed in results if has_failed]
+        if errors and not episode.errors:
+            self._monitor.record_failed_episode(_TOOLS)
+        return messages, _count_calls(episode, len(calls), errors)
+
+    async def _call_tool(
+        self, row: Row, handle: EnvironmentHandle | None, call: ToolCall, episode: Episode
+    ) -> tuple[str, bool]:
+        """Makes one call, and returns the text for the model and whether the call failed.
+
+        With a `handle`, the tool is a method of that environment.
+        """
+        tool_set = self.toolbox.tool_set_for(row)
+        try:
+            if call.error:
+                raise ValueError(call.error)
+            # The copy keeps a tool from changing the arguments in the episode's messages.
+            arguments = copy.deepcopy(tool_set.checked_arguments(call.name, call.arguments))
+        except ValueError as error:
+            self._monitor.record_failure(_TOOLS, str(error), was_made=False)
+            return self._clip(str({"error": str(error)})), True
+
+        start_time = time.monotonic()
+        if handle:
+            method = functools.partial(getattr(handle.environment, call.name), **arguments)
+            outcome = await self._executor.call(method, handle)
+            result = to_tool_result(outcome.value, outcome.error)
+        else:
+            result = await self._executor.call_tool(tool_set.tools[call.name], arguments)
+        self._record_timing(call.name, start_time, result.has_timed_out, row, episode)
+        if result.has_failed:
+            self._monitor.record_failure(_TOOLS, f"{call.name} gave {result.text}", was_made=True)
+        else:
+            self._monitor.record_success(_TOOLS)
+        return self._clip(result.text), result.has_failed
+
+    async def _call_respond(
+        self, row: Row, handle: EnvironmentHandle, text: str, episode: Episode
+    ) -> tuple[list[Message], Episode]:
+        """Returns the environment's reply to a turn, if it has one, with the updated episode.
+
+        An error ends the episode but not the run, since the model's text may have caused it.
+        """
+        start_time = time.monotonic()
+        reply, error = await self._executor.call(lambda: handle.environment.respond(text), handle)
+        self._record_timing("respond", start_time, isinstance(error, TimeoutError), row, episode)
+        if error:
+            message = f"respond raised {_describe_without_secrets(error)}"
+            return [], self._record_fatal_error(_RESPOND, message, episode)
+        if not isinstance(reply, str | None):
+            message = f"respond returned a {type(reply).__name__}, not text."
+            return [], self._record_fatal_error(_RESPOND, message, episode)
+        self._monitor.record_success(_RESPOND)
+        episode = _count_calls(episode, 1)
+        if reply is None:
+            return [], episode
+        return [{"role": "user", "content": self._clip(reply)}], episode
+
+    async def _read_done(self, handle: EnvironmentHandle, episode: Episode) -> tuple[bool, Episode]:
+        """Returns whether the environment's `done` is true or raises, with the updated episode."""
+        is_done, error = await self._executor.call(lambda: _is_done(handle.environment), handle)
+        if error:
+            message = f"done raised {_describe_without_secrets(error)}"
+            return True, self._record_fatal_error(_DONE, message, episode)
+        self._monitor.record_success(_DONE)
+        return is_done, episode
+
+    async def _finish(
+        self, tool_set: ToolSet, handle: EnvironmentHandle, episode: Episode
+    ) -> Episode:
+        """Adds the environment's reward to a finished episode, and closes the environment."""
+        if tool_set.environment_has("get_reward"):
+            value, error = await self._executor.call(handle.environment.get_reward, handle)
+            reward_error = f"get_reward raised {_describe_without_secrets(error)}" if error else ""
+            try:
+                reward = contract.as_score("get_reward", value)
+            except RljaxError as invalid_score:  # Such as `inf`, which the model may have caused.
+                reward = math.nan
+                reward_error = str(invalid_score)
+            episode = episode._replace(
+                reward=None if math.isnan(reward) else reward, reward_error=reward_error
+            )
+        if not self.keep_open:
+            handle.close()
+            closed = asyncio.wrap_future(handle.close_future)
+            await asyncio.wait([closed], timeout=self._executor.config.timeout)
+        return episode
+
+    async def _save_state(self, tool_set: ToolSet, handle: EnvironmentHandle) -> Any:
+        """Returns the environment's state as JSON, or None if its class can't restore a state."""
+        if not tool_set.environment_has("__setstate__"):
+            return None
+        owner = f"The environment {tool_set.environment_class.__name__}"
+        state = await self._call_or_raise(handle, "__getstate__", handle.environment.__getstate__)
+        return {"state": plugin_state.encode(state, None, owner)}
+
+    async def _save_state_or_warn(self, tool_set: ToolSet, handle: EnvironmentHandle) -> Any:
+        """Saves the state after a turn. A failure only warns, as the model may have caused it."""
+        try:
+            return await self._save_state(tool_set, handle)
+        except RljaxError as error:
+            warnings.warn(f"A resume would start an episode over. {error}", stacklevel=1)
+            return None
+
+    async def _call_or_raise(
+        self, handle: EnvironmentHandle, name: str, function: Callable[[], Any]
+    ) -> Any:
+        """Calls a function on the environment's thread, and raises an RljaxError if it fails."""
+        value, error = await self._executor.call(function, handle)
+        if error:
+            message = f"The environment failed in {name}: {_describe_without_secrets(error)}"
+            if isinstance(error, TimeoutError):
+                message += " Raise episodes.timeout."
+            raise RljaxError(message)
+        return value
+
+    def _reset_arguments(self, row: Row, reset: Callable) -> dict[str, Any]:
+        """Returns the row's columns that `reset` takes, as copies that it is free to change."""
+        parameters = inspect.signature(reset).parameters
+        takes_kwargs = any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        )
+        columns = {name: value for name, value in row.items() if takes_kwargs or name in parameters}
+        if self.toolbox.rows_choose_environment:
+            columns.pop("environment", None)
+        return {name: copy.deepcopy(value) for name, value in columns.items()}
+
+    def _trial_reset(self, row: Row) -> int:
+        """Resets and closes an environment for a row, and returns its opening's token count."""
+        handle = self.new_handle(row)
+        try:
+            reset = run_in_background(self.reset(row, handle)).result()
+            return len(self.tokenizer.plain_ids(reset.opening))
+        finally:
+            if handle:
+                self._executor.close([handle])
+
+    def _record_fatal_error(self, callee: str, message: str, episode: Episode) -> Episode:
+        """Records a failed call that ends its episode, and returns the episode with that error."""
+        self._monitor.record_failure(callee, message, was_made=True)
+        self._monitor.record_failed_episode(callee)
+        return _count_calls(episode, 1, [message])
+
+    def _record_timing(
+        self, name: str, start_time: float, has_timed_out: bool, row: Row, episode: Episode
+    ) -> None:
+        """Tells the failure monitor whether a call returned in time."""
+        if not has_timed_out:
+            self._monitor.record_return(name)
+        elif not episode.errors:  # Otherwise the model may be repeating a call that hangs.
+            self._monitor.record_time_out(name, start_time, id(row), self._executor.config.timeout)
+
+    def _clip(self, text: str) -> str:
+        """Cuts a result to `episodes.max_chars`, and replaces characters that UTF-8 can't hold."""
+        max_chars = self._executor.config.max_chars
+        clipped = text[:max_chars].encode(errors="replace").decode()
+        if len(text) > max_chars:
+            clipped += f"\n[{len(text) - max_chars} more characters were cut]"
+        return clipped
+
+
+def with_opening(row: Row, opening: str) -> Row:
+    """Returns a row with the opening appended to its prompt, or to its prompt's last message."""
+    prompt = row["prompt"]
+    if isinstance(prompt, str):
+        return row | {"prompt": prompt + opening}
+    last_message = prompt[-1] | {"content": prompt[-1]["content"] + opening}
+    return row | {"prompt": [*prompt[:-1], last_message]}
+
+
+def _is_done(environment: Any) -> bool:
+    done = getattr(environment, "done", False)
+    return not callable(done) and bool(done)  # A method called `done` is a tool.
+
+
+def _describe_without_secrets(error: BaseException) -> str:
+    """Describes an environment's error without API keys, since checkpoints save the text."""
+    return redaction.redacted_text(described(error))
+
+
+def _count_calls(episode: Episode, calls: int, errors: Sequence[str] = ()) -> Episode:
+    """Returns the episode with these calls and their errors added to its totals."""
+    return episode._replace(calls=episode.calls + calls, errors=[*episode.errors, *errors])

@@ -1,4 +1,8 @@
-"""Calls tools that have no state in worker processes, which are killed at the time-out.
+"""Runs tools that have no state in worker processes, which are killed at the time-out.
+
+A worker can be killed even while its tool holds the GIL, but whatever a tool changes there is lost.
+So `pickle_if_stateless` sends a tool only if its code reaches nothing but immutable values, other
+such functions, and the libraries in `_LIBRARIES`. Each call sends those values as they are then.
 
 The workers import this module, so it must stay free of JAX and other slow imports.
 """
@@ -33,15 +37,13 @@ from rljax.importing import instructions_in
 from rljax.rewards import contract
 from rljax.rewards.workers import CallFailed, TimedOut, Worker, owners_clock_stopped
 
-# Pickles a tool for a worker process, but only if a copy of the tool does what the tool would.
-#
-# A worker can be killed at the time-out, even while the tool holds the GIL. But what a tool changes
-# there is lost. So a tool is sent only if its code reaches nothing but immutable values, other such
-# functions, and the libraries below. Each call sends those values as they are then.
+IDLE_SECONDS = 120.0  # A worker that has had no call for this long is closed.
+# While new workers start, quick calls finish on the others, so a burst of calls needs few workers.
+_MAX_STARTING_WORKERS = min(os.cpu_count() or 1, 4)
+_SECONDS_TO_CANCEL = 0.5  # For a coroutine's `finally` blocks, before its worker is killed.
+_MAX_PICKLE_BYTES = 2**20
 
-MOST_BYTES = 2**20
-
-# These compute or use files. They have no client or device that the trainer has set up.
+# Modules that only compute or use files, and hold no client or device that the trainer has set up.
 _LIBRARIES = {
     *("ast", "asyncio", "base64", "binascii", "bisect", "calendar", "cmath", "collections"),
     *("contextlib", "copy", "csv", "ctypes", "datetime", "decimal", "difflib", "fnmatch"),
@@ -53,7 +55,7 @@ _LIBRARIES = {
 }
 _PICKLING_MODULES = {"builtins", "cloudpickle", "copyreg"}
 # With one of these names, code may use the process's own state, or go on after it has returned.
-_PROCESS_NAMES = {
+_PROCESS_STATE_NAMES = {
     *("globals", "vars", "setattr", "delattr", "__import__", "__dict__", "__globals__"),
     *("input", "breakpoint", "hash", "random", "environ", "getenv", "putenv", "chdir"),
     *("create_task", "ensure_future", "get_event_loop", "get_running_loop"),
@@ -67,47 +69,262 @@ _IMMUTABLE_TYPES = (
 )
 
 
+class ToolResult(NamedTuple):
+    text: str  # What goes back to the model.
+    has_failed: bool = False
+    has_timed_out: bool = False
+
+
+def timeout_error(seconds: float) -> TimeoutError:
+    """Returns the error that the model is shown for a call that timed out."""
+    return TimeoutError(f"No answer in {seconds:g} s.")
+
+
+def to_tool_result(value: Any = None, error: BaseException | None = None) -> ToolResult:
+    """Turns what a tool returned or raised into the text for the model."""
+    try:
+        if error is not None:
+            # A client's error may quote its URL or its key, and this text reaches the samples.
+            value = {"error": redaction.redacted_text(f"{type(error).__name__}: {error}")}
+        text = str(value)
+    except Exception as str_error:  # As for an integer of more digits than Python will print.
+        message = f"The result has no text: {type(str_error).__name__}"
+        return ToolResult(str({"error": message}), has_failed=True)
+    return ToolResult(
+        text, has_failed=error is not None, has_timed_out=isinstance(error, TimeoutError)
+    )
+
+
+class _Request(NamedTuple):
+    """A call, and the settings of the trainer's process that a tool could notice."""
+
+    pickled_tool: bytes
+    arguments: Mapping[str, Any]
+    timeout: float
+    folder: str
+    recursion_limit: int
+    max_int_digits: int
+
+
+class _Reply(NamedTuple):
+    result: ToolResult | None  # None if the tool couldn't be loaded.
+    printed: str = ""
+    logged: Sequence[dict[str, Any]] = ()
+
+
+class ToolWorkerPool:
+    """Worker processes, which are started as calls need them. Any worker can run any tool."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[Worker, float]] = []  # Each with the time of its last call.
+        self._busy: dict[Worker, object] = {}  # Each with the owner of its call.
+        self._starting = 0
+        self._changed = threading.Condition()
+
+    def call(
+        self, tool: Callable, arguments: Mapping[str, Any], timeout: float, owner: object
+    ) -> ToolResult | None:
+        """Calls a tool in a worker. The time-out leaves out the worker's start-up.
+
+        Returns None, without running the tool, if it may have state or a worker can't load it.
+        `owner` identifies the calls that `close` stops.
+        """
+        pickled = pickle_if_stateless(tool, arguments)
+        if pickled is None:
+            return None
+        request = _Request(
+            pickled_tool=pickled,
+            arguments=arguments,
+            timeout=timeout,
+            folder=os.getcwd(),
+            recursion_limit=sys.getrecursionlimit(),
+            max_int_digits=sys.get_int_max_str_digits(),
+        )
+        grace = _SECONDS_TO_CANCEL if inspect.iscoroutinefunction(tool) else 0
+        worker = self._acquire(pickled, owner)
+        try:
+            reply: _Reply = worker.call(request, timeout=timeout + grace)
+        except CallFailed as failure:
+            self._discard(worker)
+            error = timeout_error(timeout) if isinstance(failure, TimedOut) else failure
+            return to_tool_result(error=error)
+        self._release(worker)
+        for record in map(logging.makeLogRecord, reply.logged):
+            logger = logging.getLogger(record.name)
+            if logger.isEnabledFor(record.levelno):
+                logger.handle(record)
+        if reply.printed:
+            print(reply.printed, end="")  # A notebook shows only what this process prints.
+        return reply.result
+
+    def close_idle(self, idle_seconds: float = 0.0) -> None:
+        """Closes the workers that have had no call for that long."""
+        with self._changed:
+            cutoff = time.monotonic() - idle_seconds
+            unused = [worker for worker, since in self._idle if since <= cutoff]
+            self._idle = [(worker, since) for worker, since in self._idle if since > cutoff]
+        for worker in unused:
+            worker.close()
+
+    def close(self, owner: object) -> None:
+        """Closes the idle workers, and those that are busy with that owner's calls."""
+        with self._changed:
+            busy = [worker for worker, call_owner in self._busy.items() if call_owner is owner]
+        for worker in busy:
+            self._discard(worker)
+        self.close_idle()
+
+    def _acquire(self, pickled_tool: bytes, owner: object) -> Worker:
+        """Returns an idle worker, or starts a new one, and marks it as busy."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._idle or self._starting < _MAX_STARTING_WORKERS)
+            if self._idle:
+                worker, _ = self._idle.pop()
+                self._busy[worker] = owner
+                return worker
+            self._starting += 1
+            worker = Worker(functools.partial(_start_worker, pickled_tool))
+            self._busy[worker] = owner
+        try:
+            worker.start()
+        except (CallFailed, OSError) as failure:
+            self._discard(worker)
+            raise RljaxError(
+                f"No worker could be started for a tool: {failure} Lower episodes.concurrency, or "
+                "mark the tool with rljax.rewards.in_process to run it in the trainer's process."
+            ) from None
+        finally:
+            with self._changed:
+                self._starting -= 1
+                self._changed.notify_all()
+        return worker
+
+    def _release(self, worker: Worker) -> None:
+        with self._changed:
+            if worker in self._busy:
+                del self._busy[worker]
+                self._idle.append((worker, time.monotonic()))
+                self._changed.notify_all()
+
+    def _discard(self, worker: Worker) -> None:
+        with self._changed:
+            self._busy.pop(worker, None)
+        worker.close()
+
+
+# The workers keep nothing between calls, so a process's runs and models share them.
+pool = ToolWorkerPool()
+atexit.register(pool.close_idle)
+
+
+def _start_worker(pickled_tool: bytes) -> Callable[[_Request], _Reply]:
+    """Imports a tool's libraries as a worker starts, and returns the worker's request handler."""
+    with contextlib.suppress(Exception):  # The first call reports it.
+        _unpickle_tool(pickled_tool)
+    return _handle_request
+
+
+def _handle_request(request: _Request) -> _Reply:
+    """Makes one call inside a worker, and collects what the tool prints and logs."""
+    os.chdir(request.folder)
+    sys.setrecursionlimit(request.recursion_limit)
+    sys.set_int_max_str_digits(request.max_int_digits)
+    try:
+        with owners_clock_stopped():
+            tool = _unpickle_tool(request.pickled_tool)
+    except Exception:
+        return _Reply(None)
+    log = _LogCollector()
+    logging.basicConfig(level=logging.NOTSET, format="%(message)s", handlers=[log], force=True)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            value = tool(**request.arguments)
+            if inspect.isawaitable(value):
+                value = asyncio.run(_await_with_timeout(request.timeout, value))
+            result = to_tool_result(value)
+        except BaseException as error:
+            result = to_tool_result(error=error)
+    return _Reply(result, printed.getvalue(), log.records)
+
+
+async def _await_with_timeout(seconds: float, awaitable: Any) -> Any:
+    """Awaits a tool's coroutine, and cancels it after `seconds`."""
+    with contextlib.suppress(asyncio.CancelledError):
+        task = asyncio.current_task()
+        assert task
+        asyncio.get_running_loop().call_later(seconds, task.cancel)
+        return await awaitable
+    raise timeout_error(seconds)
+
+
+class _LogCollector(logging.Handler):
+    """Keeps the fields of a call's log records, as values that can be pickled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[dict[str, Any]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(Exception):  # A malformed message doesn't fail the call.
+            fields = vars(record) | {"msg": self.format(record)}
+            fields |= dict.fromkeys(["args", "exc_info", "exc_text", "stack_info"])
+            for name, value in fields.items():
+                if not isinstance(value, int | float | None):
+                    fields[name] = str(value)
+            self.records.append(fields)
+
+
 class _HasState(Exception):
     """The tool reaches something that a worker can't have a faithful copy of."""
 
 
-def dumps(tool: Callable, arguments: Mapping[str, Any]) -> bytes | None:
+def pickle_if_stateless(tool: Callable, arguments: Mapping[str, Any]) -> bytes | None:
     """Pickles the tool for a call with these arguments. Returns None if it may have state."""
     file = _BoundedFile()
-    pickler = _Pickler(file)
+    pickler = _StatelessPickler(file)
     try:
         pickler.dump(tool)
         texts = [*arguments.values(), *pickler.texts]
-        more_globals = [(x, _globals_for_eval(x, texts)) for x in pickler.functions_with_eval]
-        for _, named in more_globals:
-            pickler.check_values(named.values())
-        pickler.dump(more_globals)
+        globals_by_function = [
+            (function, _globals_for_eval(function, texts))
+            for function in pickler.functions_with_eval
+        ]
+        for _, eval_globals in globals_by_function:
+            pickler.check_values(eval_globals.values())
+        pickler.dump(globals_by_function)
     except Exception:
         return None
     return file.getvalue()
 
 
-def loads(pickled: bytes) -> Callable:
+def _unpickle_tool(pickled: bytes) -> Callable:
+    """Loads a tool from `pickle_if_stateless`, with the globals that its `eval` may need."""
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     tool = unpickler.load()
-    for function, more_globals in unpickler.load():
-        function.__globals__.update(more_globals)
+    for function, eval_globals in unpickler.load():
+        function.__globals__.update(eval_globals)
     return tool
 
 
 class _BoundedFile(io.BytesIO):
+    """Stops the pickling of a tool that is too large to send with every call."""
+
     def write(self, data: Any) -> int:
-        if self.tell() + len(data) > MOST_BYTES:
+        if self.tell() + len(data) > _MAX_PICKLE_BYTES:
             raise _HasState
         return super().write(data)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Pickle asks it about each object but numbers, text, lists, tuples, sets and dictionaries."""
+class _StatelessPickler(cloudpickle.Pickler):
+    """A pickler that raises `_HasState` when it meets something mutable.
+
+    Pickle doesn't call `reducer_override` for numbers, text, lists, tuples, sets or dictionaries,
+    so `check_values` looks at those.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.texts: list[str] = []
+        self.texts: list[str] = []  # The strings that the tool reaches, and may pass to `eval`.
         self.functions_with_eval: list[FunctionType] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -122,8 +339,9 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _check_function(self, function: FunctionType) -> None:
+        """Raises `_HasState` if a function's code, closure, globals or defaults may hold state."""
         code = function.__code__
-        facts = _facts_of(code)
+        facts = _inspect_code(code)
         if facts.has_state or contract.runs_in_process(function):
             raise _HasState
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -131,7 +349,8 @@ class _Pickler(cloudpickle.Pickler):
         for name in facts.global_names:
             if name in function.__globals__:
                 shared[name] = function.__globals__[name]
-            elif not _never_changes(getattr(builtins, name, print)):  # Such as IPython's `display`.
+            # IPython adds builtins, such as `display`. An undefined name is as harmless as `print`.
+            elif not _never_changes(getattr(builtins, name, print)):
                 raise _HasState
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self.check_values([*shared.values(), *defaults, *vars(function).values()])
@@ -164,9 +383,10 @@ def _copy_of(function: FunctionType) -> FunctionType:
 
 
 def _globals_for_eval(function: FunctionType, texts: list[Any]) -> dict[str, Any]:
-    """Returns the globals that text which the function evaluates may name."""
-    constants = [x for x in function.__code__.co_consts if x != function.__doc__]
-    words = set(re.findall(r"\w+", re.sub(r"\\[nt]", " ", repr([*texts, *constants]))))
+    """Returns the globals that a function's `eval` or `exec` may use, given these strings."""
+    constants = [value for value in function.__code__.co_consts if value != function.__doc__]
+    source = re.sub(r"\\[nt]", " ", repr([*texts, *constants]))  # `repr` escapes white space.
+    words = set(re.findall(r"\w+", source))
     if words & {"global", "globals"}:  # The text may assign to one.
         raise _HasState
     return {
@@ -184,7 +404,7 @@ def _is_library(module_name: str | None) -> bool:
 
 
 def _is_library_code(value: Any) -> bool:
-    """Whether a function or a class is one that a worker can import from a library."""
+    """Returns whether a function or a class is one that a worker can import from a library."""
     modules = [value.__module__]
     if isinstance(value, FunctionType):  # `functools.wraps` changes `__module__`.
         modules.append(value.__globals__.get("__name__"))
@@ -194,12 +414,13 @@ def _is_library_code(value: Any) -> bool:
 
 
 def _never_changes(value: Any) -> bool:
+    """Returns whether a value is immutable, or is library code that a worker has too."""
     if isinstance(value, ModuleType):
         return _is_library(value.__name__)
     if isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
         return isinstance(value.__self__, (str, *_IMMUTABLE_TYPES))  # A method of that object.
     if isinstance(value, type | FunctionType | BuiltinFunctionType):
-        return _is_library_code(value) and value.__name__ not in _PROCESS_NAMES
+        return _is_library_code(value) and value.__name__ not in _PROCESS_STATE_NAMES
     is_regex = type(value).__name__ == "Pattern" and _is_library(type(value).__module__)
     return is_regex or isinstance(value, (logging.Logger, *_IMMUTABLE_TYPES))
 
@@ -210,7 +431,7 @@ class _CodeFacts(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _facts_of(code: CodeType) -> _CodeFacts:
+def _inspect_code(code: CodeType) -> _CodeFacts:
     has_state = False
     global_names: set[str] = set()
     for instruction in instructions_in(code):
@@ -223,6 +444,7 @@ def _facts_of(code: CodeType) -> _CodeFacts:
 
 
 def _uses_state(operation: str, name: str, code: CodeType) -> bool:
+    """Returns whether a bytecode instruction writes outside the call, or uses process state."""
     if operation in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"):
         return True
     if operation in ("STORE_DEREF", "DELETE_DEREF"):
@@ -230,208 +452,4 @@ def _uses_state(operation: str, name: str, code: CodeType) -> bool:
     if operation == "IMPORT_NAME":
         return not _is_library(name)
     is_lookup = operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    return is_lookup and name in _PROCESS_NAMES
-
-
-# Calls tools that have no state in worker processes, which are killed at the time-out.
-#
-# The workers import this module, so it must stay free of JAX and other slow imports.
-
-IDLE_SECONDS = 120.0  # A worker that has had no call for this long is closed.
-# While these start, quick calls finish on the others, so a burst of calls needs few workers.
-_MOST_STARTING = min(os.cpu_count() or 1, 4)
-_SECONDS_TO_CANCEL = 0.5  # For a coroutine's `finally` blocks, before its worker is killed.
-
-
-class ToolResult(NamedTuple):
-    text: str  # What goes back to the model.
-    has_failed: bool = False
-    has_timed_out: bool = False
-
-
-def time_out(seconds: float) -> TimeoutError:
-    return TimeoutError(f"No answer in {seconds:g} s.")
-
-
-def result_of(value: Any = None, error: BaseException | None = None) -> ToolResult:
-    """Turns what a tool returned or raised into the text for the model."""
-    try:
-        if error is not None:
-            # A client's error may quote its URL or its key, and this text reaches the samples.
-            value = {"error": redaction.redacted_text(f"{type(error).__name__}: {error}")}
-        text = str(value)
-    except Exception as fault:  # As for an integer of more digits than Python will print.
-        return ToolResult(str({"error": f"The result has no text: {type(fault).__name__}"}), True)
-    return ToolResult(text, error is not None, isinstance(error, TimeoutError))
-
-
-class _Request(NamedTuple):
-    """A call, and the settings of the trainer's process that a tool could notice."""
-
-    pickled_tool: bytes
-    arguments: Mapping[str, Any]
-    timeout: float
-    folder: str
-    recursion_limit: int
-    most_digits: int
-
-
-class _Reply(NamedTuple):
-    result: ToolResult | None  # None if the tool couldn't be loaded.
-    printed: str = ""
-    logged: Sequence[dict[str, Any]] = ()
-
-
-class _LogCollector(logging.Handler):
-    """Keeps the fields of a call's log records, as values that can be pickled."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[dict[str, Any]] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(Exception):  # A malformed message doesn't fail the call.
-            fields = vars(record) | {"msg": self.format(record)}
-            fields |= dict.fromkeys(["args", "exc_info", "exc_text", "stack_info"])
-            for name, value in fields.items():
-                if not isinstance(value, int | float | None):
-                    fields[name] = str(value)
-            self.records.append(fields)
-
-
-class ToolWorkers:
-    """A pool that grows with the calls under way. Any of its workers can take any tool."""
-
-    def __init__(self) -> None:
-        self._idle: list[tuple[Worker, float]] = []  # Each with the time of its last call.
-        self._busy: dict[Worker, object] = {}  # Each with the owner of its call.
-        self._starting = 0
-        self._changed = threading.Condition()
-
-    def call(
-        self, tool: Callable, arguments: Mapping[str, Any], timeout: float, owner: object
-    ) -> ToolResult | None:
-        """Makes a call, or returns None without running the tool. Start-up isn't timed."""
-        pickled = dumps(tool, arguments)
-        if pickled is None:
-            return None
-        request = _Request(
-            pickled_tool=pickled,
-            arguments=arguments,
-            timeout=timeout,
-            folder=os.getcwd(),
-            recursion_limit=sys.getrecursionlimit(),
-            most_digits=sys.get_int_max_str_digits(),
-        )
-        grace = _SECONDS_TO_CANCEL if inspect.iscoroutinefunction(tool) else 0
-        worker = self._acquire(pickled, owner)
-        try:
-            reply: _Reply = worker.call(request, timeout=timeout + grace)
-        except CallFailed as failure:
-            self._discard(worker)
-            return result_of(error=time_out(timeout) if isinstance(failure, TimedOut) else failure)
-        self._release(worker)
-        for record in map(logging.makeLogRecord, reply.logged):
-            logger = logging.getLogger(record.name)
-            if logger.isEnabledFor(record.levelno):
-                logger.handle(record)
-        if reply.printed:
-            print(reply.printed, end="")  # A notebook shows only what this process prints.
-        return reply.result
-
-    def close_idle(self, idle_seconds: float = 0.0) -> None:
-        """Closes the workers that have had no call for that long."""
-        with self._changed:
-            latest = time.monotonic() - idle_seconds
-            unused = [worker for worker, since in self._idle if since <= latest]
-            self._idle = [(worker, since) for worker, since in self._idle if since > latest]
-        for worker in unused:
-            worker.close()
-
-    def close(self, owner: object) -> None:
-        """Closes the idle workers, and those that are busy with that owner's calls."""
-        with self._changed:
-            busy = [worker for worker, user in self._busy.items() if user is owner]
-        for worker in busy:
-            self._discard(worker)
-        self.close_idle()
-
-    def _acquire(self, pickled_tool: bytes, owner: object) -> Worker:
-        with self._changed:
-            self._changed.wait_for(lambda: self._idle or self._starting < _MOST_STARTING)
-            if self._idle:
-                worker, _ = self._idle.pop()
-                self._busy[worker] = owner
-                return worker
-            self._starting += 1
-            worker = Worker(functools.partial(_set_up, pickled_tool))
-            self._busy[worker] = owner
-        try:
-            worker.start()
-        except (CallFailed, OSError) as failure:
-            self._discard(worker)
-            raise RljaxError(
-                f"No worker could be started for a tool: {failure} Lower episodes.concurrency, or "
-                "mark the tool with rljax.rewards.in_process to run it in the trainer's process."
-            ) from None
-        finally:
-            with self._changed:
-                self._starting -= 1
-                self._changed.notify_all()
-        return worker
-
-    def _release(self, worker: Worker) -> None:
-        with self._changed:
-            if worker in self._busy:
-                del self._busy[worker]
-                self._idle.append((worker, time.monotonic()))
-                self._changed.notify_all()
-
-    def _discard(self, worker: Worker) -> None:
-        with self._changed:
-            self._busy.pop(worker, None)
-        worker.close()
-
-
-# The workers keep nothing between calls, so a process's runs and models share them.
-workers = ToolWorkers()
-atexit.register(workers.close_idle)
-
-
-def _set_up(pickled_tool: bytes) -> Callable[[_Request], _Reply]:
-    """Runs in a worker as it starts, and imports the libraries of the tool that it is for."""
-    with contextlib.suppress(Exception):  # The first call reports it.
-        loads(pickled_tool)
-    return _answer
-
-
-def _answer(request: _Request) -> _Reply:
-    """Runs in a worker, for each call."""
-    os.chdir(request.folder)
-    sys.setrecursionlimit(request.recursion_limit)
-    sys.set_int_max_str_digits(request.most_digits)
-    try:
-        with owners_clock_stopped():
-            tool = loads(request.pickled_tool)
-    except Exception:
-        return _Reply(None)
-    log = _LogCollector()
-    logging.basicConfig(level=logging.NOTSET, format="%(message)s", handlers=[log], force=True)
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        try:
-            value = tool(**request.arguments)
-            if inspect.isawaitable(value):
-                value = asyncio.run(_within(request.timeout, value))
-            result = result_of(value)
-        except BaseException as error:
-            result = result_of(error=error)
-    return _Reply(result, printed.getvalue(), log.records)
-
-
-async def _within(seconds: float, awaitable: Any) -> Any:
-    with contextlib.suppress(asyncio.CancelledError):
-        task = asyncio.current_task()
-        assert task
-        asyncio.get_running_loop().call_later(seconds, task.cancel)
-        return await awaitable
-    raise time_out(seconds)
+    return is_lookup and name in _PROCESS_STATE_NAMES

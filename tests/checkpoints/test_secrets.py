@@ -1,4 +1,4 @@
-"""Made-up keys, in each place where a user might put one."""
+"""A made-up key, wherever a user puts it, reaches no saved file, tracker or model."""
 
 import json
 from types import SimpleNamespace
@@ -70,6 +70,8 @@ def test_a_prompt_is_saved_as_the_model_reads_it():
 
 
 class Keyed:
+    """An advantage estimator that is given a key, and keeps it in two attributes."""
+
     def __init__(self, api_key, factor):
         self.api_key = api_key
         self.factor = factor
@@ -133,12 +135,12 @@ def test_a_key_that_an_earlier_release_saved_is_not_reported(model, tmp_path):
     changes = {"steps": 1, "extra.api_key": KEY}
     rljax.train(tiny.config(model, tmp_path, changes=changes), data=tiny.ROWS, rewards=tiny.low_ids)
     file = tmp_path / "config.json"
-    file.write_text(file.read_text().replace("<secret>", KEY))
+    file.write_text(file.read_text().replace("<secret>", KEY))  # As that release wrote it.
     assert cli.main(["report", str(tmp_path)]) == 0
     assert KEY not in (tmp_path / "report.html").read_text()
 
 
 def test_a_tools_error_does_not_give_its_key_to_the_model():
     error = OSError(f"401 for https://example.org/search?q=cats&api_key={KEY}")
-    text, *_ = workers.result_of(error=error)
+    text = workers.to_tool_result(error=error).text
     assert "q=cats&api_key=<secret>" in text and KEY not in text
