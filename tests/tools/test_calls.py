@@ -1,4 +1,4 @@
-"""What is called when, on which thread, and what is closed."""
+"""How tools and environments are called, closed and resumed, and the built-in ones."""
 
 import asyncio
 import functools
@@ -13,36 +13,34 @@ import pytest
 from rljax import RljaxError, tools
 from rljax.checkpoints import store
 from tests.tools import scripted
-from tests.tools.scripted import Stage, add, call, echo, results
+from tests.tools.scripted import PATIENCE, Stage, add, as_tool, call, results
 
-PATIENCE = 60  # Seconds. Only a test that fails waits that long.
+# Rollout settings under which a waiting episode stays in flight while other groups are trained.
+IN_FLIGHT = {"schedule": "sorted", "slots": 2, "cohort_batches": 1, "max_staleness": 10**4}
 
 
 @pytest.fixture(scope="module")
-def stage(tmp_path_factory):
+def make_harness(tmp_path_factory):
     return functools.partial(Stage, scripted.write_tokenizer(tmp_path_factory.mktemp("ours")))
 
 
-def as_tool(function):
-    function.__doc__, function.__annotations__ = echo.__doc__, echo.__annotations__
-    return function
+def response_of_first_group(harness):
+    """Returns the first response of group 0, however many groups finish before it."""
+    while True:
+        group = harness.scheduler.take(1)[0]
+        if group.number == 0:
+            return group.responses[0]
 
 
-def _first_drawn(own):
-    """The first group's first response, however many groups overtake it."""
-    while (group := own.scheduler.take(1)[0]).number:
-        pass
-    return group.responses[0]
-
-
-def counting():
-    """A class of environments, with a list of them."""
+def new_counter_class():
+    """Returns a new environment class, whose `made` lists the objects that were reset."""
 
     class Counter:
         made = []  # noqa: RUF012
 
         def reset(self, **row):
-            self.count, self.closed = 0, 0
+            self.count = 0
+            self.closed = 0
             self.made.append(self)
 
         def bump(self, by: int) -> int:
@@ -64,49 +62,61 @@ def counting():
     return Counter
 
 
+def close_counts(counter_class):
+    return [environment.closed for environment in counter_class.made]
+
+
 @pytest.mark.parametrize("schedule", ["sync", "segment", "sorted"])
-def test_a_slow_tool_delays_only_its_own_episode(stage, schedule):
-    others_ended, ended = threading.Event(), []
+def test_a_slow_tool_delays_only_its_own_episode(make_harness, schedule):
+    others_ended = threading.Event()
+    ended = []
 
     @as_tool
     def wait(text):
-        ended.extend([text] * (text == "last"))
+        if text == "last":
+            ended.append(text)
         if len(ended) == 3:
             others_ended.set()
         return others_ended.wait(PATIENCE) if text == "slow" else text
 
-    def turns(identity):
-        words = ["slow"] if identity == (0, 0) else ["a", "b", "c", "last"]
+    def turns(request_id):
+        words = ["slow"] if request_id == (0, 0) else ["a", "b", "c", "last"]
         return [*(call("wait", text=word) for word in words), "Done."]
 
-    # With one slot, the others can go on only if it gives that up.
+    # With one slot, the others can go on only if the waiting episode gives it up.
     rollout = {"group_size": 4, "slots": 1, "schedule": schedule, "max_staleness": 1}
-    own = stage(turns, tools=[wait], rollout=rollout | {"cohort_batches": 1})
-    assert results(_first_drawn(own)) == ["True"]
+    harness = make_harness(turns, tools=[wait], rollout=rollout | {"cohort_batches": 1})
+    assert results(response_of_first_group(harness)) == ["True"]
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_calls_run_together_up_to_the_limit(stage, is_async):
-    barrier, inside, most = threading.Barrier(3), [], []
+def test_calls_run_together_up_to_the_limit(make_harness, is_async):
+    barrier = threading.Barrier(3)
+    running = []
+    running_counts = []
 
     def meet(text):
-        inside.append(text)
-        most.append(len(inside))
+        running.append(text)
+        running_counts.append(len(running))
         barrier.wait(PATIENCE)
-        inside.remove(text)
+        running.remove(text)
         return text
 
     async def meet_later(text):
         return await asyncio.to_thread(meet, text)
 
     tool = as_tool(meet_later if is_async else meet)
-    turns = ["".join(call(tool.__name__, text=x) for x in "abc"), "Done."]
-    own = stage(turns, tools=[tool], episodes={"concurrency": 3}, rollout={"group_size": 4})
-    assert results(own.play()) == list("abc") and max(most) == 3 and len(most) == 12
+    turns = ["".join(call(tool.__name__, text=text) for text in "abc"), "Done."]
+    harness = make_harness(
+        turns, tools=[tool], episodes={"concurrency": 3}, rollout={"group_size": 4}
+    )
+    assert results(harness.play()) == list("abc")
+    assert max(running_counts) == 3 and len(running_counts) == 12
 
 
-def test_whatever_a_tool_does_the_episode_goes_on(stage):
-    released, cancelled = threading.Event(), threading.Event()
+def test_whatever_a_tool_does_the_episode_goes_on(make_harness):
+    released = threading.Event()
+    cancelled = threading.Event()
 
     @as_tool
     def plain(text):
@@ -123,26 +133,28 @@ def test_whatever_a_tool_does_the_episode_goes_on(stage):
     @as_tool
     async def later(text):
         try:
-            await asyncio.sleep(PATIENCE) if text == "hangs" else sys.exit()
+            if text == "exits":
+                sys.exit()
+            await asyncio.sleep(PATIENCE)
         except asyncio.CancelledError:
             cancelled.set()
             raise
 
-    asked = [call("plain", text=x) for x in ("hangs", "raises", "exits", "stops", "huge")]
-    asked += [call("later", text="hangs"), call("later", text="exits")]
-    asked += [call("plain", text="long"), call("plain", text="none")]
-    limits = {"timeout": 2.0, "max_chars": 100}
-    response = stage(["".join(asked), "Done."], tools=[plain, later], episodes=limits).play()
+    calls = [call("plain", text=text) for text in ("hangs", "raises", "exits", "stops", "huge")]
+    calls += [call("later", text="hangs"), call("later", text="exits")]
+    calls += [call("plain", text="long"), call("plain", text="none")]
+    limits = {"timeout": 1.0, "max_chars": 100}
+    response = make_harness(["".join(calls), "Done."], tools=[plain, later], episodes=limits).play()
     released.set()
-    kinds = ["No answer in 2 s", "ZeroDivision", "SystemExit", "StopIteration", "no text"]
+    causes = ["No answer in 1 s", "ZeroDivision", "SystemExit", "StopIteration", "no text"]
     *errors, long, none = results(response)
-    for error, kind in zip(errors, [*kinds, "No answer", "SystemExit"], strict=True):
-        assert error.startswith("{'error': ") and kind in error
+    for error, cause in zip(errors, [*causes, "No answer", "SystemExit"], strict=True):
+        assert error.startswith("{'error': ") and cause in error
     assert long == "?" + "x" * 99 + "\n[30 more characters were cut]" and none == "None"
     assert response.messages[-1]["content"] == "Done." and cancelled.wait(PATIENCE)
 
 
-def test_an_environment_has_one_thread_and_its_calls_in_order(stage):
+def test_an_environment_has_one_thread_and_its_calls_in_order(make_harness):
     class Table:
         def reset(self, prompt):
             self.database = sqlite3.connect(":memory:")  # It refuses any other thread.
@@ -160,13 +172,15 @@ def test_an_environment_has_one_thread_and_its_calls_in_order(stage):
             return 0.5
 
     statements = ["create table t (x)", "insert into t values (7)", "select x from t"]
-    own = stage(["".join(call("run", text=x) for x in statements), "7"], environment_factory=Table)
-    response = own.play()
+    harness = make_harness(
+        ["".join(call("run", text=text) for text in statements), "7"], environment_factory=Table
+    )
+    response = harness.play()
     assert results(response) == ["[]", "[]", "[(7,)]"] and response.episode.reward == 0.5
-    assert "Q? Use SQL.<|im_end|>" in own.tokenizer.as_seen(own.group.prompt.token_ids)
+    assert "Q? Use SQL.<|im_end|>" in harness.tokenizer.as_seen(harness.group.prompt.token_ids)
 
 
-def test_each_episode_of_a_group_sees_its_own_reset(stage):
+def test_each_episode_of_a_group_sees_its_own_reset(make_harness):
     texts = [" Red.", " Rust and more.", None, " Tried at start-up."]
 
     class Varied:
@@ -175,12 +189,12 @@ def test_each_episode_of_a_group_sees_its_own_reset(stage):
             return self.text
 
     rollout = {"group_size": 3, "max_new_tokens": 5}
-    own = stage(["A long answer."], environment_factory=Varied, rollout=rollout)
-    own.play()
-    for response in own.group.responses:
-        lead = response.token_ids[~response.written].tolist()
-        asked = own.tokenizer.encode(["Q?" + (response.environment.text or "")])[0]
-        assert [*own.group.prompt.token_ids, *lead] == asked and response.length == 5
+    harness = make_harness(["A long answer."], environment_factory=Varied, rollout=rollout)
+    harness.play()
+    for response in harness.group.responses:
+        unshared = response.token_ids[~response.written].tolist()
+        prompt = harness.tokenizer.encode(["Q?" + (response.environment.text or "")])[0]
+        assert [*harness.group.prompt.token_ids, *unshared] == prompt and response.length == 5
 
 
 @pytest.mark.parametrize(
@@ -192,18 +206,24 @@ def test_each_episode_of_a_group_sees_its_own_reset(stage):
         ([call("bump", by=1)], {"max_new_tokens": 9}, 0),
     ],
 )
-def test_an_environment_is_closed_once_however_the_episode_ends(stage, turns, rollout, count):
-    kind = counting()
-    own = stage(turns, environment_factory=kind, rollout=rollout | {"group_size": 2})
-    response = own.play()
+def test_an_environment_is_closed_once_however_the_episode_ends(
+    make_harness, turns, rollout, count
+):
+    counter_class = new_counter_class()
+    harness = make_harness(
+        turns, environment_factory=counter_class, rollout=rollout | {"group_size": 2}
+    )
+    response = harness.play()
     assert response.episode.reward == count and response.messages[-1]["role"] == "assistant"
-    assert [x.closed for x in kind.made] == [1, 1, 1]  # One was tried at start-up.
-    own.toolbox.caller.close_all()
-    assert [x.closed for x in kind.made] == [1, 1, 1]
+    assert close_counts(counter_class) == [1, 1, 1]  # One was tried at start-up.
+    harness.toolbox.caller.close_all()
+    assert close_counts(counter_class) == [1, 1, 1]
 
 
-def test_a_discarded_rollout_is_closed(stage):
-    kind, all_begun, released = counting(), threading.Barrier(4), threading.Event()
+def test_a_discarded_rollout_is_closed(make_harness):
+    counter_class = new_counter_class()
+    all_begun = threading.Barrier(4)
+    released = threading.Event()
 
     @as_tool
     def wait(text):
@@ -211,51 +231,57 @@ def test_a_discarded_rollout_is_closed(stage):
         return text == "0" or released.wait(PATIENCE)
 
     rollout = {"schedule": "sorted", "max_staleness": 0, "slots": 4, "overlap_cohorts": False}
-    own = stage(
-        lambda identity: [call("wait", text=str(identity[0])), "Done."],
+    harness = make_harness(
+        lambda request_id: [call("wait", text=str(request_id[0])), "Done."],
         tools=[wait],
-        environment_factory=kind,
+        environment_factory=counter_class,
         rollout=rollout,
     )
-    own.play()
-    assert sorted(x.closed for x in kind.made[1:]) == [0, 0, 0, 1]
-    own.scheduler.advance()
-    assert [x.closed for x in kind.made[1:]] == [1, 1, 1, 1]
+    harness.play()
+    assert sorted(close_counts(counter_class)[1:]) == [0, 0, 0, 1]
+    harness.scheduler.advance()
+    assert close_counts(counter_class)[1:] == [1, 1, 1, 1]
     released.set()
 
 
-def test_an_environment_that_hangs_is_still_closed(stage):
+def test_an_environment_that_hangs_is_still_closed(make_harness):
     released = threading.Event()
 
-    class Stuck(counting()):
+    class Stuck(new_counter_class()):
         def respond(self, text):
             released.wait(PATIENCE)
 
-    response = stage(["Hi."], environment_factory=Stuck, episodes={"timeout": 2.0}).play()
+    response = make_harness(["Hi."], environment_factory=Stuck, episodes={"timeout": 1.0}).play()
     assert response.environment.closed == 1 and "No answer" in response.episode.errors[0]
     released.set()
 
 
-def test_reset_gets_copies_of_the_row(stage):
-    class Spoiling:
+def test_reset_gets_copies_of_the_row(make_harness):
+    class ClearsThePrompt:
         def reset(self, prompt):
             prompt.clear()
 
-    own = stage(["Hi."], prompt=[{"role": "user", "content": "Q?"}], environment_factory=Spoiling)
-    own.play()
-    assert own.rows == [{"prompt": [{"role": "user", "content": "Q?"}]}]
+    harness = make_harness(
+        ["Hi."], prompt=[{"role": "user", "content": "Q?"}], environment_factory=ClearsThePrompt
+    )
+    harness.play()
+    assert harness.rows == [{"prompt": [{"role": "user", "content": "Q?"}]}]
 
 
 @pytest.mark.parametrize("text", ["inf", "abc", "1/2", "done", "no text"])
-def test_no_turn_stops_the_run_through_its_environment(stage, text, recwarn):
+def test_no_turn_stops_the_run_through_its_environment(make_harness, text, recwarn):
     class Fragile:
+        """Each of its hooks fails for some text of the model's."""
+
         heard = ""
 
         def reset(self): ...
 
         @property
         def done(self):
-            return 1 / (self.heard != "done") < 0
+            if self.heard == "done":
+                raise ZeroDivisionError
+            return False
 
         def respond(self, text):
             self.heard = text
@@ -269,13 +295,14 @@ def test_no_turn_stops_the_run_through_its_environment(stage, text, recwarn):
 
         def __setstate__(self, state): ...
 
-    episode = stage([text, "x"], environment_factory=Fragile).play().episode
+    episode = make_harness([text, "x"], environment_factory=Fragile).play().episode
     assert episode.reward is None and "get_reward" in episode.reward_error
-    assert len(episode.errors) == (text in ("done", "no text"))
-    assert any("start an episode over" in str(x.message) for x in recwarn) == (text == "1/2")
+    assert len(episode.errors) == (1 if text in ("done", "no text") else 0)
+    has_warned = any("start an episode over" in str(warning.message) for warning in recwarn)
+    assert has_warned == (text == "1/2")
 
 
-def test_arguments_are_read_as_their_types(stage):
+def test_arguments_are_read_as_their_types(make_harness):
     def total(values: list[float], scale: int) -> float:
         """Adds up.
 
@@ -285,32 +312,32 @@ def test_arguments_are_read_as_their_types(stage):
         """
         return scale * sum(values)
 
-    given = [["1", 2], "[3, 4.5]", ["NaN"], "[" * 500 + "]" * 500, [True]]
-    asked = [call("total", values=x) for x in given] + [call("total", values=[1], scale=9)]
-    own = stage(["".join(asked), "Done."], tools=[functools.partial(total, scale=2)])
-    response = own.play()
+    arguments = [["1", 2], "[3, 4.5]", ["NaN"], "[" * 500 + "]" * 500, [True]]
+    calls = [call("total", values=values) for values in arguments] + [
+        call("total", values=[1], scale=9)
+    ]
+    harness = make_harness(["".join(calls), "Done."], tools=[functools.partial(total, scale=2)])
+    response = harness.play()
     assert results(response)[:2] == ["6", "15.0"] and len(response.episode.errors) == 4
 
 
-def _through_a_checkpoint(own):
-    own.scheduler.advance()
-    index, arrays = store.encode_in_flight(own.scheduler.state())
-    own.scheduler.close()
-    own.scheduler = own.new_scheduler()
-    own.scheduler.restore(store.decode_in_flight(json.loads(json.dumps(index)), arrays))
+def save_and_restore(harness):
+    harness.scheduler.advance()
+    index, arrays = store.encode_in_flight(harness.scheduler.state())
+    harness.scheduler.close()
+    harness.scheduler = harness.new_scheduler()
+    harness.scheduler.restore(store.decode_in_flight(json.loads(json.dumps(index)), arrays))
 
 
-def _until_stuck(own, is_stuck):
-    """Trains short groups until the first one is where the test wants it."""
-    while not is_stuck(own.scheduler.groups.get(0)):
-        assert own.scheduler.take(1)[0].number
+def take_groups_until(harness, condition):
+    """Takes the short groups that overtake group 0, until `condition` holds for that group."""
+    while not condition(harness.scheduler.groups.get(0)):
+        assert harness.scheduler.take(1)[0].number != 0
 
 
-IN_FLIGHT = {"schedule": "sorted", "slots": 2, "cohort_batches": 1, "max_staleness": 10**4}
-
-
-def test_a_resume_makes_no_finished_call_again(stage):
-    made, released = [], threading.Event()
+def test_a_resume_makes_no_finished_call_again(make_harness):
+    made = []
+    released = threading.Event()
 
     @as_tool
     def note(text):
@@ -318,24 +345,29 @@ def test_a_resume_makes_no_finished_call_again(stage):
         return text if text != "slow" or released.wait(PATIENCE) else None
 
     first = [call("note", text="a"), call("note", text="b") + call("note", text="slow"), "Done."]
-    own = stage(lambda x: first if x == (0, 0) else ["Hi."], tools=[note], rollout=IN_FLIGHT)
-    _until_stuck(own, lambda group: "slow" in made and group.responses[0].episode.results)
-    _through_a_checkpoint(own)
+    harness = make_harness(
+        lambda request_id: first if request_id == (0, 0) else ["Hi."],
+        tools=[note],
+        rollout=IN_FLIGHT,
+    )
+    take_groups_until(harness, lambda group: "slow" in made and group.responses[0].episode.results)
+    save_and_restore(harness)
     released.set()
-    assert results(_first_drawn(own)) == ["a", "b", "slow"]
+    assert results(response_of_first_group(harness)) == ["a", "b", "slow"]
     assert sorted(made) == ["a", "b", "slow", "slow"]
 
 
 @pytest.mark.parametrize("can_save", [False, True])
-def test_a_resume_restores_an_environment_or_starts_its_episode_over(stage, can_save):
-    released, waiting = threading.Event(), threading.Event()
+def test_a_resume_restores_an_environment_or_starts_its_episode_over(make_harness, can_save):
+    released = threading.Event()
+    waiting = threading.Event()
 
     @as_tool
     def wait(text):
         waiting.set()
         return released.wait(PATIENCE)
 
-    class Saving(counting()):
+    class Saving(new_counter_class()):
         def __getstate__(self):
             return {"count": self.count, "closed": 0}
 
@@ -343,18 +375,19 @@ def test_a_resume_restores_an_environment_or_starts_its_episode_over(stage, can_
             vars(self).update(state)
 
     first = [call("bump", by=2), call("wait", text="") + call("bump", by=3), "Done."]
-    own = stage(
-        lambda x: first if x == (0, 0) else ["Hi."],
+    harness = make_harness(
+        lambda request_id: first if request_id == (0, 0) else ["Hi."],
         tools=[wait],
-        environment_factory=Saving if can_save else counting(),
+        environment_factory=Saving if can_save else new_counter_class(),
         rollout=IN_FLIGHT,
     )
-    _until_stuck(own, lambda group: waiting.is_set())
-    _through_a_checkpoint(own)
-    kept = own.scheduler.groups[0].responses[0].length
-    assert bool(kept) == can_save == (own.scheduler.counters.restarted_episodes == 0)
+    take_groups_until(harness, lambda group: waiting.is_set())
+    save_and_restore(harness)
+    kept_tokens = harness.scheduler.groups[0].responses[0].length
+    assert (kept_tokens > 0) == can_save
+    assert (harness.scheduler.counters.restarted_episodes == 0) == can_save
     released.set()
-    response = _first_drawn(own)
+    response = response_of_first_group(harness)
     assert results(response) == ["2", "True", "5"] and response.episode.reward == 5
 
 
@@ -388,7 +421,7 @@ class WithHelper:
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("options", "message"),
     [
         ({"tools": [no_hints]}, r"'no_hints' can't be described.*type hint"),
         ({"tools": [no_docstring]}, r"'no_docstring' can't be described.*no docstring"),
@@ -402,9 +435,9 @@ class WithHelper:
         ({"environment_factory": WithHelper}, "begin its name in WithHelper with an underscore"),
     ],
 )
-def test_bad_input_is_refused_at_start_up(stage, given, message):
+def test_bad_input_is_refused_at_start_up(make_harness, options, message):
     with pytest.raises(RljaxError, match=message):
-        stage([], **given)
+        make_harness([], **options)
 
 
 @pytest.mark.parametrize(
@@ -437,7 +470,8 @@ def test_the_calculator_refuses_all_else(expression):
 
 
 def test_python_runs_in_the_sandbox(tmp_path):
-    (secret := tmp_path / "secret").write_text("hidden")
+    secret = tmp_path / "secret"
+    secret.write_text("hidden")
     assert tools.python("import math\nprint('a')\nmath.comb(5, 2)") == "a\n10"
     with pytest.raises(RuntimeError, match=r"(?s)before.*FileNotFoundError"):
         tools.python(f"print('before')\nprint(open({str(secret)!r}).read())")
@@ -445,13 +479,21 @@ def test_python_runs_in_the_sandbox(tmp_path):
 
 def test_bisection_wins_the_guessing_game_and_stubbornness_does_not():
     for seed in range(40):
-        game, low, high, reply = tools.GuessTheNumber(), 1, 16, ""
+        game = tools.GuessTheNumber()
         assert "from 1 to 16" in game.reset(seed=seed)
+        low = 1
+        high = 16
+        reply = ""
         while reply is not None:
-            reply = game.respond(f"After 99 thoughts: {(guess := (low + high) // 2)}")
-            low, high = (guess + 1, high) if reply == "Higher." else (low, guess - 1)
+            guess = (low + high) // 2
+            reply = game.respond(f"After 99 thoughts: {guess}")
+            if reply == "Higher.":
+                low = guess + 1
+            else:
+                high = guess - 1
         assert game.get_reward() == 1
     game = tools.GuessTheNumber()
     game.reset(number=3)
     replies = [game.respond(text) for text in ("9", "none", "9" * 5000, "2", "9")]
-    assert replies[::3] == ["Lower.", "Higher."] and replies[4] is None and not game.get_reward()
+    assert replies[0] == "Lower." and replies[3] == "Higher." and replies[4] is None
+    assert game.get_reward() == 0

@@ -15,8 +15,7 @@ import pytest
 from rljax import RljaxError
 from rljax.rewards import in_process
 from tests.tools import scripted
-from tests.tools.scripted import Stage, call, echo, results
-from tests.tools.test_calls import PATIENCE, as_tool
+from tests.tools.scripted import PATIENCE, Stage, as_tool, call, echo, results
 
 BACKTRACKING = re.compile(r"(a+)+$")
 MINUTES_TO_MATCH = "a" * 32 + "b"
@@ -26,17 +25,18 @@ GREETING = "Hello"
 
 
 @pytest.fixture(scope="module")
-def stage(tmp_path_factory):
+def make_harness(tmp_path_factory):
     return functools.partial(Stage, scripted.write_tokenizer(tmp_path_factory.mktemp("ours")))
 
 
-def play(stage, tool, texts, **options):
+def play(make_harness, tool, texts, **options):
     """Returns the results of calling the tool with each text, in a turn of its own."""
     turns = [call(tool.__name__, text=text) for text in texts]
-    return results(stage([*turns, "Done."], tools=[tool], **options).play())
+    return results(make_harness([*turns, "Done."], tools=[tool], **options).play())
 
 
 def from_a_notebook(source):
+    """Returns the function `tool` that this source defines, as if in a notebook's cell."""
     names = {"__name__": "__main__"}
     exec(source, names)
     return as_tool(names["tool"])
@@ -57,7 +57,7 @@ def search(text):
     return matching(text)
 
 
-def test_a_tool_that_holds_the_gil_times_out_and_the_next_call_works(stage):
+def test_a_tool_that_holds_the_gil_times_out_and_the_next_call_works(make_harness):
     pattern = BACKTRACKING
 
     @as_tool
@@ -77,19 +77,16 @@ def test_a_tool_that_holds_the_gil_times_out_and_the_next_call_works(stage):
         call("tool", text="math.isqrt(9)"),
     ]
     turns = ["".join(hanging), "".join(quick), "Done."]
-    own = stage(turns, tools=[search, match, calculate], episodes={"timeout": 1.0})
-    began = time.monotonic()
-    answers = results(own.play())
-    assert time.monotonic() - began < PATIENCE / 2
-    assert answers == [str({"error": "TimeoutError: No answer in 1 s."})] * 3 + [
-        "['aaa']",
-        "True",
-        "3",
-    ]
+    harness = make_harness(turns, tools=[search, match, calculate], episodes={"timeout": 1.0})
+    start_time = time.monotonic()
+    answers = results(harness.play())
+    assert time.monotonic() - start_time < PATIENCE / 2
+    assert answers[:3] == [str({"error": "TimeoutError: No answer in 1 s."})] * 3
+    assert answers[3:] == ["['aaa']", "True", "3"]
 
 
 def test_a_tool_in_a_worker_sees_current_values_and_keeps_its_files_and_output(
-    stage, tmp_path, monkeypatch, capsys
+    make_harness, tmp_path, monkeypatch, capsys
 ):
     def greet(text: str, mark: str) -> str:
         """Greets.
@@ -103,19 +100,22 @@ def test_a_tool_in_a_worker_sees_current_values_and_keeps_its_files_and_output(
         print("Saw", text)
         return f"{GREETING} {text}{mark} {os.getpid()}"
 
-    own = stage([call("greet", text="Ada"), "Done."], tools=[functools.partial(greet, mark=".")])
+    harness = make_harness(
+        [call("greet", text="Ada"), "Done."], tools=[functools.partial(greet, mark=".")]
+    )
     monkeypatch.chdir(tmp_path)
-    first, process = results(own.play())[0].rsplit(" ", 1)
+    first, process_id = results(harness.play())[0].rsplit(" ", 1)
     monkeypatch.setitem(globals(), "GREETING", "Bye")
-    assert first == "Hello Ada." and results(own.play())[0].startswith("Bye Ada.")
+    assert first == "Hello Ada." and results(harness.play())[0].startswith("Bye Ada.")
     assert (tmp_path / "visits").read_text() == "AdaAda"
     assert capsys.readouterr().out == "Saw Ada\n" * 2
-    assert int(process) != os.getpid()
-    own.toolbox.caller.close_all()
+    assert int(process_id) != os.getpid()
+    harness.toolbox.caller.close_all()
     with pytest.raises(ProcessLookupError):
-        os.kill(int(process), 0)
+        os.kill(int(process_id), 0)
 
 
+# Tools that count their calls, by where they keep the count.
 STATEFUL = {
     "a global": "n = 0\ndef tool(text):\n global n\n n += 1\n return n",
     "a closure": (
@@ -140,12 +140,12 @@ STATEFUL = {
 
 
 @pytest.mark.parametrize("kind", STATEFUL)
-def test_a_tool_with_state_keeps_it(stage, kind):
+def test_a_tool_with_state_keeps_it(make_harness, kind):
     tool = from_a_notebook(STATEFUL[kind])
     if kind == "a default":
         tool.__doc__ += "    seen: The texts so far."
         tool.__annotations__ = tool.__annotations__ | {"seen": list}
-    assert play(stage, tool, ["next(n)"] * 2) == ["1", "2"]
+    assert play(make_harness, tool, ["next(n)"] * 2) == ["1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -161,18 +161,20 @@ def test_a_tool_with_state_keeps_it(stage, kind):
         ("0", "exec(text)", "global DATA; DATA += 1", 2),
     ],
 )
-def test_a_call_runs_once_and_its_changes_stay(stage, tmp_path, data, change, text, expected):
+def test_a_call_runs_once_and_its_changes_stay(
+    make_harness, tmp_path, data, change, text, expected
+):
     path = tmp_path / "calls"
     tool = from_a_notebook(
         f"import heapq\nDATA = {data}\ndef tool(text):\n"
         f" with open({str(path)!r}, 'a') as file: file.write('x')\n {change}"
     )
-    assert play(stage, tool, [text] * 2) == ["None"] * 2
+    assert play(make_harness, tool, [text] * 2) == ["None"] * 2
     assert path.read_text() == "xx"
     assert tool.__globals__["DATA"] == expected
 
 
-def test_a_worker_logs_to_the_trainer_and_a_marked_tool_shares_its_process(stage, caplog):
+def test_a_worker_logs_to_the_trainer_and_a_marked_tool_shares_its_process(make_harness, caplog):
     @as_tool
     def process(text):
         LOGGER.debug("Below the level.")
@@ -181,13 +183,13 @@ def test_a_worker_logs_to_the_trainer_and_a_marked_tool_shares_its_process(stage
 
     caplog.set_level(logging.INFO, "tool")
     caplog.handler.setLevel(logging.NOTSET)
-    assert int(*play(stage, process, ["once"])) != os.getpid()
+    assert int(*play(make_harness, process, ["once"])) != os.getpid()
     assert caplog.messages == ["Called once."]
-    assert play(stage, in_process(process), [""]) == [str(os.getpid())]
+    assert play(make_harness, in_process(process), [""]) == [str(os.getpid())]
 
 
 @pytest.mark.parametrize("place", ["itself", "a task", "an environment"])
-def test_a_coroutine_that_blocks_fails_alone(stage, place):
+def test_a_coroutine_that_blocks_fails_alone(make_harness, place):
     released = threading.Event()
     others_begun = asyncio.Barrier(3)  # It binds all the calls to one loop.
     blocked = asyncio.Event()
@@ -203,7 +205,10 @@ def test_a_coroutine_that_blocks_fails_alone(stage, place):
             await others_begun.wait()
         if text == "blocks":
             await asyncio.sleep(0.01)
-            await (asyncio.create_task(block()) if place == "a task" else block())
+            if place == "a task":
+                await asyncio.create_task(block())
+            else:
+                await block()
         async with asyncio.timeout(0.9), shared_lock:
             await blocked.wait()
             await asyncio.sleep(0.01)
@@ -216,22 +221,22 @@ def test_a_coroutine_that_blocks_fails_alone(stage, place):
         async def work(self, text):
             return await work(text)
 
-    def turns(identity):
-        first = "blocks" if identity == (0, 0) else "meanwhile"
+    def turns(request_id):
+        first = "blocks" if request_id == (0, 0) else "meanwhile"
         return [call("work", text=first), call("work", text="later"), "Done."]
 
-    given = {"environment_factory": Working} if place == "an environment" else {"tools": [work]}
-    own = stage(turns, episodes={"timeout": 1.0}, rollout={"group_size": 3}, **given)
+    options = {"environment_factory": Working} if place == "an environment" else {"tools": [work]}
+    harness = make_harness(turns, episodes={"timeout": 1.0}, rollout={"group_size": 3}, **options)
     try:
-        own.play()
+        harness.play()
     finally:
         released.set()
-    (error, later), *others = map(results, own.group.responses)
+    (error, later), *others = map(results, harness.group.responses)
     assert "No answer in 1 s" in error and later == "later"
     assert others == [["meanwhile", "later"]] * 2
 
 
-def test_coroutines_that_block_briefly_do_not_use_up_each_others_time(stage):
+def test_coroutines_that_block_briefly_do_not_use_up_each_others_time(make_harness):
     name = contextvars.ContextVar("name")
 
     @as_tool
@@ -241,22 +246,28 @@ def test_coroutines_that_block_briefly_do_not_use_up_each_others_time(stage):
         await asyncio.sleep(0)
         return name.get()
 
-    texts = list("abcdefghijkl")
+    texts = list("abcdefghijkl")  # Together they block for longer than the time-out.
     turn = "".join(call("work", text=text) for text in texts)
-    assert results(stage([turn, "Done."], tools=[work], episodes={"timeout": 1.0}).play()) == texts
+    assert (
+        results(make_harness([turn, "Done."], tools=[work], episodes={"timeout": 1.0}).play())
+        == texts
+    )
 
 
-def test_threads_that_coroutines_leave_behind_do_not_starve_later_calls(stage):
+def test_threads_that_coroutines_leave_behind_do_not_starve_later_calls(make_harness):
     released = threading.Event()
 
     @as_tool
     async def work(text):
         return await asyncio.to_thread(lambda: text == "quick" or released.wait(PATIENCE))
 
+    # asyncio's default executor has at most 32 threads.
     turns = [call("work", text="hangs") * 33, call("work", text="quick"), "Done."]
-    own = stage(turns, tools=[work], episodes={"timeout": 1.0}, rollout={"max_new_tokens": 10**4})
+    harness = make_harness(
+        turns, tools=[work], episodes={"timeout": 1.0}, rollout={"max_new_tokens": 10**4}
+    )
     try:
-        assert results(own.play())[-1] == "True"
+        assert results(harness.play())[-1] == "True"
     finally:
         released.set()
 
@@ -267,55 +278,62 @@ def invert(text):
     return 1 / int(text)
 
 
-def batches_until_it_stops(own, message, most=8):
-    for batch in range(1, most + 1):
+def batches_until_stop(harness, message, max_batches=8):
+    """Returns the batch in which the run stops with this message, or infinity if it goes on."""
+    for batch in range(1, max_batches + 1):
         try:
-            own.play()
+            harness.play()
         except RljaxError as error:
             assert re.search(message, str(error)), error
             return batch
     return math.inf
 
 
-class Deaf:
+class RespondRaises:
     def reset(self): ...
 
     def respond(self, text):
         raise ConnectionError("The server is down.")
 
 
-class Silent:
+class RespondEnds:
     def reset(self): ...
 
     def respond(self, text): ...
 
 
 @pytest.mark.parametrize(
-    ("turn", "given", "message", "batches"),
+    ("turn", "options", "message", "batches"),
     [
         (call("invert", text="0"), {}, "invert gave.*ZeroDivisionError", 3),
-        (call("invert", text="0"), {"environment_factory": Silent}, "ZeroDivisionError", 3),
-        (call("invert", text="1"), {"environment_factory": Deaf}, "respond.*server is down", 3),
+        (call("invert", text="0"), {"environment_factory": RespondEnds}, "ZeroDivisionError", 3),
+        (
+            call("invert", text="1"),
+            {"environment_factory": RespondRaises},
+            "respond.*server is down",
+            3,
+        ),
         (call("inwert", text="1"), {}, "None could be made.*no tool 'inwert'", 6),
     ],
 )
-def test_a_run_whose_calls_all_keep_failing_stops(stage, turn, given, message, batches):
-    own = stage([turn, "Done."], tools=[invert], rollout={"group_size": 4}, **given)
-    assert batches_until_it_stops(own, message) == batches
+def test_a_run_whose_calls_all_keep_failing_stops(make_harness, turn, options, message, batches):
+    harness = make_harness([turn, "Done."], tools=[invert], rollout={"group_size": 4}, **options)
+    assert batches_until_stop(harness, message) == batches
 
 
-def test_a_run_goes_on_while_some_calls_work_or_one_episode_fails(stage):
-    def rarely_right(identity):
-        group, member = identity
-        return [call("invert", text=str(int(group % 3 == 2 and member == 0))), "Done."]
+def test_a_run_goes_on_while_some_calls_work_or_one_episode_fails(make_harness):
+    def rarely_right(request_id):
+        group, member = request_id
+        succeeds = group % 3 == 2 and member == 0
+        return [call("invert", text="1" if succeeds else "0"), "Done."]
 
-    own = stage(rarely_right, tools=[invert], rollout={"group_size": 8})
-    assert batches_until_it_stops(own, "") == math.inf
-    own = stage([call("invert", text="0") * 9, "Done."], tools=[invert])
-    assert batches_until_it_stops(own, "", most=7) == math.inf
+    harness = make_harness(rarely_right, tools=[invert], rollout={"group_size": 8})
+    assert batches_until_stop(harness, "") == math.inf
+    harness = make_harness([call("invert", text="0") * 9, "Done."], tools=[invert])
+    assert batches_until_stop(harness, "", max_batches=7) == math.inf
 
 
-def test_a_tool_that_stops_answering_stops_the_run_within_the_batch(stage):
+def test_a_tool_that_stops_answering_stops_the_run_within_the_batch(make_harness):
     released = threading.Event()
 
     @as_tool
@@ -326,23 +344,23 @@ def test_a_tool_that_stops_answering_stops_the_run_within_the_batch(stage):
     rollout = {"prompts": 2, "group_size": 8}
     options = {"tools": [wait, in_process(echo)], "episodes": {"timeout": 0.2}, "rollout": rollout}
     try:
-        stage(turns, **options).play()  # One prompt's calls may all hang.
+        make_harness(turns, **options).play()  # One prompt's calls may all hang.
         with pytest.raises(RljaxError, match="calls of 'wait' in a row timed out"):
-            stage(turns, row_count=2, **options).play()
+            make_harness(turns, row_count=2, **options).play()
     finally:
         released.set()
 
 
-def test_a_long_prompt_never_silently_shortens_an_episode(stage):
+def test_a_long_prompt_never_silently_shortens_an_episode(make_harness):
     lengths = []
 
     class Wordy:
         def reset(self):
-            lengths.append(100 if lengths else 0)
+            lengths.append(100 if lengths else 0)  # The trial reset at start-up adds nothing.
             return "x" * lengths[-1]
 
     options = {"environment_factory": Wordy, "rollout": {"max_new_tokens": 50}}
-    assert not stage(["Brief."], **options).play().truncated
+    assert not make_harness(["Brief."], **options).play().truncated
     lengths.clear()
     with pytest.raises(RljaxError, match=r"Set data\.max_prompt_tokens"):
-        stage(["y" * 40], **options).play()
+        make_harness(["y" * 40], **options).play()
