@@ -1,9 +1,13 @@
-"""Between ConfigDicts and dataclasses, by each field's annotation."""
+"""Converts between the ConfigDict that users edit and the frozen dataclasses of `fields`.
+
+`build` makes the dataclasses, and checks each value's type and limits with pydantic.
+`default_config_dict` goes the other way. The rest reads and writes a ConfigDict by dotted names.
+"""
 
 import copy
 import dataclasses
+import functools
 import json
-import math
 import numbers
 import os
 import types
@@ -11,14 +15,26 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
+import pydantic
+from annotated_types import Interval
 from ml_collections import ConfigDict, config_dict
 
-from rljax.config.fields import Config, Location, Locations, Rule, Strings, Users
+from rljax.config.fields import Config, Location, Locations, Strings, Users, fields_by_name
 from rljax.errors import RljaxError, unknown_name
 
-# Our fields, under the names that TRL, verl and Tunix give them.
+Section = TypeVar("Section")
 
-_THEIRS = {
+TYPE_DESCRIPTIONS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "text",
+    tuple: "a list",
+}
+_UNASSIGNED_ATTRIBUTE = "_unassigned"
+
+# What TRL, verl and Tunix call our fields. These names are never accepted, only used for hints.
+_NAMES_IN_OTHER_LIBRARIES = {
     "steps": "max_steps total_training_steps num_train_epochs total_epochs",
     "workdir": "output_dir default_local_dir",
     "model.name": "model_name_or_path model_name path",
@@ -67,89 +83,26 @@ _THEIRS = {
 }
 
 
-def field_meant_by(name: str, fields: list[str]) -> list[str]:
-    """The fields that end as this name does, or that another library calls so."""
-    last = name.lstrip("-").rpartition(".")[2].replace("-", "_")
-    alike = [field for field in fields if field.rpartition(".")[2] == last]
-    return alike or [field for field, names in _THEIRS.items() if last in names.split()]
-
-
-# Between ConfigDicts and dataclasses, by each field's annotation.
-
-Section = TypeVar("Section")
-_UNASSIGNED = "_unassigned"
-
-
-class _Open(ConfigDict):
-    """It takes new fields inside a locked config."""
-
-    def lock(self) -> ConfigDict:
-        return self
-
-
-class _Section(ConfigDict):
-    """It suggests a field for a misspelt one, and knows which fields have never been assigned."""
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        is_unknown = self.is_locked and "." not in key and key not in self
-        if is_unknown and (fields := field_meant_by(key, list(annotations_by_name()))):
-            raise KeyError(f"There is no field {key} here. Did you mean {' or '.join(fields)}?")
-        super().__setitem__(key, value)
-        object.__setattr__(self, _UNASSIGNED, _unassigned(self) - {key})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        object.__setattr__(self, _UNASSIGNED, state.get(_UNASSIGNED, frozenset()))
-
-
-def _unassigned(values: Any) -> frozenset[str]:
-    return getattr(values, "__dict__", {}).get(_UNASSIGNED, frozenset())
-
-
-def assigned_fields(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> frozenset[str]:
-    """Returns the dotted names of the fields that were set, even if to their defaults.
-
-    In a mapping that didn't come from `defaults`, every field counts as set.
-    """
-    found: set[str] = set()
-    for name, value in values.items():
-        if isinstance(value, ConfigDict | Mapping):
-            found |= assigned_fields(value, f"{prefix}{name}.")
-        elif name not in _unassigned(values):
-            found.add(f"{prefix}{name}")
-    return frozenset(found)
-
-
-def defaults(section: type = Config) -> ConfigDict:
-    fields = {}
-    for field in dataclasses.fields(section):
-        if dataclasses.is_dataclass(field.default):
-            fields[field.name] = defaults(type(field.default))
-        elif field.type == Users:
-            fields[field.name] = config_dict.FieldReference(_Open(), object)
-        elif field.default is None:
-            fields[field.name] = config_dict.placeholder(_unwrap(field.type)[0])
-        else:
-            # Left untyped, a tuple field takes a list too, and a location takes a Path.
-            is_loose = field.type in (tuple, Strings, Location, Locations)
-            fields[field.name] = (
-                config_dict.FieldReference(field.default, object) if is_loose else field.default
-            )
-    values = _Section(fields)
-    object.__setattr__(values, _UNASSIGNED, frozenset(fields))
-    return values
-
-
 def build(section: type[Section], values: Any, prefix: str = "") -> Section:
-    """A dataclass from a mapping, with each value checked against its field's annotation."""
-    if not isinstance(values, ConfigDict | Mapping):
+    """Makes a dataclass from a mapping, checking each value against its field's annotation.
+
+    Args:
+        section: the dataclass. Fields that are dataclasses themselves are built recursively.
+        values: a ConfigDict or a mapping. Fields that it lacks keep their defaults.
+        prefix: what error messages put before a field's name, such as `tasks[0].`.
+    """
+    # We walk the fields, since pydantic's strict mode makes no dataclass from a mapping, and its
+    # lax mode would take "3" or True for a number.
+    if not _is_mapping(values):
         raise RljaxError(f"{prefix.rstrip('.')} must be a mapping of fields, not {values!r}.")
     annotations = section.__annotations__
     fields: dict[str, Any] = {}
     for name, value in values.items():
         if name not in annotations:
-            raise unknown_name("config field", prefix + name, (prefix + n for n in annotations))
-        if dataclasses.is_dataclass(annotation := annotations[name]):
+            known_names = [prefix + known for known in annotations]
+            raise unknown_name("config field", prefix + name, known_names)
+        annotation = annotations[name]
+        if dataclasses.is_dataclass(annotation):
             fields[name] = build(typing.cast(type, annotation), value, f"{prefix}{name}.")
         else:
             fields[name] = checked(prefix + name, value, annotation)
@@ -157,78 +110,74 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Returns `value` as the annotation's type, or raises an RljaxError that names the field."""
+    if annotation is Any:
+        return value
     if annotation == Users:
-        return _as_saved(name, value)
+        return _round_trip_through_json(name, value)
     if annotation == Locations:
-        if not isinstance(value, ConfigDict | Mapping):
+        if not _is_mapping(value):
             return checked(name, value, Location)
-        return {str(key): checked(f"{name}.{key}", x, Location) for key, x in value.items()}
-    kind, rule, optional = _unwrap(annotation)
-    value = (value,) if annotation == Strings and isinstance(value, str) else value
+        return {str(key): checked(f"{name}.{key}", path, Location) for key, path in value.items()}
     if annotation == Location and isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if kind is Any or (value is None and optional):
-        return value
-    if typing.get_origin(kind) is Literal:
-        if value not in typing.get_args(kind):
-            raise unknown_name(name, str(value), typing.get_args(kind))
-        return value
-    accepted, wording = {
-        int: (numbers.Integral, "a whole number"),
-        float: (numbers.Real, "a finite number"),
-        bool: (bool, "true or false"),
-        str: (str, "text"),
-        tuple: ((tuple, list), "a list"),
-    }[kind]
-    wrong_type = not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool)  # type: ignore[arg-type]
-    if wrong_type or (kind is float and not math.isfinite(value)):
-        raise RljaxError(f"{name} must be {wording}, not {value!r}.")
-    if rule and not rule.holds(value):
-        raise RljaxError(f"{name} must be {rule.wording}, not {value!r}.")
-    return kind(value)
+    if annotation == Strings and isinstance(value, str):
+        value = (value,)
+    return _validate_strictly(name, value, annotation)
 
 
-def annotations_by_name(section: type = Config, prefix: str = "") -> dict[str, Any]:
-    """The annotation of every field, under its dotted name."""
-    found = {}
-    for field in dataclasses.fields(section):
-        if dataclasses.is_dataclass(field.default):
-            found.update(annotations_by_name(type(field.default), f"{prefix}{field.name}."))
-        else:
-            found[prefix + field.name] = field.type
-    return found
+def _validate_strictly(name: str, value: Any, annotation: Any) -> Any:
+    """Validates a value with pydantic, and rewords pydantic's error as one sentence."""
+    expected_type = base_type(annotation)
+    # Even strict mode takes anything with __float__ for a float, such as an array.
+    if expected_type is float and not isinstance(value, numbers.Real | None):
+        raise RljaxError(f"{name} must be {TYPE_DESCRIPTIONS[float]}, not {value!r}.")
+
+    # Strict mode would refuse NumPy's integers, and a list for a tuple.
+    converted = value
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        converted = int(value)
+    elif isinstance(value, list):
+        converted = tuple(value)
+
+    try:
+        return _type_adapter(annotation).validate_python(converted)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+
+    if expected_type is Literal:
+        raise unknown_name(name, str(value), typing.get_args(annotation))
+    if problem["type"].startswith(("greater_than", "less_than")):
+        expected = describe_limits(annotation)
+    elif problem["loc"]:  # The fault is in one item of a `Strings`.
+        expected = "strings that aren't empty"
+    else:
+        expected = TYPE_DESCRIPTIONS[expected_type]
+    raise RljaxError(f"{name} must be {expected}, not {value!r}.")
 
 
-def flatten(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Each value under its dotted name."""
-    flat = {}
-    for name, value in values.items():
-        nested = isinstance(value, ConfigDict | Mapping)
-        flat.update(flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value})
-    return flat
+@functools.cache
+def _type_adapter(annotation: Any) -> "pydantic.TypeAdapter[Any]":
+    # The return type is quoted so that pydantic loads its validators on first use, not on import.
+    return pydantic.TypeAdapter(annotation, config={"strict": True, "allow_inf_nan": False})
 
 
-def assign(values: ConfigDict, name: str, value: Any) -> None:
-    """Replaces the field of that dotted name, also where it holds a mapping."""
-    section, _, field = name.rpartition(".")
-    is_open = annotations_by_name()[name] == Users
-    (values[section] if section else values)[field] = _Open(value) if is_open else value
+def _round_trip_through_json(name: str, values: Any) -> dict[str, Any]:
+    """Returns a mapping as it will be read back from config.json, so a resume sees the same."""
 
+    def to_json(value: Any) -> Any:
+        if isinstance(value, ConfigDict):
+            return value.to_dict()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        return value.tolist()  # An array or a NumPy scalar.
 
-def _as_saved(name: str, values: Any) -> dict[str, Any]:
-    """As they will come back from the run's folder, so that a resume sees the same."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, ConfigDict | os.PathLike):
-            return value.to_dict() if isinstance(value, ConfigDict) else os.fspath(value)
-        return value.tolist()
-
-    if not isinstance(values, ConfigDict | Mapping):
+    if not _is_mapping(values):
         raise RljaxError(f"{name} must be a mapping of names to values, not {values!r}.")
     saved = {}
     for key, value in values.items():
         try:
-            saved[key] = json.loads(json.dumps(value, default=plain))
+            saved[key] = json.loads(json.dumps(value, default=to_json))
         except (AttributeError, TypeError, ValueError):
             raise RljaxError(
                 f"{name}.{key} is saved with the run, so it must be made of numbers, text, lists "
@@ -237,36 +186,168 @@ def _as_saved(name: str, values: Any) -> dict[str, Any]:
     return saved
 
 
-def _unwrap(annotation: Any) -> tuple[Any, Rule | None, bool]:
-    """The plain type, its rule, and whether None is allowed."""
-    optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    if optional:
-        annotation = typing.get_args(annotation)[0]
+def annotations_by_name() -> dict[str, Any]:
+    """Returns the annotation of every config field by its dotted name."""
+    return {name: field.type for name, field in fields_by_name().items()}
+
+
+def base_type(annotation: Any) -> Any:
+    """Returns an annotation's type without limits, item types or None: `int` for `Count | None`."""
+    annotation = _without_none(annotation)
     if typing.get_origin(annotation) is Annotated:
-        kind, rule = typing.get_args(annotation)
-        return kind, rule, optional
-    return annotation, None, optional
+        annotation = typing.get_args(annotation)[0]
+    return typing.get_origin(annotation) or annotation
 
 
-# Notices changes to a ConfigDict after it was read, which would otherwise be ignored.
+def describe_limits(annotation: Any) -> str:
+    """Returns a number's limits in words, such as "above 0 and at most 1", or "" if it has none."""
+    metadata = getattr(_without_none(annotation), "__metadata__", ())
+    limits = next((item for item in metadata if isinstance(item, Interval)), Interval())
+    if limits.ge is not None and limits.le is not None:
+        return f"from {limits.ge} to {limits.le}"
+    bounds = {"above": limits.gt, "at least": limits.ge, "below": limits.lt, "at most": limits.le}
+    return " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+
+
+def _without_none(annotation: Any) -> Any:
+    """Returns `T` for `T | None`, and any other annotation unchanged."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return typing.get_args(annotation)[0]
+    return annotation
+
+
+def default_config_dict(section: type = Config) -> ConfigDict:
+    """Returns an unlocked ConfigDict that holds every field's default."""
+    fields = {}
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.default):
+            fields[field.name] = default_config_dict(type(field.default))
+        elif field.type == Users:
+            fields[field.name] = config_dict.FieldReference(_NeverLockedDict(), object)
+        elif field.default is None:
+            fields[field.name] = config_dict.placeholder(base_type(field.type))
+        elif field.type in (tuple, Strings, Location, Locations):
+            # ConfigDict would insist on the default's type, but these also take a list or a Path.
+            fields[field.name] = config_dict.FieldReference(field.default, object)
+        else:
+            fields[field.name] = field.default
+    values = _SectionDict(fields)
+    _set_unassigned(values, frozenset(fields))
+    return values
+
+
+class _NeverLockedDict(ConfigDict):
+    """A ConfigDict that takes new keys even inside a locked config, as `extra` must."""
+
+    def lock(self) -> ConfigDict:
+        return self
+
+
+class _SectionDict(ConfigDict):
+    """A ConfigDict that suggests our field for TRL's name, and tracks which fields were set."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.is_locked and "." not in key and key not in self:
+            suggestions = " or ".join(suggest_fields(key))
+            if suggestions:
+                raise KeyError(f"There is no field {key} here. Did you mean {suggestions}?")
+        super().__setitem__(key, value)
+        _set_unassigned(self, _get_unassigned(self) - {key})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copies and pickles pass through here, and ConfigDict restores only its own attributes.
+        super().__setstate__(state)
+        _set_unassigned(self, state.get(_UNASSIGNED_ATTRIBUTE, frozenset()))
+
+
+def _get_unassigned(values: Any) -> frozenset[str]:
+    """Returns the keys that were never assigned. Only a `_SectionDict` has any."""
+    return getattr(values, "__dict__", {}).get(_UNASSIGNED_ATTRIBUTE, frozenset())
+
+
+def _set_unassigned(values: ConfigDict, keys: frozenset[str]) -> None:
+    # A plain assignment would make the attribute a config field.
+    object.__setattr__(values, _UNASSIGNED_ATTRIBUTE, keys)
+
+
+def suggest_fields(unknown: str) -> list[str]:
+    """Returns the dotted names of the fields that an unknown field name or flag may mean.
+
+    These are the fields with the same last part, or else those that another library calls so.
+    """
+    last_part = unknown.lstrip("-").rpartition(".")[2].replace("-", "_")
+    same_ending = [name for name in fields_by_name() if name.rpartition(".")[2] == last_part]
+    if same_ending:
+        return same_ending
+    return [
+        name
+        for name, other_names in _NAMES_IN_OTHER_LIBRARIES.items()
+        if last_part in other_names.split()
+    ]
+
+
+def assign(values: ConfigDict, name: str, value: Any) -> None:
+    """Sets the field with this dotted name. A mapping replaces the old one, and isn't merged."""
+    if annotations_by_name()[name] == Users:
+        value = _NeverLockedDict(value)
+    section_name, _, field_name = name.rpartition(".")
+    section = values[section_name] if section_name else values
+    section[field_name] = value
+
+
+def assigned_fields(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> frozenset[str]:
+    """Returns the dotted names of the fields that were set, even if to their defaults.
+
+    In a mapping that didn't come from a recipe, every field counts as set.
+    """
+    assigned: set[str] = set()
+    for name, value in values.items():
+        if _is_mapping(value):
+            assigned |= assigned_fields(value, f"{prefix}{name}.")
+        elif name not in _get_unassigned(values):
+            assigned.add(f"{prefix}{name}")
+    return frozenset(assigned)
+
+
+def flatten(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns every value of a nested mapping by its dotted name."""
+    flat = {}
+    for name, value in values.items():
+        if _is_mapping(value):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, ConfigDict | Mapping)  # A ConfigDict isn't a Mapping.
 
 
 class ConfigWatcher:
+    """Detects edits to a ConfigDict after it was validated, which would otherwise be ignored."""
+
     def __init__(self, values: ConfigDict) -> None:
         self._values = values
-        self._before = self._now()
+        self._original = self._snapshot()
 
     def changed(self) -> list[str]:
-        """The fields that have changed since it was made."""
-        before, now = self._before, self._now()
-        return sorted(n for n in before | now if repr(before.get(n)) != repr(now.get(n)))
+        """Returns the dotted names of the fields that have changed since the watcher was made."""
+        current = self._snapshot()
+        return sorted(
+            name
+            for name in self._original | current
+            if repr(self._original.get(name)) != repr(current.get(name))
+        )
 
-    def _now(self) -> dict[str, Any]:
+    def _snapshot(self) -> dict[str, Any]:
         flat = flatten(self._values)
-        # A task's rows may be many, so anything but a name or a number counts by its identity.
-        tasks = flat.pop("tasks", ())
+        # A task may hold many rows, so anything but a name or a number is compared by its id.
         flat["tasks"] = [
-            {name: x if isinstance(x, str | int | float) else id(x) for name, x in task.items()}
-            for task in tasks
+            {
+                name: value if isinstance(value, str | int | float) else id(value)
+                for name, value in task.items()
+            }
+            for task in flat.get("tasks", ())
         ]
         return copy.deepcopy(flat)

@@ -1,11 +1,14 @@
-"""Each method, as a few settings over the defaults, which are Lite PPO's."""
+"""The recipes: each built-in method as a few changes to the defaults, which are Lite PPO's.
+
+docs/methods.md describes the methods and cites their papers.
+"""
 
 import operator
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from rljax.config.conversion import defaults
+from rljax.config.conversion import default_config_dict
 from rljax.config.fields import Config
 from rljax.errors import unknown_name
 
@@ -14,7 +17,7 @@ _GFPO = {
     **_GRPO_ADVANTAGE,
     "rollout.group_size": 16,
     "selection.metric": "shortest",
-    # Weights of 8/13 and 1/13. The plain verdict comes first, since accuracy reads it.
+    # The weights are 8/13 and 1/13. `math` has none, but is first because accuracy reads it.
     "rewards": "math*0,cosine_length*0.6154,repetition*0.0769",
 }
 _TWO_REWARDS = {"rewards": "math,repetition"}
@@ -81,16 +84,19 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def is_preset(field: str, value: Any) -> bool:
-    """Whether the value may have come with a recipe, and not from the user."""
-    default = operator.attrgetter(field)(Config())
-    return value in (settings.get(field, default) for settings in RECIPES.values())
-
-
 def recipe(name: str) -> ConfigDict:
-    """A locked ConfigDict for a method: its fields can be changed, and a misspelt one raises."""
+    """Returns a new config for a built-in method, such as `grpo` or `dapo`.
+
+    The config is a locked ConfigDict: its fields can be changed, and a misspelt one raises.
+    """
     if name not in RECIPES:
         raise unknown_name("recipe", name, RECIPES)
-    values = defaults()
+    values = default_config_dict()
     values.update_from_flattened_dict({"workdir": f"runs/{name}", **RECIPES[name]})
     return values.lock()
+
+
+def is_preset(field: str, value: Any) -> bool:
+    """Returns whether some recipe gives `field` this value, so the user may not have chosen it."""
+    default = operator.attrgetter(field)(Config())
+    return value in (settings.get(field, default) for settings in RECIPES.values())

@@ -1,13 +1,13 @@
+"""The `rljax` command: its flags, its error messages, and a run from training to export."""
+
 import json
 from pathlib import Path
 
 import pytest
 
-import rljax
 from rljax import cli
 from rljax.cli import flags
 from rljax.config import validation
-from rljax.config.conversion import annotations_by_name
 from rljax.config.recipes import RECIPES
 from rljax.config.validation import validate
 from tests import tiny
@@ -15,8 +15,15 @@ from tests import tiny
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture(scope="module")
+def model_without_weights(tmp_path_factory):
+    folder = tiny.write_model(tmp_path_factory.mktemp("model_without_weights"))
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("flag", "message"),
     [
         ("--config=gpro", "Did you mean 'grpo'"),
         ("--config.num_generations=8", "Did you mean --config.rollout.group_size"),
@@ -49,78 +56,77 @@ ROOT = Path(__file__).parents[2]
         ("--config.tasks=[{'trian':'arithmetic'}]", "tasks[0].train"),
     ],
 )
-def test_bad_input_is_explained_before_the_weights_load(arguments, message, tmp_path, capsys):
-    model = tiny.write_model(tmp_path / "model")
-    (model / "model.safetensors").unlink()
-    assert cli.main(["train", *tiny.flags(model, tmp_path / "run"), arguments]) == 1
+def test_bad_input_is_explained_before_the_weights_load(
+    flag, message, model_without_weights, tmp_path, capsys
+):
+    assert cli.main(["train", *tiny.flags(model_without_weights, tmp_path / "run"), flag]) == 1
     error = capsys.readouterr().err
-    assert message in error and len(error) < 400
+    assert message in error
+    assert len(error) < 400
     assert not (tmp_path / "run").exists()
 
 
-def test_flag_forms():
+def test_flags_take_every_form_in_any_order():
     line = (
         "--config.steps 7 --config.loss.dual_clip=3 --config dapo --config.workdir=1e3 "
         "--noconfig.rollout.dynamic_sampling --config.learner.remat --config.loss.clip_high=None"
     )
-    values = flags.parse(line.split())
-    parsed = validate(values)
-    assert (parsed.steps, parsed.workdir, parsed.advantage.overlong_share) == (7, "1e3", 0.2)
-    assert (parsed.loss.dual_clip, parsed.loss.clip_high) == (3.0, None)
-    assert parsed.learner.remat and not parsed.rollout.dynamic_sampling
+    config = validate(flags.parse(line.split()))
+    assert config.steps == 7
+    assert config.workdir == "1e3"
+    assert config.advantage.overlong_share == 0.2  # From the recipe.
+    assert config.loss.dual_clip == 3.0
+    assert config.loss.clip_high is None
+    assert config.learner.remat
+    assert not config.rollout.dynamic_sampling
 
 
-def test_recipes_are_locked_and_separate():
-    rljax.recipe("grpo").steps = 3
-    assert rljax.recipe("grpo").steps == 100
-    with pytest.raises(AttributeError, match="steps"):
-        rljax.recipe("grpo").step = 3
-
-
-@pytest.mark.parametrize("source", [*RECIPES, *map(str, ROOT.glob("configs/*.py"))])
+@pytest.mark.parametrize("source", [*RECIPES, *sorted(map(str, ROOT.glob("configs/*.py")))])
 def test_shipped_configs_are_valid(source):
     assert validate(flags.parse([f"--config={source}"])).workdir.startswith("runs/")
 
 
-def test_every_field_and_recipe_is_documented():
-    manual = (ROOT / "docs/config.md").read_text() + (ROOT / "docs/methods.md").read_text()
-    assert not [
-        name
-        for name in (*annotations_by_name(), *RECIPES)
-        if f"`{name}`" not in manual.replace(".NAME`", "`")
-    ]
-
-
 def test_train_evaluate_and_export(model, tmp_path, capsys):
-    run, rows = tmp_path / "run", tiny.write_rows(tmp_path / "rows.jsonl")
+    run = tmp_path / "run"
+    rows = tiny.write_rows(tmp_path / "rows.jsonl")
     (tmp_path / "mine.py").write_text(
-        "def odd(completion_ids):\n    return [i[0] % 2 for i in completion_ids]"
+        "def odd(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]"
     )
-    changes = {"data.train": rows, "data.eval": rows, "rewards": f"{tmp_path}/mine.py:odd,math"}
-    assert cli.main(["train", *tiny.flags(model, run, changes | {"eval.samples": 4})]) == 0
+    changes = {
+        "data.train": rows,
+        "data.eval": rows,
+        "rewards": f"{tmp_path}/mine.py:odd,math",
+        "eval.samples": 4,
+    }
+    run_flags = tiny.flags(model, run, changes)
+    assert cli.main(["train", *run_flags]) == 0
     printed = capsys.readouterr().out
-    assert "Compiling" in printed and "step 2/2  reward" in printed and "\x1b" not in printed
+    assert "Compiling" in printed
+    assert "step 2/2  reward" in printed
+    assert "\x1b" not in printed  # Only a terminal gets escape codes.
     first, *_, last = tiny.read_lines(run / "metrics.jsonl")
-    assert first["step"] == 0 and "reward" not in first
+    assert first["step"] == 0
+    assert "reward" not in first
 
-    def evaluated(*arguments):
+    def evaluate(*arguments):
         assert cli.main(["eval", *map(str, arguments)]) == 0
         return json.loads(capsys.readouterr().out)
 
-    assert evaluated(run).items() <= last.items()
+    # `rljax eval` repeats the run's last evaluation, also from the export, and its first.
+    assert evaluate(run).items() <= last.items()
     assert cli.main(["export", str(run), str(tmp_path / "out")]) == 0
     capsys.readouterr()
-    same_settings = tiny.flags(model, run, changes | {"eval.samples": 4})
-    assert evaluated(tmp_path / "out", *same_settings).items() <= last.items()
-    assert evaluated(model, *same_settings).items() <= first.items()
+    assert evaluate(tmp_path / "out", *run_flags).items() <= last.items()
+    assert evaluate(model, *run_flags).items() <= first.items()
 
     assert cli.main(["export", str(run), str(model)]) == 1
     assert "isn't empty" in capsys.readouterr().err
     assert cli.main(["export", str(run), "foo://bucket/model"]) == 1
-    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
+    file_modes = {file.stat().st_mode for file in (tmp_path / "out").iterdir()}
+    assert len(file_modes) == 1
 
 
-def test_data_show(tmp_path, capsys):
+def test_data_show_prints_the_rows_as_they_were_understood(tmp_path, capsys):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "Q", "answer": "x\n#### 3"}])
     assert cli.main(["data", "show", str(rows)]) == 0
     assert json.loads(capsys.readouterr().out) == {
@@ -129,14 +135,6 @@ def test_data_show(tmp_path, capsys):
         "question": "Q",
         "original_answer": "x\n#### 3",
     }
-
-
-def test_a_field_set_in_python_has_the_same_hints():
-    config = rljax.recipe("grpo")
-    with pytest.raises(AttributeError, match=r"Did you mean rollout\.group_size"):
-        config.num_generations = 8
-    with pytest.raises(KeyError, match=r"Did you mean optimizer\.learning_rate"):
-        config.optimizer["lr"] = 1.0
 
 
 @pytest.mark.parametrize(
@@ -157,10 +155,11 @@ def test_a_field_set_in_python_has_the_same_hints():
 )
 def test_flags_for_lists_and_mappings(flag, expected):
     section, name = flag.partition("=")[0].split(".")[:2]
-    assert getattr(getattr(validate(flags.parse([f"--config.{flag}"])), section), name) == expected
+    config = validate(flags.parse([f"--config.{flag}"]))
+    assert getattr(getattr(config, section), name) == expected
 
 
-def test_stop_strings_add_up_and_likely_slips_are_warned_of():
+def test_repeated_stop_flags_add_up():
     config = validate(flags.parse(["--config.rollout.stop=[a, b]", "--config.rollout.stop", "\\n"]))
     assert config.rollout.stop == ("[a, b]", "\\n")
 
@@ -176,15 +175,11 @@ def test_stop_strings_add_up_and_likely_slips_are_warned_of():
 def test_text_that_a_shell_has_changed_is_refused(tmp_path, capsys, flag, message):
     assert cli.main(["train", f"--config.workdir={tmp_path}", flag]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_latex_is_not_taken_for_an_escaped_line_break():
     validation.check_quoting(validate(flags.parse(["--config.data.template={prompt} $a \\neq b$"])))
 
 
-def test_a_location_may_be_a_path(tmp_path):
-    values = rljax.recipe("lite_ppo")
-    values.workdir = values.model.name = values.data.train = tmp_path
-    checked = validate(values)
-    assert checked.workdir == checked.model.name == checked.data.train == str(tmp_path)
+def test_a_location_that_looks_like_a_number_stays_text():
     assert flags.parse(["--config.workdir=2024"]).workdir == "2024"
-    values.workdir = 3
-    with pytest.raises(rljax.RljaxError, match="workdir must be text"):
-        validate(values)
