@@ -30,6 +30,7 @@ _SMALL = {
 
 
 def get_config(size: str = "full") -> ConfigDict:
+    """Returns the config for `size`: `full`, or `small` for a short trial on a CPU."""
     config = rljax.recipe("gfpo")
     config.workdir = f"runs/gfpo_phi4_{size}"
     config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])

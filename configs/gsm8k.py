@@ -12,7 +12,8 @@ import rljax
 def get_config() -> ConfigDict:
     config = rljax.recipe("lite_ppo")
     config.workdir = "runs/gsm8k"
-    config.data.train, config.data.eval = "train.jsonl", "test.jsonl"
+    config.data.train = "train.jsonl"
+    config.data.eval = "test.jsonl"
     config.data.max_prompt_tokens = 256
     config.eval.temperature = 0.0
     return config

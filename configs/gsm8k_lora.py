@@ -26,8 +26,10 @@ _SMALL = {
 
 
 def get_config(size: str = "full") -> ConfigDict:
+    """Returns the config for `size`: `full`, or `small` for a short trial on a CPU."""
     config = rljax.recipe("lite_ppo_instruct")
     config.workdir = f"runs/gsm8k_lora_{size}"
-    config.lora.rank, config.optimizer.learning_rate = 16, 2e-5
+    config.lora.rank = 16
+    config.optimizer.learning_rate = 2e-5
     config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])
     return config

@@ -8,5 +8,6 @@ import rljax
 def get_config() -> ConfigDict:
     config = rljax.recipe("sorted_rl")
     config.workdir = "runs/knights"
-    config.data.train, config.rewards = "knights", "knights"
+    config.data.train = "knights"
+    config.rewards = "knights"
     return config

@@ -1,6 +1,6 @@
 """Lite PPO on Qwen3-4B-Base, with the paper's batch, sampling and optimizer, for 8 × H100.
 
-The paper's system prompt asks for the same as this one, whose words are ours.
+The system prompt asks for the same thing as the paper's, in our own words.
 
 python -m experiments.train --config=configs/lite_ppo_qwen3_4b.py --config.data.train=FILE
 python -m experiments.train --config=configs/lite_ppo_qwen3_4b.py:small
@@ -32,6 +32,7 @@ _SMALL = {
 
 
 def get_config(size: str = "full") -> ConfigDict:
+    """Returns the config for `size`: `full`, or `small` for a short trial on a CPU."""
     config = rljax.recipe("lite_ppo")
     config.workdir = f"runs/lite_ppo_qwen3_4b_{size}"
     config.update_from_flattened_dict(_SAMPLING)

@@ -28,19 +28,20 @@ _SMALL = {"steps": 8, "rollout.max_new_tokens": 64, "judge.model": "Qwen/Qwen2.5
 
 
 def get_config(argument: str = "full") -> ConfigDict:
+    """Returns the config for `SIZE` or `SIZE,FOLDER`, where SIZE is `full` or `small`."""
     size, _, folder = argument.partition(",")
     config = rljax.recipe("rdpo")
     config.workdir = f"runs/rdpo_mixture_{size}"
     config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])
     config.reward_model.name = "Skywork/Skywork-Reward-V2-Qwen3-0.6B"
-    rewards = {
+    rewards_by_task = {
         "math": "math,length",
         "code": "code,length",
         "ifeval": "ifeval,rubrics",
         "chat": "rubrics,rm,length",
     }
     config.tasks = [
-        {"name": name, "train": f"{folder or 'data'}/{name}.jsonl", "rewards": entries}
-        for name, entries in rewards.items()
+        {"name": name, "train": f"{folder or 'data'}/{name}.jsonl", "rewards": rewards}
+        for name, rewards in rewards_by_task.items()
     ]
     return config

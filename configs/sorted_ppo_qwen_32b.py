@@ -30,9 +30,12 @@ _SMALL = {
 
 
 def get_config(size: str = "full") -> ConfigDict:
+    """Returns the config for `size`: `full`, or `small` for a short trial on a CPU."""
     config = rljax.recipe("ppo")
     config.workdir = f"runs/sorted_ppo_qwen_32b_{size}"
-    config.rollout.schedule, config.rollout.overlap_cohorts = "sorted", False
-    config.loss.old_logprobs, config.loss.clip_high = "sampler", 0.28
+    config.rollout.schedule = "sorted"
+    config.rollout.overlap_cohorts = False
+    config.loss.old_logprobs = "sampler"
+    config.loss.clip_high = 0.28
     config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])
     return config

@@ -24,9 +24,12 @@ _SMALL = {
 
 
 def get_config(size: str = "full") -> ConfigDict:
+    """Returns the config for `size`: `full`, or `small` for a short trial on a CPU."""
     config = rljax.recipe("sorted_rl")
     config.workdir = f"runs/sorted_rl_llama_8b_{size}"
-    config.data.train, config.rewards = "knights", "knights"
-    config.advantage.estimator, config.rollout.overlap_cohorts = "reinforce_pp", False
+    config.data.train = "knights"
+    config.rewards = "knights"
+    config.advantage.estimator = "reinforce_pp"
+    config.rollout.overlap_cohorts = False
     config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])
     return config

@@ -1,6 +1,6 @@
 """UloRL on Qwen3-30B-A3B, with 128k tokens in 8 segments of 16k, for 128 × TPU v5p.
 
-YaRN stretches the 32,768 positions on which Qwen3 was trained fourfold, and prompts get 1k of that.
+YaRN stretches Qwen3's 32,768 trained positions fourfold. Prompts get 1,024 of the positions.
 
 python -m experiments.train --config=configs/ulorl_qwen3_30b.py --config.data.train=FILE
 python -m experiments.train --config=configs/ulorl_qwen3_30b.py:small
@@ -36,6 +36,7 @@ _SMALL = {
 
 
 def get_config(size: str = "full") -> ConfigDict:
+    """Returns the config for `size`: `full`, or `small` for a short trial on a CPU."""
     config = rljax.recipe("ulorl")
     config.workdir = f"runs/ulorl_qwen3_30b_{size}"
     config.update_from_flattened_dict({"full": _FULL, "small": _SMALL}[size])

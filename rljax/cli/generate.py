@@ -1,6 +1,5 @@
-"""`rljax generate`: answers a prompt, or chats."""
+"""`rljax generate`: answers one prompt, or chats on standard input."""
 
-import itertools
 import sys
 from collections.abc import Iterator
 
@@ -15,35 +14,49 @@ from rljax.loaded_model import Model
 
 
 def generate(source: str, values: ConfigDict, step: int | None, prompt: str | None) -> None:
-    """Without a prompt, each line of the input is a turn. Only the answers go to the output."""
-    config, turns = build(Config, values), list[dict[str, str]]()
+    """Streams the model's answers to standard output, and writes nothing else there.
+
+    Args:
+        source: a model's Hub name or folder, or a run's folder.
+        values: the config, whose `rollout` section sets the sampling.
+        step: the run's saved step to load, or None for the last.
+        prompt: the prompt to answer. If None, each line of standard input is a user's turn.
+    """
+    config = build(Config, values)
     process.set_up_jax()
-    opened, rollout = ModelSource(source, step, config), config.rollout
+    model_source = ModelSource(source, step, config)
+    # A template that needs a data set's other columns should fail before the weights load.
     try:
-        opened.tokenizer.wording.for_bare_prompts().prompt({"prompt": "…"})
+        model_source.tokenizer.wording.for_bare_prompts().prompt({"prompt": "…"})
     except RljaxError as error:
         raise RljaxError(f"{error} For none, add --config.data.template=") from error
-    model = Model(opened)
-    for seed, question in zip(
-        itertools.count(config.seed), _lines() if prompt is None else [prompt]
-    ):
-        turns.append({"role": "user", "content": question})
+    model = Model(model_source)
+
+    questions = _read_user_turns() if prompt is None else [prompt]
+    messages: list[dict[str, str]] = []
+    for seed, question in enumerate(questions, start=config.seed):
+        is_first_turn = not messages
+        messages.append({"role": "user", "content": question})
         (answer,) = model.generate(
-            [turns if turns[1:] else question],
-            rollout.max_new_tokens,
-            rollout.temperature,
+            [question if is_first_turn else messages],
+            config.rollout.max_new_tokens,
+            config.rollout.temperature,
             seed,
-            top_k=rollout.top_k,
-            top_p=rollout.top_p,
+            top_k=config.rollout.top_k,
+            top_p=config.rollout.top_p,
             on_text=lambda text: print(printable(text), end="", flush=True),
         )
         print(flush=True)
-        turns.append({"role": "assistant", "content": answer})
+        messages.append({"role": "assistant", "content": answer})
 
 
-def _lines() -> Iterator[str]:
-    is_typed = sys.stdin.isatty()
-    print("Type a message, or Ctrl-D to leave.\n> " * is_typed, end="", file=sys.stderr, flush=True)
+def _read_user_turns() -> Iterator[str]:
+    """Yields the lines of standard input that aren't blank. At a terminal, it asks for each."""
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
+        print("Type a message, or Ctrl-D to leave.\n> ", end="", file=sys.stderr, flush=True)
     for line in sys.stdin:
-        yield from [line.strip()] if line.strip() else []
-        print("> " * is_typed, end="", file=sys.stderr, flush=True)
+        if line.strip():
+            yield line.strip()
+        if is_interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
