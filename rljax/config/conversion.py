@@ -1,6 +1,6 @@
 """Converts between the ConfigDict that users edit and the frozen dataclasses of `fields`.
 
-`build` makes the dataclasses, and checks each value's type and limits with pydantic.
+`build_dataclass` makes the dataclasses, and checks each value's type and limits with pydantic.
 `default_config_dict` goes the other way. The rest reads and writes a ConfigDict by dotted names.
 """
 

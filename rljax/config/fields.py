@@ -1,8 +1,9 @@
 """Every config field, with its type, limits, default, help text and rule for resumes.
 
-`conversion.checked` enforces the types and limits, and `validation.validate` checks the rules that
-involve several fields. The tables of docs/config.md are generated from this file, so a help text is
-Markdown and its links are relative to docs/. After a change, run `python docs/generate_config.py`.
+`conversion.check_value` enforces the types and limits, and `validation.validate` checks the rules
+that involve several fields. The tables of docs/config.md are generated from this file, so a help
+text is Markdown, with links relative to docs/. After a change, run
+`python docs/generate_config.py`.
 """
 
 # `setting` and `section` return dataclasses.field(...), which ruff can't see.
