@@ -135,10 +135,10 @@ class ScriptedEngine:
         self._turn_numbers[request_id] += 1
         del self._turn_starts[request_id]
 
-    def forget(self, request_id):
+    def free_parked(self, request_id):
         pass
 
-    def crowded(self):
+    def preemption_candidates(self):
         return []
 
     def dispatch(self, max_steps):
@@ -205,12 +205,12 @@ class Stage:
             self.sampler,
             lambda number, _: prompt._replace(row=number % len(self.rows)),
             detokenize=self.tokenizer.decode,
-            partner=EpisodeRunner([self._handler], self.rollout, len(prompt.token_ids) + 64),
+            environment_runner=EpisodeRunner([self._handler], self.rollout, len(prompt.token_ids) + 64),
         )
 
     def play(self):
         """Samples a batch, keeps its first group as `group`, and returns its first response."""
-        self.group, *_ = self.scheduler.take(self.rollout.prompts)
+        self.group, *_ = self.scheduler.next_batch(self.rollout.prompts)
         return self.group.responses[0]
 
     def texts(self, response, *, written):

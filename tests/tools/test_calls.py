@@ -27,7 +27,7 @@ def make_harness(tmp_path_factory):
 def response_of_first_group(harness):
     """Returns the first response of group 0, however many groups finish before it."""
     while True:
-        group = harness.scheduler.take(1)[0]
+        group = harness.scheduler.next_batch(1)[0]
         if group.number == 0:
             return group.responses[0]
 
@@ -332,7 +332,7 @@ def save_and_restore(harness):
 def take_groups_until(harness, condition):
     """Takes the short groups that overtake group 0, until `condition` holds for that group."""
     while not condition(harness.scheduler.groups.get(0)):
-        assert harness.scheduler.take(1)[0].number != 0
+        assert harness.scheduler.next_batch(1)[0].number != 0
 
 
 def test_a_resume_makes_no_finished_call_again(make_harness):
