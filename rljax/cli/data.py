@@ -1,4 +1,4 @@
-"""`rljax data profile` and `rljax data clean`. Neither overwrites any file."""
+"""The commands `rljax data profile` and `rljax data clean`. Neither overwrites any file."""
 
 import dataclasses
 from collections import Counter
@@ -16,6 +16,7 @@ from rljax.data.row_maker import for_saving
 from rljax.data.rows import Columns, Row
 from rljax.devices import process
 from rljax.errors import RljaxError
+from rljax.rewards.judges import Judge
 from rljax.tasks import local_graders
 from rljax.tasks.loading import load_tasks
 from rljax.training import evaluation
@@ -23,9 +24,10 @@ from rljax.training.progress import Display
 
 
 def profile(model: str, source: str, output: Path, config: Config) -> str:
+    """Writes the rows with a model's `pass_rate` and `reference_length`, and returns a summary."""
     check_is_new(output)
     process.set_up_jax()
-    rows = _profiled(model, _load(source, config), config)
+    rows = _profile_rows(model, _load(source, config), config)
     _write(output, rows)
     solved = sum(row["reference_length"] is not None for row in rows)
     return f"Wrote {len(rows)} rows to {output}. The model solved {solved} of them at least once."
@@ -40,45 +42,41 @@ def clean(
     voters: Sequence[str],
     max_answer_chars: int,
 ) -> str:
+    """Writes the rows that cleaning keeps, and beside them those it drops. Returns a summary."""
     check_is_new(output)
     process.set_up_jax()
-    rejects = output.with_name(f"{output.name.removesuffix('.jsonl')}.dropped.jsonl")
-    check_is_new(rejects)
+    dropped_path = output.with_name(f"{output.name.removesuffix('.jsonl')}.dropped.jsonl")
+    check_is_new(dropped_path)
     if len(set(voters)) == 1:
         raise RljaxError(
             "One model can't outvote a reference. Give --voter two or more different ones."
         )
-    rows, voting = _load(source, config), []
-    for voter in voters:
-        model, _, url = voter.partition("@http")
-        changes = {
-            "model": model,
-            "url": url and f"http{url}",
-            "max_tokens": config.rollout.max_new_tokens,
-        }
-        settings = dataclasses.replace(config.judge, **changes)  # type: ignore[arg-type]
-        voting.append(local_graders.local_judge_from_config(settings, config.model.kernels))
+    rows = _load(source, config)
+    voter_models = [_open_voter(voter, config) for voter in voters]
+    judge = None
+    if config.judge.model:
+        judge = local_graders.local_judge_from_config(config.judge, config.model.kernels)
 
-    def pass_rates(left: list[Row]) -> list[float | None]:
-        return [row["pass_rate"] for row in _profiled(str(solver), left, config)]
+    def pass_rates(remaining: list[Row]) -> list[float | None]:
+        return [row["pass_rate"] for row in _profile_rows(str(solver), remaining, config)]
 
     kept, dropped = cleaning.clean(
         rows,
         max_answer_chars=max_answer_chars,
-        judge=local_graders.local_judge_from_config(config.judge, config.model.kernels)
-        if config.judge.model
-        else None,
+        judge=judge,
         pass_rates=pass_rates if solver else None,
-        voters=voting,
+        voters=voter_models,
     )
-    _write(rejects, dropped)
+    _write(dropped_path, dropped)
     _write(output, kept)
-    lines = [f"Kept {len(kept)} of {len(rows)} rows in {output}. The others are in {rejects}."]
-    lines += [
-        f"  {n} × {why}" for why, n in Counter(row["dropped_reason"] for row in dropped).items()
-    ]
-    lines += ["Not checked, without --solver: questions that are too easy."] * (not solver)
-    lines += ["Not checked, without --voter: references that are wrong."] * (not voters)
+
+    lines = [f"Kept {len(kept)} of {len(rows)} rows in {output}. The others are in {dropped_path}."]
+    reasons = Counter(row["dropped_reason"] for row in dropped)
+    lines += [f"  {count} × {reason}" for reason, count in reasons.items()]
+    if not solver:
+        lines.append("Not checked, without --solver: questions that are too easy.")
+    if not voters:
+        lines.append("Not checked, without --voter: references that are wrong.")
     return "\n".join(lines)
 
 
@@ -91,15 +89,35 @@ def _load(source: str, config: Config) -> list[Row]:
     return loaded.rows
 
 
-def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
-    """Both columns are None for a prompt that is too long to sample, or that got no score."""
-    # The rows have been read once, and their decimal commas are points by now.
+def _open_voter(voter: str, config: Config) -> Judge:
+    """Opens the model that a --voter flag names, as MODEL or as MODEL@URL."""
+    model, _, rest_of_url = voter.partition("@http")
+    settings = dataclasses.replace(
+        config.judge,
+        model=model,
+        url=f"http{rest_of_url}" if rest_of_url else "",
+        max_tokens=config.rollout.max_new_tokens,
+    )
+    return local_graders.local_judge_from_config(settings, config.model.kernels)
+
+
+def _profile_rows(model: str, rows: list[Row], config: Config) -> list[Row]:
+    """Samples a model on every row, and returns the rows with `pass_rate` and `reference_length`.
+
+    Both are None for a prompt that is too long to sample, or that got no score.
+    """
+    # `load_tasks` reads the rows again, and mustn't convert their decimal commas a second time.
     data = dataclasses.replace(
         config.data, prompt_column="prompt", answer_column="", supervised=False, decimal_comma=False
     )
     config = saved_config.inheriting(dataclasses.replace(config, data=data), model)[0]
     (task,) = load_tasks(config, eval_data=list(map(for_saving, rows)), training=False)
-    others = {x.name for i, x in enumerate(task.rewards) if i not in task.main_candidates}
+    # Only the main reward says whether a response is right, so the others aren't computed.
+    others = {
+        reward.name
+        for index, reward in enumerate(task.rewards)
+        if index not in task.main_candidates
+    }
     task = dataclasses.replace(task, unevaluated=task.unevaluated | others)
     profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
     for scored in evaluation.sample_model(ModelSource(model, None, config), [task]):
@@ -107,7 +125,9 @@ def _profiled(model: str, rows: list[Row], config: Config) -> list[Row]:
             continue
         right = task.is_right(scored.main_scores)
         lengths = [
-            r.length for r, is_right in zip(scored.group.responses, right, strict=True) if is_right
+            response.length
+            for response, is_right in zip(scored.group.responses, right, strict=True)
+            if is_right
         ]
         profiled[scored.group.prompt.row].update(
             pass_rate=float(right.mean()),

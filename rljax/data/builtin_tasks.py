@@ -1,4 +1,7 @@
-"""The built-in arithmetic task: sums of two numbers."""
+"""The built-in tasks: sums of two numbers, and Knights and Knaves puzzles (arXiv 2410.23123).
+
+Both draw only with `Random.random()`, the one method whose results Python promises to keep.
+"""
 
 import itertools
 import random
@@ -7,30 +10,14 @@ from typing import Any
 
 import numpy as np
 
-# The built-in arithmetic task: sums of two numbers.
+_LARGEST_TERM = 20
+_HELD_OUT_SUMS = 64
 
-_LARGEST = 20
-_HELD_OUT_PAIRS = 64
-
-
-def arithmetic_rows(held_out: bool) -> list[dict[str, Any]]:
-    """The training or the held-out rows. No sum is in both, in either order of its terms."""
-    generator = random.Random(0)
-    pairs = [(a, b) for a in range(1, _LARGEST + 1) for b in range(a, _LARGEST + 1)]
-    pairs.sort(key=lambda _: generator.random())
-    pairs = [pair if generator.random() < 0.5 else pair[::-1] for pair in pairs]
-    chosen = pairs[:_HELD_OUT_PAIRS] if held_out else pairs[_HELD_OUT_PAIRS:]
-    return [
-        {"prompt": f"What is {a} + {b}? Answer with a number.", "answer": str(a + b)}
-        for a, b in chosen
-    ]
-
-
-# Knights and Knaves puzzles with 3 to 7 people and one solution each (arXiv 2410.23123).
-
-_NAMES = "ABCDEFG"
-_ROWS, _HELD_OUT_ROWS = 2000, 100
-_LINKS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+_PEOPLE = "ABCDEFG"
+_TRAINING_PUZZLES = 2000
+_HELD_OUT_PUZZLES = 100
+# The forms of a statement, each with its truth as a function of the truth of its two claims.
+_STATEMENTS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "{}": lambda p, _: p,
     "{} and {}": lambda p, q: p & q,
     "{} or {}, or both": lambda p, q: p | q,
@@ -39,38 +26,58 @@ _LINKS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 
 
-def knights_rows(held_out: bool) -> list[dict[str, Any]]:
-    """The training or the held-out puzzles. No puzzle appears twice."""
+def arithmetic_rows(held_out: bool) -> list[dict[str, Any]]:
+    """Returns the training or the held-out sums. No sum is in both, in either order of terms."""
     generator = random.Random(0)
-    puzzles: dict[str, dict[str, Any]] = {}
-    while len(puzzles) < _HELD_OUT_ROWS + (0 if held_out else _ROWS):
-        row = puzzle(generator, people=3 + len(puzzles) % 5)
-        puzzles[row["prompt"]] = row
-    return list(puzzles.values())[0 if held_out else _HELD_OUT_ROWS :]
+    pairs = [(a, b) for a in range(1, _LARGEST_TERM + 1) for b in range(a, _LARGEST_TERM + 1)]
+    pairs.sort(key=lambda _: generator.random())
+    pairs = [pair if generator.random() < 0.5 else pair[::-1] for pair in pairs]
+    chosen = pairs[:_HELD_OUT_SUMS] if held_out else pairs[_HELD_OUT_SUMS:]
+    return [
+        {"prompt": f"What is {a} + {b}? Answer with a number.", "answer": str(a + b)}
+        for a, b in chosen
+    ]
 
 
-def puzzle(generator: random.Random, people: int) -> dict[str, Any]:
+def knights_rows(held_out: bool) -> list[dict[str, Any]]:
+    """Returns the training or the held-out puzzles, for 3 to 7 people. None appears twice."""
+    generator = random.Random(0)
+    # The held-out puzzles are drawn first in both cases, so that training can leave them out.
+    count = _HELD_OUT_PUZZLES if held_out else _HELD_OUT_PUZZLES + _TRAINING_PUZZLES
+    by_prompt: dict[str, dict[str, Any]] = {}
+    while len(by_prompt) < count:
+        row = _draw_puzzle(generator, people=3 + len(by_prompt) % 5)
+        by_prompt[row["prompt"]] = row
+    rows = list(by_prompt.values())
+    return rows if held_out else rows[_HELD_OUT_PUZZLES:]
+
+
+def _draw_puzzle(generator: random.Random, people: int) -> dict[str, Any]:
     """Draws one statement for each person, until exactly one assignment of roles fits them all."""
-    names = _NAMES[:people]
-    worlds = np.array(list(itertools.product((False, True), repeat=people)))
+    names = _PEOPLE[:people]
+    # Every assignment of roles, of shape [2**people, people]. True is a knight.
+    assignments = np.array(list(itertools.product((False, True), repeat=people)))
 
-    def pick(count: int) -> int:  # Only random() is promised to repeat across Python versions.
+    def draw_below(count: int) -> int:
         return int(generator.random() * count)
 
-    def claim(person: int) -> tuple[str, np.ndarray]:
-        is_knight = bool(pick(2))
-        return f"{names[person]} is a {_role(is_knight)}", worlds[:, person] == is_knight
+    def draw_claim(person: int) -> tuple[str, np.ndarray]:
+        """Returns a claim about a person's role, and its truth under each assignment."""
+        is_knight = bool(draw_below(2))
+        return f"{names[person]} is a {_role(is_knight)}", assignments[:, person] == is_knight
 
     while True:
-        lines, possible = [], np.ones(len(worlds), bool)
+        lines = []
+        fits = np.ones(len(assignments), bool)
         for speaker in range(people):
-            first = (speaker + 1 + pick(people - 1)) % people
-            second = (first + 1 + pick(people - 1)) % people
-            (one, p), (other, q) = claim(first), claim(second)
-            wording, link = list(_LINKS.items())[pick(len(_LINKS))]
-            lines.append(f'{names[speaker]} says: "{wording.format(one, other)}."')
-            possible &= link(p, q) == worlds[:, speaker]
-        if possible.sum() == 1:
+            first = (speaker + 1 + draw_below(people - 1)) % people
+            second = (first + 1 + draw_below(people - 1)) % people
+            first_claim, first_truth = draw_claim(first)
+            second_claim, second_truth = draw_claim(second)
+            form, truth_of = list(_STATEMENTS.items())[draw_below(len(_STATEMENTS))]
+            lines.append(f'{names[speaker]} says: "{form.format(first_claim, second_claim)}."')
+            fits &= truth_of(first_truth, second_truth) == assignments[:, speaker]
+        if fits.sum() == 1:
             break
     opening = (
         f"Each of {', '.join(names[:-1])} and {names[-1]} is a knight, who always tells the truth, "
@@ -79,7 +86,7 @@ def puzzle(generator: random.Random, people: int) -> dict[str, Any]:
     question = (
         'Who is what? End with one line for each, in the form "X is a knight" or "X is a knave".'
     )
-    answer = dict(zip(names, map(_role, worlds[possible][0]), strict=True))
+    answer = dict(zip(names, map(_role, assignments[fits][0]), strict=True))
     return {"prompt": "\n".join([opening, *lines, question]), "answer": answer, "people": people}
 
 

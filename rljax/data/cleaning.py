@@ -1,12 +1,15 @@
-"""UloRL's data cleaning. Rules go first, so that the models see only what is left."""
+"""UloRL's data cleaning, which keeps single questions that have a short, checkable answer.
+
+Rules run first, so that the judge, the solver and the voters see only the rows that are left.
+"""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from rljax.data import multiple_choice
 from rljax.data.messages import as_turns
-from rljax.data.multiple_choice import COLUMNS as OPTION_COLUMNS
 from rljax.data.rows import PROMPTS, Row, key
 from rljax.errors import RljaxError
 from rljax.rewards import contract
@@ -15,106 +18,182 @@ from rljax.rewards.judges import Conversation, Judge, ask_yes_no, yes_no_questio
 from rljax.rewards.math_extraction import final_answer, last_box
 from rljax.rewards.math_reward import math_answer
 
-# UloRL's cleaning of one row: is it a single question with a short answer, or can it be one?
+# Each reason for dropping a row, with the question that the judge answers about it.
+_QUESTIONS_FOR_THE_JUDGE = {
+    "several sub-questions": "Does the question ask for two or more separate results?",
+    "proof": "Does the question ask for a proof?",
+}
 
+# The labels of a question's first two parts, and the words with which a part begins.
 _PART_LABELS = (("a", "b"), ("i", "ii"), ("1", "2"))
 _TASK_VERB = (
     r"find|compute|calculate|determine|show|prove|evaluate|solve|simplify|what|how|which|is"
 )
-_OPTION = re.compile(r"(?:(?<=\s)|^)(?:\\text(?:bf)?\{\s*)?(?:\(([A-F])\)|([A-F])[.):])(?:\s*\})?")
+# An option's label, such as "(A)", "B." or "\textbf{(C)}".
+_OPTION_LABEL = re.compile(
+    r"(?:(?<=\s)|^)(?:\\text(?:bf)?\{\s*)?(?:\(([A-F])\)|([A-F])[.):])(?:\s*\})?"
+)
 _OPTION_PADDING = re.compile(r"^(?:\s|\\ )+|(?:[\s,;]|\\q?quad|\\ )+$")
 _NEEDS_OPTIONS = re.compile(
     r"\b(which|of the following|of these|below|options?|choices?|the above)\b", re.I
 )
+_ANY_OPTIONS = re.compile(r"\(A\).*\(B\)", re.I | re.S)
 _PROOF = re.compile(
     r"(?:^|[.?!,:]\s+)(prove|show that|demonstrate that|give a proof)\b", re.I | re.M
 )
+_STATED_ANSWER = re.compile(r"(?:answer is|answer:|^A:)[ \t]*(.+?)\.?\s*\Z", re.I | re.M)
 
 
-_ANY_OPTIONS = re.compile(r"\(A\).*\(B\)", re.I | re.S)
-_STATED = re.compile(r"(?:answer is|answer:|^A:)[ \t]*(.+?)\.?\s*\Z", re.I | re.M)
+class _Unusable(Exception):
+    """Raised by a rule to drop a row. The message is the row's `dropped_reason`."""
 
 
-class Unusable(Exception):
-    """The message is the reason for dropping the row."""
+def clean(
+    rows: Sequence[Row],
+    *,
+    max_answer_chars: int,
+    judge: Judge | None = None,
+    pass_rates: Callable[[list[Row]], list[float | None]] | None = None,
+    voters: Sequence[Judge] = (),
+) -> tuple[list[Row], list[Row]]:
+    """Returns the rows that are kept, cleaned, and those that are dropped, as they came.
+
+    A dropped row also has `dropped_row`, its number from 1, and `dropped_reason`.
+
+    Args:
+        rows: loaded rows.
+        max_answer_chars: the length of the longest reference answer to keep.
+        judge: a model that looks for proofs and sub-questions, and shortens long references.
+        pass_rates: returns a solver's pass rate on each row. Rows with a rate of 1 are dropped.
+        voters: models that answer each question. A row is dropped if they all agree on an answer
+            that isn't its reference.
+    """
+    kept: dict[int, Row] = {}
+    reasons: dict[int, str] = {}
+    for index, row in enumerate(rows):
+        try:
+            kept[index] = _apply_rules(row)
+        except _Unusable as error:
+            reasons[index] = str(error)
+
+    def drop(reason: str, should_drop: Callable[[list[Row]], Sequence[bool | None]]) -> None:
+        if not kept:
+            return
+        verdicts = should_drop(list(kept.values()))
+        for index, verdict in zip(list(kept), verdicts, strict=True):
+            if verdict:
+                reasons[index] = reason
+                del kept[index]
+
+    def is_too_long(row: Row) -> bool:
+        return len(str(row["answer"])) > max_answer_chars
+
+    if judge is not None:
+        for reason, query in _QUESTIONS_FOR_THE_JUDGE.items():
+            drop(reason, partial(_ask_about_questions, judge, query))
+        _shorten_with_judge([row for row in kept.values() if is_too_long(row)], judge)
+    drop("reference too long", lambda remaining: list(map(is_too_long, remaining)))
+    if pass_rates is not None:
+        drop("solved every time", lambda remaining: [rate == 1 for rate in pass_rates(remaining)])
+    if voters:
+        drop("models agree against the reference", partial(_are_outvoted, voters))
+    dropped = [
+        rows[index] | {"dropped_row": index + 1, "dropped_reason": reasons[index]}
+        for index in sorted(reasons)
+    ]
+    return list(kept.values()), dropped
 
 
-def cleaned(row: Row) -> Row:
-    """The row as a short-answer question, with its reference cut down as far as rules can."""
-    question, answer = text_of(row["prompt"]), row.get("answer")
+def _apply_rules(row: Row) -> Row:
+    """Returns the row as one question with a short answer, or raises `_Unusable`."""
+    question = text_of(row["prompt"])
+    answer = row.get("answer")
     if _PROOF.search(question):
-        raise Unusable("proof")
+        raise _Unusable("proof")
     if answer is None or not str(answer).strip():
-        raise Unusable("no reference")
+        raise _Unusable("no reference")
     if isinstance(answer, str):
-        answer = _shortened(answer)
-    word = re.sub(r"\\text\w*|[\s{}().*$]", "", str(answer))
-    if word.lower() in ("true", "false", "yes", "no"):
-        raise Unusable("true or false")
-    stem, options = _split_options(question)
+        answer = _shorten_reference(answer)
+    bare_answer = re.sub(r"\\text\w*|[\s{}().*$]", "", str(answer))
+    if bare_answer.lower() in ("true", "false", "yes", "no"):
+        raise _Unusable("true or false")
+
+    stem, options = _split_off_options(question)
     if options:
-        answer = options.get(word, answer if str(answer) in options.values() else None)
-        if answer is None or _NEEDS_OPTIONS.search(f"{stem} {answer}"):
-            raise Unusable("multiple choice")
-    elif (
-        row.get("choices")
-        or row.get("options")
-        or (word in list("ABCDEabcde") and _ANY_OPTIONS.search(question))
-    ):
-        raise Unusable("multiple choice")
+        if bare_answer in options:
+            answer = options[bare_answer]
+        elif str(answer) not in options.values():
+            raise _Unusable("multiple choice")
+        if _NEEDS_OPTIONS.search(f"{stem} {answer}"):
+            raise _Unusable("multiple choice")
+    else:
+        has_option_column = row.get("choices") or row.get("options")
+        is_letter = bare_answer in list("ABCDEabcde")
+        if has_option_column or (is_letter and _ANY_OPTIONS.search(question)):
+            raise _Unusable("multiple choice")
     if _has_several_parts(stem):
-        raise Unusable("several sub-questions")
-    if not options:
-        return row | {"answer": answer}
-    prompt = (
-        stem
-        if isinstance(row["prompt"], str)
-        else [*row["prompt"][:-1], row["prompt"][-1] | {"content": stem}]
-    )
-    # When the row is read again, its options would be put back, or be missed in its prompt.
-    kept = {
+        raise _Unusable("several sub-questions")
+
+    if options:
+        row = _without_options(row, stem)
+    return row | {"answer": answer}
+
+
+def _without_options(row: Row, stem: str) -> Row:
+    """Returns a multiple-choice row that asks only `stem`, the question before its options."""
+    prompt: str | list[Row] = stem
+    if not isinstance(row["prompt"], str):
+        *earlier_turns, last_turn = row["prompt"]
+        prompt = [*earlier_turns, last_turn | {"content": stem}]
+    # Under their old names, the next load would put the options back, or miss them in the prompt.
+    renamed = {
         f"original_{name}" if _has_options(name, value) else name: value
         for name, value in row.items()
     }
-    return kept | {"prompt": prompt, "answer": answer}
+    return renamed | {"prompt": prompt}
 
 
 def _has_options(column: str, value: object) -> bool:
     """Returns whether a column holds options, alone or at the end of the question as it came."""
-    if key(column) in OPTION_COLUMNS:
+    if key(column) in multiple_choice.COLUMNS:
         return True
     is_question = key(column) in PROMPTS and column != "prompt" and isinstance(value, str)
-    return is_question and _OPTION.search(str(value)) is not None
+    return is_question and _OPTION_LABEL.search(str(value)) is not None
 
 
-def _shortened(reference: str) -> str:
-    """The only box, or all that follows "the answer is". Anything less sure is left whole."""
+def _shorten_reference(reference: str) -> str:
+    """Returns a reference's only box, or what follows "the answer is", or else all of it."""
     boxes = {last_box("\\boxed" + part) for part in reference.split("\\boxed")[1:]}
-    if boxes:
-        return (len(boxes) == 1 and boxes.pop()) or reference.strip()
-    return stated[1] if (stated := _STATED.search(reference)) else reference.strip()
+    if len(boxes) == 1:
+        return boxes.pop() or reference.strip()
+    if not boxes and (stated := _STATED_ANSWER.search(reference)):
+        return stated[1]
+    return reference.strip()
 
 
-def _split_options(question: str) -> tuple[str, dict[str, str]]:
-    """The question without its closing list of three or more options, and those by letter."""
-    marks = list(_OPTION.finditer(question))
-    letters = "".join(mark[1] or mark[2] for mark in marks)
-    run = re.search(r"ABC(D(EF?)?)?$", letters)
-    if not run:
+def _split_off_options(question: str) -> tuple[str, dict[str, str]]:
+    """Splits a question from its closing list of three or more options, returned by letter."""
+    labels = list(_OPTION_LABEL.finditer(question))
+    letters = "".join(label[1] or label[2] for label in labels)
+    closing_letters = re.search(r"ABC(D(EF?)?)?$", letters)
+    if not closing_letters:
         return question, {}
-    marks = marks[run.start() :]
-    ends = [mark.start() for mark in marks[1:]] + [len(question)]
+    labels = labels[closing_letters.start() :]
+    ends = [label.start() for label in labels[1:]] + [len(question)]
     texts = [
-        _OPTION_PADDING.sub("", question[m.end() : end]) for m, end in zip(marks, ends, strict=True)
+        _OPTION_PADDING.sub("", question[label.end() : end])
+        for label, end in zip(labels, ends, strict=True)
     ]
     if "\n" in texts[-1]:  # Text that follows the options can't be told from the last one.
-        raise Unusable("multiple choice")
-    if not all(texts) or "?" in texts[-1]:  # Points or people with such names, not options.
+        raise _Unusable("multiple choice")
+    if not all(texts) or "?" in texts[-1]:  # The letters name points or people, not options.
         return question, {}
-    return question[: marks[0].start()].strip(), dict(zip(run[0], texts, strict=True))
+    stem = question[: labels[0].start()].strip()
+    return stem, dict(zip(closing_letters[0], texts, strict=True))
 
 
 def _has_several_parts(question: str) -> bool:
+    """Returns whether a question has several question marks, or labelled parts that set tasks."""
     prose = re.sub(r'\$[^$]*\$|"[^"]*"', " ", question)
     if len(re.findall(r"\w\s*\?(?:\s|$)", prose)) > 1:
         return True
@@ -127,58 +206,9 @@ def _has_several_parts(question: str) -> bool:
     )
 
 
-# UloRL's data cleaning. Rules go first, so that the models see only what is left.
-
-_QUESTIONS_FOR_THE_JUDGE = {
-    "several sub-questions": "Does the question ask for two or more separate results?",
-    "proof": "Does the question ask for a proof?",
-}
-
-
-def clean(
-    rows: Sequence[Row],
-    *,
-    max_answer_chars: int,
-    judge: Judge | None = None,
-    pass_rates: Callable[[list[Row]], list[float | None]] | None = None,
-    voters: Sequence[Judge] = (),
-) -> tuple[list[Row], list[Row]]:
-    """The kept rows, and the dropped ones as they came, with their row number and reason."""
-    kept: dict[int, Row] = {}
-    reasons: dict[int, str] = {}
-    for index, row in enumerate(rows):
-        try:
-            kept[index] = cleaned(row)
-        except Unusable as fault:
-            reasons[index] = str(fault)
-
-    def drop(reason: str, test: Callable[[list[Row]], Sequence[bool | None]]) -> None:
-        for index, fails in zip(list(kept), test(list(kept.values())) if kept else (), strict=True):
-            if fails:
-                reasons[index] = reason
-                del kept[index]
-
-    def too_long(row: Row) -> bool:
-        return len(str(row["answer"])) > max_answer_chars
-
-    if judge is not None:
-        for reason, query in _QUESTIONS_FOR_THE_JUDGE.items():
-            drop(reason, partial(_ask_about_questions, judge, query))
-        _shorten_references([row for row in kept.values() if too_long(row)], judge)
-    drop("reference too long", lambda left: list(map(too_long, left)))
-    if pass_rates is not None:
-        drop("solved every time", lambda left: [rate == 1 for rate in pass_rates(left)])
-    if voters:
-        drop("models agree against the reference", lambda left: _outvoted(left, voters))
-    dropped = [
-        rows[i] | {"dropped_row": i + 1, "dropped_reason": reasons[i]} for i in sorted(reasons)
-    ]
-    return list(kept.values()), dropped
-
-
 @contextlib.contextmanager
 def _expecting_answers() -> Iterator[None]:
-    """Raises if a model answers none of several questions, or its rows would pass unchecked."""
+    """Raises if a model answers none of several questions, since the rows would pass unchecked."""
     with contract.collecting() as tallies:
         yield
     tally = contract.total(tallies)
@@ -198,16 +228,20 @@ def _ask_about_questions(judge: Judge, query: str, rows: list[Row]) -> list[bool
     )
 
 
-def _shorten_references(rows: list[Row], judge: Judge) -> None:
+def _shorten_with_judge(rows: list[Row], judge: Judge) -> None:
+    """Replaces each row's reference with the final answer that the judge copies out of it."""
+    if not rows:
+        return
     request = "Question: {}\n\nSolution: {}\n\nCopy the solution's final answer, and nothing else."
-    asked = [as_turns(request.format(text_of(row["prompt"]), row["answer"])) for row in rows]
-    for row, reply in zip(rows, _ask(judge, asked) if asked else (), strict=True):
+    requests = [as_turns(request.format(text_of(row["prompt"]), row["answer"])) for row in rows]
+    for row, reply in zip(rows, _ask(judge, requests), strict=True):
         short = after_thinking(reply or "").strip().rstrip(".")
-        if short and short in str(row["answer"]):  # So the judge can't invent a reference.
+        if short and short in str(row["answer"]):  # The judge mustn't invent a reference.
             row["answer"] = short
 
 
-def _outvoted(rows: list[Row], voters: Sequence[Judge]) -> list[bool]:
+def _are_outvoted(voters: Sequence[Judge], rows: list[Row]) -> list[bool]:
+    """Returns, for each row, whether all the voters give one answer and it isn't the reference."""
     conversations = [as_turns(row["prompt"]) for row in rows]
     replies = [
         [after_thinking(reply or "") for reply in _ask(voter, conversations)] for voter in voters

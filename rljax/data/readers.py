@@ -1,4 +1,8 @@
-"""Files to records, each with its place in the file. The content decides the format."""
+"""Finds data files and reads their records. The content decides the format, not the extension.
+
+Each record comes with its place, such as "train.csv, line 7", for messages. The last section
+removes the nulls that Arrow adds to nested records.
+"""
 
 import glob
 import gzip
@@ -14,15 +18,23 @@ from typing import Any
 
 import charset_normalizer
 
-from rljax.data import rows as limits
 from rljax.data import tables
 from rljax.data.messages import function_of, is_conversation
-from rljax.data.rows import Columns, key
+from rljax.data.rows import Columns, check_limits_before_parsing, key, too_deep_error
 from rljax.errors import RljaxError
 
-# A file's bytes as text, however it was compressed and encoded.
+Records = Iterator[tuple[str, Any]]  # Pairs of a place and a record.
+
+# The files in a folder that hold no rows, and the names of held-out splits.
+_NOT_DATA = re.compile(
+    r"[._~]|.*\.dropped\.jsonl$|"
+    r"(readme|licen[cs]e)\b|(dataset_infos?|state)\.json$|.*\.(md|py|ya?ml|ipynb)$",
+    re.I,
+)
+_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval)(?![a-z])")
 
 _LARGEST_EXPANSION = 250  # Text compresses about fivefold.
+# The first bytes of formats that can't be read.
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -43,26 +55,79 @@ _FIRST_THAT_FITS: dict[str, Any] = {
     "preemptive_behaviour": False,
 }
 
+# White space and comment lines.
+_BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//)[^\n]*+)*+")
+_OPENS_AS_JSON = re.compile(_BETWEEN_VALUES.pattern + r'(\{|\[\s*[\[\]{"])')
 
-def decompress(content: bytes, name: str) -> bytes:
+_TEMPLATE_COLUMNS = ("tools", "functions", "template_kwargs", "chat_template_kwargs")
+_ALL_FIELDS = "all"
+# Where a value has padding: by field for a struct, `_ALL_FIELDS` if unknown, or None for nowhere.
+_Layout = dict[str, Any] | str | None
+
+
+def read_records(path: Path, columns: Columns) -> Records:
+    """Returns the records of a JSON Lines, JSON, CSV, TSV or Parquet file, gzipped or not."""
+    name = str(path)
+    try:
+        content = _decompress(path.read_bytes(), name)
+    except OSError as error:
+        raise RljaxError(f"Can't read {name}: {error.strerror}.") from error
+    if content.startswith(b"PAR1"):
+        return _read_parquet(content, name)
+    text = _decode(content, name)
+    if text.startswith("```"):
+        raise RljaxError(f"{name} begins with a Markdown fence. Delete the lines with ```.")
+    if _OPENS_AS_JSON.match(text) or not text.strip():
+        return _read_json(text, name, columns)
+    return tables.read_table(text, name, columns)
+
+
+def find_files(source: str) -> list[Path]:
+    """Returns the files that a path, a folder or a glob names, with part 2 before part 10."""
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        names = [name for name in inside if not any(map(_NOT_DATA.match, name.parts))]
+        held_out = [name for name in names if _HELD_OUT.search(str(name).lower())]
+        if 0 < len(held_out) < len(names):
+            raise RljaxError(
+                f"{source} holds several splits, which would be mixed. "
+                "Name one split's file or folder, or a glob of its files."
+            )
+        found = [path / name for name in names]
+    elif os.path.exists(path):
+        return [path]
+    else:
+        found = list(map(Path, glob.glob(str(path), recursive=True)))
+    return sorted(filter(Path.is_file, found), key=_natural_order)
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    parts = re.split(r"(\d+)", str(path))  # Text and numbers alternate.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _decompress(content: bytes, name: str) -> bytes:
+    """Unpacks gzip, up to a limit on its growth. Other content is returned as it is."""
     if not content.startswith(b"\x1f\x8b"):
         return content
-    most = max(_LARGEST_EXPANSION * len(content), 2**28)
+    max_size = max(_LARGEST_EXPANSION * len(content), 2**28)
+    parts = []
     try:
         with gzip.open(io.BytesIO(content)) as file:
-            parts = []
-            while (part := file.read(2**24)) and file.tell() <= most:
+            while part := file.read(2**24):
+                if file.tell() > max_size:
+                    raise RljaxError(
+                        f"{name} grows over {_LARGEST_EXPANSION} times when unpacked. "
+                        "Unpack it yourself."
+                    )
                 parts.append(part)
     except (OSError, EOFError, zlib.error) as error:
         raise RljaxError(f"{name} is a damaged gzip file ({error}). Copy it again.") from error
-    if part:
-        raise RljaxError(
-            f"{name} grows over {_LARGEST_EXPANSION} times when unpacked. Unpack it yourself."
-        )
     return b"".join(parts)
 
 
-def decode(content: bytes, name: str) -> str:
+def _decode(content: bytes, name: str) -> str:
     """UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending as a plain newline."""
     kind = next((kind for start, kind in _NOT_TEXT.items() if content.startswith(start)), "")
     if kind:
@@ -85,40 +150,123 @@ def decode(content: bytes, name: str) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
-# Removes the nulls with which Arrow pads conversations and tool schemas.
-#
+def _read_parquet(content: bytes, name: str) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+        records = (record for batch in file.iter_batches(4096) for record in batch.to_pylist())
+        yield from numbered(_as_arrow_records(records, file.schema_arrow), name)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise RljaxError(f"{name} is a damaged Parquet file ({error}). Copy it again.") from error
+
+
+def _read_json(text: str, name: str, columns: Columns) -> Records:
+    """Reads one JSON value after another, which covers both JSON Lines and a single document."""
+    check_limits_before_parsing(text, name, columns.prompts)
+    decoder = json.JSONDecoder(object_pairs_hook=_dict_without_repeats)
+    start = _next_value_start(text, 0)
+    line = 1 + text.count("\n", 0, start)
+    is_first = True
+    while start < len(text):
+        place = f"{name}, line {line}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise too_deep_error(place) from None
+        except ValueError as error:
+            error_line = getattr(error, "lineno", line)
+            where = f", seen on line {error_line}" if error_line != line else ""
+            raise RljaxError(
+                f"{place} isn't valid JSON ({getattr(error, 'msg', error)}{where}). A row is an "
+                'object, such as {"prompt": "What is 2 + 3?", "answer": "5"}.'
+            ) from error
+
+        is_whole_file = is_first and not text[end : end + 4096].strip()
+        records = _records_in_document(value, place, columns) if is_whole_file else None
+        if records is None:
+            yield place, value
+        else:
+            yield from numbered(records, name)
+
+        next_start = _next_value_start(text, end)
+        line += text.count("\n", start, next_start)
+        start = next_start
+        is_first = False
+
+
+def _next_value_start(text: str, position: int) -> int:
+    gap = _BETWEEN_VALUES.match(text, position)
+    assert gap is not None  # The pattern also matches an empty gap.
+    return gap.end()
+
+
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and refuses a repeated name, of which `json` would keep the last."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        names = [name for name, _ in pairs]
+        repeated = next(name for name in result if names.count(name) > 1)
+        raise ValueError(f"it has {repeated!r} twice")
+    return result
+
+
+def _records_in_document(document: Any, place: str, columns: Columns) -> list[Any] | None:
+    """Returns the records of an array, a wrapper such as {"data": [...]} or a mapping of columns.
+
+    Returns None if the document is itself one record.
+    """
+    if isinstance(document, list):
+        return document
+    prompt_columns = [value for name, value in document.items() if key(name) in columns.prompts]
+    if not prompt_columns:
+        wrapped = {
+            name: value
+            for name, value in document.items()
+            if isinstance(value, list) and value and isinstance(value[0], dict)
+        }
+        if len(wrapped) > 1:
+            raise RljaxError(
+                f"{place} has rows under {' and '.join(wrapped)}. Give each its own file."
+            )
+        return next(iter(wrapped.values()), None)
+
+    prompts = prompt_columns[0]
+    # pandas writes each column as a mapping from row index to value.
+    are_mappings = all(isinstance(column, dict) for column in document.values())
+    if are_mappings and all(map(str.isdigit, prompts)):
+        return [{name: column.get(index) for name, column in document.items()} for index in prompts]
+    # Columns may also be lists of one length. A list of mappings is one prompt's messages.
+    lengths = {len(column) if isinstance(column, list) else 0 for column in document.values()}
+    if len(lengths) == 1 and lengths != {0} and not isinstance(prompts[0], dict):
+        rows = zip(*document.values(), strict=True)
+        return [dict(zip(document, row, strict=True)) for row in rows]
+    return None
+
+
+def numbered(records: Iterable[Any], name: str) -> Records:
+    """Gives each record its place, by row number, for sources that have no lines."""
+    return ((f"{name}, row {number}", record) for number, record in enumerate(records, 1))
+
+
 # Parquet files and `datasets` give every object in a column the keys of all the others, as null.
-# A chat template would write those keys out. In JSON a null is the author's, and it stays.
-
-_TEMPLATE_COLUMNS = ("tools", "functions", "template_kwargs", "chat_template_kwargs")
-_ALL_FIELDS = "all"
-
-# Where a value has padding: by field for a struct, `_ALL_FIELDS` if unknown, or None for nowhere.
-Layout = dict[str, Any] | str | None
+# A chat template would write that padding out. In JSON a null is the author's, and it stays.
 
 
 class _ArrowRecord(dict[str, Any]):
-    """A record as Arrow gave it. A run's fingerprint of its data is of these, with their nulls."""
+    """A record as Arrow gave it. It keeps its nulls, since the data's fingerprint includes them."""
 
-    layout: dict[str, Layout]
-
-
-def from_arrow(records: Iterable[Any], schema: Any) -> Iterator[Any]:
-    """Notes on each record which of its objects are structs of the `pyarrow.Schema`."""
-    layout = {column.name: _layout(column.type) for column in schema}
-    for record in records:
-        noted = _ArrowRecord(record)
-        noted.layout = layout
-        yield noted
+    layout: dict[str, _Layout]
 
 
-def from_dataset(records: Iterable[Any]) -> Iterable[Any]:
-    """Does the same for a data set of the `datasets` library, and leaves other records alone."""
+def with_arrow_layout(records: Iterable[Any]) -> Iterable[Any]:
+    """Notes where the records of a `datasets.Dataset` have padding, and leaves others alone."""
     schema = getattr(getattr(records, "features", None), "arrow_schema", None)
-    return records if schema is None else from_arrow(records, schema)
+    return records if schema is None else _as_arrow_records(records, schema)
 
 
-def removed(record: Any) -> Any:
+def without_padding(record: Any) -> Any:
     """Returns the record without padding in the columns that a chat template is given."""
     if not isinstance(record, Mapping):
         return record
@@ -138,7 +286,16 @@ def removed(record: Any) -> Any:
     return {**record, **cleaned} if cleaned else record
 
 
-def _layout(arrow_type: Any) -> Layout:
+def _as_arrow_records(records: Iterable[Any], schema: Any) -> Iterator[Any]:
+    """Notes on each record which of its objects are structs of the `pyarrow.Schema`."""
+    layout = {column.name: _layout(column.type) for column in schema}
+    for record in records:
+        arrow_record = _ArrowRecord(record)
+        arrow_record.layout = layout
+        yield arrow_record
+
+
+def _layout(arrow_type: Any) -> _Layout:
     import pyarrow
 
     if pyarrow.types.is_struct(arrow_type):
@@ -149,8 +306,10 @@ def _layout(arrow_type: Any) -> Layout:
 
 
 def _has_padded_schema(tools: Any) -> bool:
-    """No author describes a parameter as null, so such a record was copied out of Arrow."""
-    for tool in tools if isinstance(tools, list) else ():
+    """Returns whether a tool has a null parameter, a sign that it was copied out of Arrow."""
+    if not isinstance(tools, list):
+        return False
+    for tool in tools:
         parameters = function_of(tool).get("parameters") if isinstance(tool, Mapping) else None
         properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
         if isinstance(properties, Mapping) and None in properties.values():
@@ -158,7 +317,7 @@ def _has_padded_schema(tools: Any) -> bool:
     return False
 
 
-def _without_nulls(value: Any, layout: Layout) -> Any:
+def _without_nulls(value: Any, layout: _Layout) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if layout is None:
@@ -172,138 +331,3 @@ def _without_nulls(value: Any, layout: Layout) -> Any:
         for name, item in value.items()
         if item is not None
     }
-
-
-# Files to records, each with its place in the file. The content decides the format.
-
-Records = Iterator[tuple[str, Any]]
-
-_BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//)[^\n]*+)*+")
-_OPENS_AS_JSON = re.compile(_BETWEEN_VALUES.pattern + r'(\{|\[\s*[\[\]{"])')
-
-
-def read_records(path: Path, columns: Columns) -> Records:
-    name = str(path)
-    try:
-        content = decompress(path.read_bytes(), name)
-    except OSError as error:
-        raise RljaxError(f"Can't read {name}: {error.strerror}.") from error
-    if content.startswith(b"PAR1"):
-        return _parquet(content, name)
-    decoded = decode(content, name)
-    if decoded.startswith("```"):
-        raise RljaxError(f"{name} begins with a Markdown fence. Delete the lines with ```.")
-    if _OPENS_AS_JSON.match(decoded) or not decoded.strip():
-        return _json(decoded, name, columns)
-    return tables.read(decoded, name, columns)
-
-
-def _parquet(content: bytes, name: str) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
-        records = (record for batch in file.iter_batches(4096) for record in batch.to_pylist())
-        for number, record in enumerate(from_arrow(records, file.schema_arrow), 1):
-            yield f"{name}, row {number}", record
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise RljaxError(f"{name} is a damaged Parquet file ({error}). Copy it again.") from error
-
-
-def _json(document: str, name: str, columns: Columns) -> Records:
-    """One value after another, which covers JSON Lines and a single document of any layout."""
-    limits.check_unparsed(document, name, columns.prompts)
-    decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
-    end, counted, line = 0, 0, 1
-    while (start := _BETWEEN_VALUES.match(document, end).end()) < len(document):  # type: ignore[union-attr]
-        line, counted, is_first = line + document.count("\n", counted, start), start, not end
-        place = f"{name}, line {line}"
-        try:
-            value, end = decode(document, start)
-        except RecursionError:
-            raise limits.too_deep(place) from None
-        except ValueError as error:
-            found = getattr(error, "lineno", line)
-            where = f", seen on line {found}" if found != line else ""
-            raise RljaxError(
-                f"{place} isn't valid JSON ({getattr(error, 'msg', error)}{where}). A row is an "
-                'object, such as {"prompt": "What is 2 + 3?", "answer": "5"}.'
-            ) from error
-        if (
-            is_first
-            and not document[end : end + 4096].strip()
-            and (rows := _rows_of(value, place, columns)) is not None
-        ):
-            yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-        else:
-            yield place, value
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    made = dict(pairs)
-    if len(made) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"it has {next(n for n in made if names.count(n) > 1)!r} twice")
-    return made
-
-
-def _rows_of(document: Any, place: str, columns: Columns) -> list[Any] | None:
-    """The rows of an array, of a wrapper such as {"data": [...]}, or of a mapping of columns."""
-    if isinstance(document, list):
-        return document
-    prompts = [x for name, x in document.items() if key(name) in columns.prompts]
-    if not prompts:
-        lists = {
-            n: x
-            for n, x in document.items()
-            if isinstance(x, list) and x and isinstance(x[0], dict)
-        }
-        if len(lists) > 1:
-            raise RljaxError(
-                f"{place} has rows under {' and '.join(lists)}. Give each its own file."
-            )
-        return next(iter(lists.values()), None)
-    if all(isinstance(x, dict) for x in document.values()) and all(map(str.isdigit, prompts[0])):
-        return [{n: x.get(index) for n, x in document.items()} for index in prompts[0]]
-    lengths = {len(x) if isinstance(x, list) else 0 for x in document.values()}
-    if len(lengths) == 1 and lengths != {0} and not isinstance(prompts[0][0], dict):
-        return [
-            dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)
-        ]
-    return None
-
-
-# The files that a path, a folder or a glob names.
-
-_NOT_DATA = re.compile(
-    r"[._~]|.*\.dropped\.jsonl$|"
-    r"(readme|licen[cs]e)\b|(dataset_infos?|state)\.json$|.*\.(md|py|ya?ml|ipynb)$",
-    re.I,
-)
-_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval)(?![a-z])")
-
-
-def find(source: str) -> list[Path]:
-    """In natural order, so part 2 comes before part 10. Empty if nothing has that name."""
-    path = Path(os.path.expanduser(source))
-    if os.path.isdir(path):
-        inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
-        names = [name for name in inside if not any(map(_NOT_DATA.match, name.parts))]
-        if len({bool(_HELD_OUT.search(str(name).lower())) for name in names}) > 1:
-            raise RljaxError(
-                f"{source} holds several splits, which would be mixed. "
-                "Name one split's file or folder, or a glob of its files."
-            )
-        found = [path / name for name in names]
-    elif os.path.exists(path):
-        return [path]
-    else:
-        found = list(map(Path, glob.glob(str(path), recursive=True)))
-    return sorted(filter(Path.is_file, found), key=_natural)
-
-
-def _natural(path: Path) -> list[str | int]:
-    return [
-        int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))
-    ]

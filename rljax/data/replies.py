@@ -1,18 +1,17 @@
-"""What the model should say to each row, for supervised training."""
+"""Splits each row into a prompt and the completion that supervised training imitates."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data import rows as values
 from rljax.data.messages import Message, as_messages, as_turns, is_assistants, is_conversation
-from rljax.data.rows import CONVERSATIONS, WORKED, Row, key
+from rljax.data.rows import CONVERSATIONS, WORKED, Row, first_filled, key, parse_nested
 from rljax.errors import ConversationError, RljaxError, listing, naming_row
 
 # A turn that the prompt began has this key, with the number of characters that the prompt gave.
 PREFILL_LENGTH = "prefill_length"
 
-_REPLIES = ("completion", "response", *WORKED)
+_REPLY_COLUMNS = ("completion", "response", *WORKED)
 
 
 class _Example(NamedTuple):
@@ -21,83 +20,98 @@ class _Example(NamedTuple):
     completion: list[Message]  # Empty if the row has nothing to imitate.
 
 
-def completed(rows: Sequence[Row], stated: str, source: str) -> tuple[list[Row], str]:
-    """Returns rows whose "completion" has the turns that follow the prompt, and a summary.
+def completed(rows: Sequence[Row], answer_column: str, source: str) -> tuple[list[Row], str]:
+    """Adds "completion", the turns that follow the prompt, to each row.
 
-    `stated` is data.answer_column.
+    Returns the new rows, and a sentence that says which columns the completions are from.
+    `answer_column` is data.answer_column, and `source` names the data in messages.
     """
-    found = []
-    used = Counter[str]()
+    new_rows = []
+    column_counts = Counter[str]()
     for number, row in enumerate(rows, 1):
         with naming_row(f"Row {number} of {source}"):
-            example = _example(row, key(stated))
-        used[example.column] += 1
+            example = _split_row(row, key(answer_column))
+        column_counts[example.column] += 1
         completed_row = row | {"prompt": example.prompt, "completion": example.completion}
-        if row.get("functions") and not row.get("tools") and _has_calls(example):
+        if row.get("functions") and not row.get("tools") and _has_tool_calls(example):
             completed_row["tools"] = row["functions"]  # OpenAI's earlier name for them.
-        found.append(completed_row)
-    if lacking := [number for number, row in enumerate(found, 1) if not row["completion"]]:
+        new_rows.append(completed_row)
+    lacking = [number for number, row in enumerate(new_rows, 1) if not row["completion"]]
+    if lacking:
         raise RljaxError(
             f"There is nothing to imitate in {listing(lacking)} of {source}. Give messages with an "
             "assistant's turn, or a prompt and a completion; data.answer_column names another "
             "column."
         )
-    return found, f"{source}: the replies to imitate are from {' and '.join(map(repr, used))}."
+    return (
+        new_rows,
+        f"{source}: the replies to imitate are from {' and '.join(map(repr, column_counts))}.",
+    )
 
 
-def _example(row: Row, stated: str) -> _Example:
-    """Splits a row into its prompt and completion. A worked answer comes before its number."""
+def _split_row(row: Row, answer_column: str) -> _Example:
+    """Splits a row into its prompt and its completion."""
     cells = {key(name): value for name, value in row.items()}
     prompt = row["prompt"]
+    # GSM8K's worked solution is the reply, and not the number that loading cut it down to.
     is_worked = "####" in str(cells.get("original_answer"))
     answer = "original_answer" if is_worked else "answer"
-    if stated:
-        column, reply = values.first(cells, [answer] if stated == "answer" else [stated, answer])
-        return _Example(column, _masked(prompt), _reply_turns(reply))
+    if answer_column:
+        names = [answer] if answer_column == "answer" else [answer_column, answer]
+        column, reply = first_filled(cells, names)
+        return _Example(column, _mask_context(prompt), _reply_turns(reply))
 
-    column, given = values.first(cells, CONVERSATIONS)
-    conversation = as_messages(values.structure(given)) or []
+    column, given = first_filled(cells, CONVERSATIONS)
+    conversation = as_messages(parse_nested(given)) or []
     if len(conversation) > 1 and is_assistants(conversation[-1]):
         return _Example(column, prompt, conversation[-1:])
 
-    column, reply = values.first(cells, [*_REPLIES, answer])
+    column, reply = first_filled(cells, [*_REPLY_COLUMNS, answer])
     turns = as_turns(prompt)
-    spoken = [index for index, turn in enumerate(turns) if index and is_assistants(turn)]
-    is_begun = bool(spoken) and spoken[-1] == len(turns) - 1
+    assistant_indices = [
+        index for index, turn in enumerate(turns) if index > 0 and is_assistants(turn)
+    ]
+    has_prefill = bool(assistant_indices) and assistant_indices[-1] == len(turns) - 1
     if column == "completion":
         completion = _reply_turns(reply)
-        if is_begun and completion and not _is_messages(reply) and "tool_calls" not in turns[-1]:
-            return _Example(column, _masked(turns[:-1]), [_finished(turns[-1], completion[0])])
-        return _Example(column, _masked(prompt), completion)
-    if spoken and (reply is None or is_begun):
+        continues_turn = has_prefill and completion and not _is_messages(reply)
+        if continues_turn and "tool_calls" not in turns[-1]:
+            last_turn = _finish_prefill(turns[-1], completion[0])
+            return _Example(column, _mask_context(turns[:-1]), [last_turn])
+        return _Example(column, _mask_context(prompt), completion)
+    if assistant_indices and (reply is None or has_prefill):
         # The prompt is a whole conversation. Only a completion would finish its last turn.
-        return _Example("prompt", turns[: spoken[-1]], [turns[spoken[-1]]])
-    return _Example(column, prompt if conversation else _masked(prompt), _reply_turns(reply))
+        last = assistant_indices[-1]
+        return _Example("prompt", turns[:last], [turns[last]])
+    if not conversation:
+        prompt = _mask_context(prompt)
+    return _Example(column, prompt, _reply_turns(reply))
 
 
-def _masked(prompt: str | list[Message]) -> str | list[Message]:
+def _mask_context(prompt: str | list[Message]) -> str | list[Message]:
     """Marks the assistant's turns in a prompt as context, which isn't trained."""
     if isinstance(prompt, str):
         return prompt
     return [turn | {"loss": False} if is_assistants(turn) else turn for turn in prompt]
 
 
-def _finished(begun: Message, rest: Message) -> Message:
-    """Joins the turn that a prompt began with the rest of it."""
-    content = begun["content"] + rest["content"]
-    return begun | rest | {"content": content, PREFILL_LENGTH: len(begun["content"])}
+def _finish_prefill(prefill: Message, rest: Message) -> Message:
+    """Joins the assistant's turn that a prompt began with the rest of that turn."""
+    content = prefill["content"] + rest["content"]
+    return prefill | rest | {"content": content, PREFILL_LENGTH: len(prefill["content"])}
 
 
 def _is_messages(reply: Any) -> bool:
-    """Says whether a reply is messages, and not the content of one. Text may well be other JSON."""
+    """Returns whether a reply is messages, and not one message's content, which may be JSON too."""
     return is_conversation([reply] if isinstance(reply, Mapping) else reply)
 
 
 def _reply_turns(reply: Any) -> list[Message]:
+    """Returns a reply as messages, or an empty list if there is no reply."""
     if reply is None or reply == []:
         return []
     if _is_messages(reply):
-        given = [reply] if isinstance(reply, Mapping) else values.structure(reply)
+        given = [reply] if isinstance(reply, Mapping) else parse_nested(reply)
     elif isinstance(reply, list | tuple) and len(reply) > 1 and isinstance(reply[0], str):
         raise ConversationError(
             f"the reply is the list {reply!r:.80}. Give the one text that the model should write."
@@ -113,5 +127,5 @@ def _reply_turns(reply: Any) -> list[Message]:
     return turns
 
 
-def _has_calls(example: _Example) -> bool:
+def _has_tool_calls(example: _Example) -> bool:
     return any("tool_calls" in turn for turn in [*as_turns(example.prompt), *example.completion])

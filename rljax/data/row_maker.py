@@ -1,23 +1,34 @@
-"""Turns records into rows, by the rules that their columns call for."""
+"""Turns records into rows, by the rules in `layouts.py` that their columns call for."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rljax.data import layouts, multiple_choice, tables
-from rljax.data import rows as limits
-from rljax.data import rows as values
 from rljax.data.layouts import RULES, Rule
 from rljax.data.messages import as_messages, is_conversation
-from rljax.data.rows import ANSWERS, PROMPTS, Columns, Draft, Fault, Row, key
+from rljax.data.rows import (
+    ANSWERS,
+    PROMPTS,
+    Columns,
+    Draft,
+    Fault,
+    Row,
+    check_limits,
+    first_filled,
+    key,
+    parse_nested,
+)
 from rljax.errors import RljaxError
 
-# A table can hold these only as text.
+# Columns of lists or mappings, which a table can hold only as text.
 _STRUCTURED = (
     *("reward_model", "instruction_id_list", "kwargs", "rubrics", "tools"),
     *("test_list", "test_imports", "tests", "template_kwargs", "chat_template_kwargs"),
 )
+# Rows have these columns under their normalized names. Other columns keep their spelling.
 _KNOWN = {*PROMPTS, *ANSWERS, *_STRUCTURED}
 _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -25,9 +36,9 @@ _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["
 class _Plan(NamedTuple):
     """How to read the records that have a given set of columns."""
 
-    names: dict[str, str]  # Under their plain spellings.
-    in_order: list[str]
-    prompts: list[str]
+    columns: list[str]  # The row's name for each of the record's columns, in order.
+    names: dict[str, str]  # From normalized name to column, for the columns that aren't ignored.
+    prompts: list[str]  # Where to look for the prompt, in order.
     answers: list[str]
     structured: list[str]
     rules: list[Rule]
@@ -35,59 +46,69 @@ class _Plan(NamedTuple):
 
 
 class RowMaker:
-    """Makes rows, and counts the columns that their prompts and answers came from."""
+    """Makes the rows of one source: call `make_row` for each record, and then `finish`."""
 
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+    def __init__(self, settings: Columns) -> None:
+        self._settings = settings
         self._plans: dict[tuple, _Plan] = {}
         self._multiple_choice: list[multiple_choice.Question] = []
         # The first place and answer for each reading of a comma.
         self._comma_places: dict[str, tuple[str, str]] = {}
         self._with_metadata: list[tuple[str, Draft, Row]] = []
         self._unseen_places: dict[str, str] = {}  # The first place of each unseen column.
-        self.used: Counter[tuple[tuple[str, ...], str]] = Counter()
+        # The number of rows for each pair of the prompt's columns and the answer's column.
+        self.columns_used: Counter[tuple[tuple[str, ...], str]] = Counter()
 
-    def row(self, record: Any, place: str) -> Row | None:
-        """A row with "prompt", "answer" if there is one, and every other column. None if blank."""
-        record = record if isinstance(record, Mapping) else self._as_mapping(record, place)
-        given = tuple(record)
-        plan = self._plans.get(given) or self._plans.setdefault(given, self._plan(given, place))
-        cells = dict(zip(plan.in_order, map(values.plain, record.values()), strict=True))
-        limits.check(cells, place)
+    def make_row(self, record: Any, place: str) -> Row | None:
+        """Returns the row for a record, or None if all the record's cells are blank."""
+        if not isinstance(record, Mapping):
+            record = self._as_mapping(record, place)
+        record_columns = tuple(record)
+        if record_columns not in self._plans:
+            self._plans[record_columns] = self._make_plan(record_columns, place)
+        plan = self._plans[record_columns]
+
+        cells = dict(zip(plan.columns, map(_as_python, record.values()), strict=True))
+        check_limits(cells, place)
         for name in plan.structured:
-            cells[name] = values.structure(cells[name])
-
-        prompt_column, prompt = values.first(cells, plan.prompts)
+            cells[name] = parse_nested(cells[name])
+        prompt_column, prompt = first_filled(cells, plan.prompts)
         if prompt is None:
-            if values.first(cells, plan.in_order)[1] is None:
+            if first_filled(cells, plan.columns)[1] is None:
                 return None
-            raise self._columns.no_prompt(place, plan.in_order)
-        answer = values.first(cells, plan.answers)
+            raise self._settings.no_prompt_error(place, plan.columns)
+        answer_column, answer = first_filled(cells, plan.answers)
+
         draft = Draft(
-            cells, plan.names, self._columns, prompt_column, _prompt(prompt, place), *answer
+            cells=cells,
+            names=plan.names,
+            settings=self._settings,
+            prompt_column=prompt_column,
+            prompt=_read_prompt(prompt, place),
+            answer_column=answer_column,
+            answer=answer,
         )
         for rule in plan.rules:
             rule.apply(draft)
-        _check_text(draft.prompt, place)
-        row = _finished(draft)
-        self._note(draft, row, plan, place)
+        _check_no_surrogates(draft.prompt, place)
+        row = _row_from_draft(draft)
+        self._note_for_finish(draft, row, plan, place)
         return row
 
     def finish(self, rows: Sequence[Row]) -> tuple[list[Fault], list[str]]:
-        """Settles what only the whole of the data can. Returns the faults and the warnings."""
+        """Makes the changes that depend on all the rows, and returns the faults and warnings."""
         faults, warnings = multiple_choice.letter_answers(
-            self._multiple_choice, self._columns.option_numbers
+            self._multiple_choice, self._settings.option_numbers
         )
-        warnings += self._settle_metadata()
+        warnings += self._place_short_passages()
         for reading, (place, answer) in self._comma_places.items():
-            if tables.is_settled(reading, rows):
-                warnings.append(tables.warning(place, answer, reading))
-            else:
-                faults.append(tables.doubt(place, answer))
+            comma_faults, comma_warnings = tables.check_comma_reading(reading, answer, place, rows)
+            faults += comma_faults
+            warnings += comma_warnings
         for column, place in self._unseen_places.items():
             unseen = f"{place}: the model won't see the column {column!r}"
             is_joinable = any(rule.joins and key(column) in rule.columns for rule in RULES)
-            if is_joinable and not self._columns.join_columns:
+            if is_joinable and not self._settings.join_columns:
                 warnings.append(f"{unseen}, since data.join_columns is false.")
                 continue
             message = (
@@ -98,14 +119,17 @@ class RowMaker:
             faults.append(Fault("unseen column", message))
         return faults, warnings
 
-    def _settle_metadata(self) -> list[str]:
-        """Places a label-like text if its column has passages in other rows, and else warns."""
-        joined = {column for columns, _ in self.used for column in columns[1:]}
+    def _place_short_passages(self) -> list[str]:
+        """Places each text that looked like a label, if its column has passages in other rows.
+
+        Returns a warning for each column that stays out of the prompt.
+        """
+        joined = {column for columns, _ in self.columns_used for column in columns[1:]}
         warnings: dict[str, str] = {}
         for place, draft, row in self._with_metadata:
             for column, text in draft.metadata.items():
                 if text and column in joined:
-                    draft.ask(f"{text}\n\n{draft.question}", column)
+                    draft.set_question(f"{text}\n\n{draft.question}", column)
                     row["prompt"] = draft.prompt
                 elif text and column not in warnings:
                     warnings[column] = (
@@ -115,8 +139,9 @@ class RowMaker:
                     )
         return list(warnings.values())
 
-    def _note(self, draft: Draft, row: Row, plan: _Plan, place: str) -> None:
-        self.used[(draft.prompt_column, *draft.joined), draft.answer_column] += 1
+    def _note_for_finish(self, draft: Draft, row: Row, plan: _Plan, place: str) -> None:
+        prompt_columns = (draft.prompt_column, *draft.joined)
+        self.columns_used[prompt_columns, draft.answer_column] += 1
         if draft.options:
             question = multiple_choice.Question(
                 place=place, row=row, options=draft.options, answer_column=draft.answer_column
@@ -130,52 +155,61 @@ class RowMaker:
             self._unseen_places.setdefault(column, place)
 
     def _as_mapping(self, record: Any, place: str) -> Mapping[str, Any]:
-        """A prompt alone, or Open-Reasoner-Zero's question and the turn that has its answer."""
+        """Gives column names to a record that is only text, or only a list of messages."""
         if isinstance(record, str):
-            return {self._columns.prompt or "prompt": record}
-        if (
-            isinstance(record, list | tuple)
-            and record
-            and all(isinstance(x, Mapping) for x in record)
-        ):
-            if (truth := record[-1].get("ground_truth")) is None:
-                return {"messages": record}
-            answer = truth.get("value") if isinstance(truth, Mapping) else truth
-            return {"messages": record[:-1], "ground_truth": answer}
-        raise RljaxError(f"{place} must be an object with a prompt, not a {type(record).__name__}.")
-
-    def _plan(self, given: tuple, place: str) -> _Plan:
-        names = [key(name) if key(name) in _KNOWN else str(name).strip() for name in given]
-        if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
+            return {self._settings.prompt or "prompt": record}
+        is_list = isinstance(record, list | tuple) and len(record) > 0
+        if not is_list or not all(isinstance(turn, Mapping) for turn in record):
             raise RljaxError(
-                f"{place} has the column {twice!r} twice, in two spellings. Rename one."
+                f"{place} must be an object with a prompt, not a {type(record).__name__}."
             )
-        by_key, settings = {key(name): name for name in names}, self._columns
+        truth = record[-1].get("ground_truth")  # Open-Reasoner-Zero ends with such a turn.
+        if truth is None:
+            return {"messages": record}
+        answer = truth.get("value") if isinstance(truth, Mapping) else truth
+        return {"messages": record[:-1], "ground_truth": answer}
+
+    def _make_plan(self, record_columns: tuple, place: str) -> _Plan:
+        settings = self._settings
+        columns = [
+            key(name) if key(name) in _KNOWN else str(name).strip() for name in record_columns
+        ]
+        if len(set(columns)) < len(columns):
+            repeated = next(name for name in columns if columns.count(name) > 1)
+            raise RljaxError(
+                f"{place} has the column {repeated!r} twice, in two spellings. Rename one."
+            )
+        names = {key(column): column for column in columns}
 
         def present(wanted: tuple[str, ...]) -> list[str]:
             return [
-                by_key.get(name, name)
+                names.get(name, name)
                 for name in wanted
-                if name in by_key or name.partition(".")[0] in by_key
+                if name in names or name.partition(".")[0] in names
             ]
 
         prompts = present(settings.prompts)
-        answers = [name for name in present(settings.answers) if name not in prompts[:1]]
-        # A blank answer is missing. The next column might hold something else, such as a topic.
-        own = next((index for index, name in enumerate(answers) if name in names), len(answers))
+        answers = []
+        for name in present(settings.answers):
+            if name in prompts[:1]:
+                continue
+            answers.append(name)
+            # A blank answer stays missing, since the next column might hold, say, a topic. Only a
+            # nested name, which the record may turn out not to have, falls through to the next.
+            if name in columns:
+                break
         rules = [
             rule
             for rule in RULES
             if (not rule.columns or present(rule.columns))
             and (settings.join_columns or not rule.joins)
         ]
-        usable = {plain: name for plain, name in by_key.items() if plain not in settings.ignored}
+        usable = {name: column for name, column in names.items() if name not in settings.ignored}
         return _Plan(
+            columns=columns,
             names=usable,
-            in_order=names,
             prompts=prompts,
-            answers=answers[: own + 1],
+            answers=answers,
             structured=present(_STRUCTURED),
             rules=rules,
             parts_of_a_question=list(filter(layouts.looks_like_a_part, usable.values())),
@@ -183,32 +217,27 @@ class RowMaker:
 
 
 def for_saving(row: Row) -> Row:
-    """Renames the columns that would be preferred to "prompt" and "answer" in a saved file."""
+    """Renames the columns that the next load would prefer to "prompt" and "answer"."""
     preferred = (*PROMPTS[: PROMPTS.index("prompt")], *ANSWERS[: ANSWERS.index("answer")])
-    return {f"original_{name}" if name in preferred else name: x for name, x in row.items()}
+    return {f"original_{name}" if name in preferred else name: value for name, value in row.items()}
 
 
-def _finished(draft: Draft) -> Row:
-    """A column that the row displaces, or that a rule has changed, is kept as `original_…`."""
-    cells, row = draft.cells, {"prompt": draft.prompt}
-    if draft.answer is not None:
-        row["answer"] = draft.answer
-    row |= {name: value for name, value in draft.added.items() if cells.get(name) is None}
-    for name, is_same_cell in (
-        ("prompt", draft.prompt_column == "prompt" and not draft.joined),
-        ("answer", False),
-    ):
-        if not is_same_cell and cells.get(name) not in (None, row.get(name)):
-            displaced = cells.pop(name)
-            cells.setdefault(f"original_{name}", displaced)
-    return row | {name: value for name, value in cells.items() if name not in row}
+def _as_python(value: Any) -> Any:
+    """Converts NumPy's values to Python's, and NaN, which pandas writes for a gap, to None."""
+    if type(value) is str:  # Most cells are, so this saves time.
+        return value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _prompt(value: Any, place: str) -> Any:
+def _read_prompt(value: Any, place: str) -> Any:
+    """Returns a cell as text, or as messages if it holds or spells them."""
     is_text = isinstance(value, str) and not _OPENS_AS_MESSAGES.match(value)
     if is_text and not is_conversation(value):
         return value
-    if (messages := as_messages(values.structure(value))) is None:
+    messages = as_messages(parse_nested(value))
+    if messages is None:
         raise RljaxError(
             f"{place}: the prompt is {str(value)[:60]!r}. "
             'It must be text, or a whole list of messages with "role" and text "content".'
@@ -216,9 +245,27 @@ def _prompt(value: Any, place: str) -> Any:
     return messages
 
 
-def _check_text(prompt: Any, place: str) -> None:
-    for text in [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]:
+def _check_no_surrogates(prompt: Any, place: str) -> None:
+    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+    for text in texts:
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise RljaxError(
                 f"{place}: the prompt has half of a Unicode surrogate pair. Remove it."
             )
+
+
+def _row_from_draft(draft: Draft) -> Row:
+    """Returns the finished row. A prompt or answer cell that it replaces stays as `original_…`."""
+    cells = draft.cells
+    row = {"prompt": draft.prompt}
+    if draft.answer is not None:
+        row["answer"] = draft.answer
+    row |= {name: value for name, value in draft.added.items() if cells.get(name) is None}
+    # A prompt that has only been converted to the usual form of messages needs no copy.
+    is_same_prompt = draft.prompt_column == "prompt" and not draft.joined
+    replaceable = ("answer",) if is_same_prompt else ("prompt", "answer")
+    for name in replaceable:
+        if cells.get(name) not in (None, row.get(name)):
+            original = cells.pop(name)
+            cells.setdefault(f"original_{name}", original)
+    return row | {name: value for name, value in cells.items() if name not in row}

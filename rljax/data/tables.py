@@ -1,124 +1,27 @@
-"""CSV and TSV, as spreadsheets save them. Cells stay as typed, and an empty one is None."""
+"""Reads CSV and TSV as spreadsheets save them, and answers that have a decimal comma.
+
+Cells stay as typed, and an empty one is None. `csv.Sniffer` can't find the delimiter here, since
+prompts are full of commas and a title may stand above the header. The header is found by its names.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from rljax.data import rows as limits
-from rljax.data.rows import Columns, Draft, Fault, Row, key
+from rljax.data.rows import MAX_ROW_CHARACTERS, Columns, Draft, Fault, Row, key, too_large_error
 from rljax.errors import RljaxError
 
-# CSV and TSV, as spreadsheets save them. Cells stay as typed, and an empty one is None.
-
-_DELIMITERS = "\t,;|"  # With one column the first is taken, which leaves commas in the text alone.
+# The tab is first, so that a table of one column keeps the commas in its text.
+_DELIMITERS = "\t,;|"
+_HEADER_LINES = 50  # The header is looked for in this many lines.
+_TITLE_LINES = 2  # A title such as "Problem" looks like a header, so this many more are tried.
+# A quoted TSV cell that has doubled quotation marks inside.
 _ESCAPED_CELL = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)++"(?:\t|$)', re.MULTILINE)
-_HEADER_LINES = 50
-_TITLE_LINES = 2
+
+# An answer such as 2,5 is a decimal in a European spreadsheet, and a list in a math data set.
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d+,(?!\d{3}\b)|0,|\d{1,3}([. \u00a0]\d{3})+,)\d+[^\d,]*")
-
-
-class InDecimalCommaColumn(str):
-    """A cell of a table with semicolons, in a column where some number is written as 2,5."""
-
-
-def read(text: str, name: str, columns: Columns) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
-    head = [line[: 2**16] for line in text[: 2**22].split("\n")[:_HEADER_LINES]]
-    skipped, delimiter = _find_header(head, name, columns)
-    body = text.split("\n", skipped)[-1]
-    padded = all(
-        cell[:1] in ("", " ")
-        for line in head[skipped:][:2]
-        for cell in _cells(line, delimiter)[1:2]
-    )
-    options: dict[str, Any] = {
-        "delimiter": delimiter,
-        "skipinitialspace": padded and delimiter != "\t",
-    }
-    try:
-        (_, header), *rows = _rows(body, name, skipped, options)
-    except RljaxError:
-        # Much TSV has no quoting, and then a cell may begin with a quotation mark.
-        is_quoted = '"' in head[skipped] or _ESCAPED_CELL.search(body)
-        if delimiter != "\t" or "\t" not in head[skipped] or is_quoted:
-            raise
-        (_, header), *rows = _rows(body, name, skipped, options | {"quoting": csv.QUOTE_NONE})
-
-    names = [cell.strip() for cell in header]
-    while not names[-1]:
-        names.pop()
-    names = [cell or f"column_{number}" for number, cell in enumerate(names, 1)]
-    if twice := [cell for cell in names if names.count(cell) > 1]:
-        raise RljaxError(
-            f"{name}, line {skipped + 1} has the column {twice[0]!r} twice. Rename one."
-        )
-    for index in (i for i, n in enumerate(names) if delimiter == ";" and key(n) in columns.answers):
-        own = [cells for _, cells in rows if index < len(cells)]
-        for cells in own if any(_DECIMAL_COMMA.fullmatch(cells[index]) for cells in own) else ():
-            cells[index] = InDecimalCommaColumn(cells[index])
-    for line, cells in rows:
-        if cells == header or not "".join(cells).strip():
-            continue
-        if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
-            raise RljaxError(
-                f"{name}, line {line} has {len(cells)} cell(s), but the header has {len(names)}. "
-                f"Give every row all its cells, and put quotes around any that holds {delimiter!r}."
-            )
-        yield (
-            f"{name}, line {line}",
-            {n: cell or None for n, cell in zip(names, cells, strict=False)},
-        )
-
-
-def _rows(
-    body: str, name: str, skipped: int, options: dict[str, Any]
-) -> list[tuple[int, list[str]]]:
-    """Each row, with the line on which it starts."""
-    reader, rows, line = csv.reader(io.StringIO(body), strict=True, **options), [], skipped + 1
-    try:
-        for cells in reader:
-            rows.append((line, cells))
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise limits.too_large(f"{name}, line {line}") from error
-        raise RljaxError(
-            f"{name}, line {line} has a quotation mark out of place ({error}). "
-            'Put the whole cell in quotes, and write each " inside it as "".'
-        ) from error
-    return rows
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter), [])
-
-
-def _find_header(head: list[str], name: str, columns: Columns) -> tuple[int, str]:
-    """The line and delimiter of the first that names a prompt column, unless that is a title."""
-    lines = [(index, line) for index, line in enumerate(head) if line.strip(" " + _DELIMITERS)]
-    found: list[tuple[int, int, int, str]] = []
-    after_first = 0
-    for index, line in lines:
-        after_first += bool(found)
-        if after_first > _TITLE_LINES or (found and line.count('"') % 2):
-            break
-        for delimiter in _DELIMITERS:
-            cells = [key(cell.strip().strip('"')) for cell in _cells(line, delimiter)]
-            if set(cells) & set(columns.prompts):
-                known = len(set(cells) & {*columns.prompts, *columns.answers})
-                found.append((known, len(cells), index, delimiter))
-    if not found:
-        rows = [_cells(line, delimiter) for _, line in lines[:5] for delimiter in _DELIMITERS]
-        widest = max(rows, key=lambda cells: min(len(cells), 2), default=[])
-        raise columns.no_prompt(name, [cell[:40] for cell in widest])
-    return max(found, key=lambda x: (x[0], x[1] > 1, -x[2], x[1]))[2:]
-
-
-# Answers such as 2,5: decimals in a European spreadsheet, and lists in a math data set.
-
-
 _NUMBER_WITH_UNIT = re.compile(
     r"\s*(?P<number>[-+]?(\d{1,3}([. \u00a0\u202f]\d{3})+|\d+)(,\d+)?)(?P<unit>[^\d,]*)"
 )
@@ -131,44 +34,187 @@ _MATH = re.compile(
 )
 
 
-def read_answer(draft: Draft) -> None:
+class _InDecimalCommaColumn(str):
+    """A cell of a table with semicolons, in a column where some number is written as 2,5."""
+
+
+class _Header(NamedTuple):
+    """A line that may be the header, if it is split at this delimiter."""
+
+    line_index: int
+    delimiter: str
+    known_names: int  # How many of its cells name a prompt's or an answer's column.
+    width: int
+
+
+def read_table(text: str, name: str, columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Yields the place and the record of each line below the header. `name` is the file's."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    first_lines = [line[: 2**16] for line in text[: 2**22].split("\n")[:_HEADER_LINES]]
+    header = _find_header(first_lines, name, columns)
+    (_, header_cells), *rows = _parse_table(text, name, header, first_lines)
+    names = _column_names(header_cells, f"{name}, line {header.line_index + 1}")
+    if header.delimiter == ";":
+        for index, column in enumerate(names):
+            if key(column) in columns.answers:
+                _mark_decimal_commas([cells for _, cells in rows], index)
+
+    for line, cells in rows:
+        # The header is repeated where several files were joined into one.
+        if cells == header_cells or not "".join(cells).strip():
+            continue
+        place = f"{name}, line {line}"
+        if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+            raise RljaxError(
+                f"{place} has {len(cells)} cell(s), but the header has {len(names)}. Give every "
+                f"row all its cells, and put quotes around any that holds {header.delimiter!r}."
+            )
+        yield place, {column: cell or None for column, cell in zip(names, cells, strict=False)}
+
+
+def _find_header(first_lines: list[str], name: str, columns: Columns) -> _Header:
+    """Returns the first line that names a prompt column, unless that line is only a title."""
+    lines = [
+        (index, line) for index, line in enumerate(first_lines) if line.strip(" " + _DELIMITERS)
+    ]
+    candidates: list[_Header] = []
+    lines_after_first = 0
+    for index, line in lines:
+        if candidates:
+            lines_after_first += 1
+            opens_multiline_cell = line.count('"') % 2 == 1
+            if lines_after_first > _TITLE_LINES or opens_multiline_cell:
+                break
+        for delimiter in _DELIMITERS:
+            cells = [key(cell.strip().strip('"')) for cell in _split_line(line, delimiter)]
+            if set(cells) & set(columns.prompts):
+                known = set(cells) & {*columns.prompts, *columns.answers}
+                header = _Header(
+                    line_index=index, delimiter=delimiter, known_names=len(known), width=len(cells)
+                )
+                candidates.append(header)
+    if not candidates:
+        # The message lists the first line that has several cells, as the likeliest header.
+        rows = [_split_line(line, delimiter) for _, line in lines[:5] for delimiter in _DELIMITERS]
+        likeliest = max(rows, key=lambda cells: min(len(cells), 2), default=[])
+        raise columns.no_prompt_error(name, [cell[:40] for cell in likeliest])
+
+    def rank(header: _Header) -> tuple[int, ...]:
+        return header.known_names, header.width > 1, -header.line_index, header.width
+
+    return max(candidates, key=rank)
+
+
+def _parse_table(
+    text: str, name: str, header: _Header, first_lines: list[str]
+) -> list[tuple[int, list[str]]]:
+    """Returns the line number and the cells of the header and of every row below it."""
+    start = header.line_index
+    body = text.split("\n", start)[-1]
+    is_tsv = header.delimiter == "\t"
+    # A file that was typed as "a, b" has a space at the start of its second column.
+    is_padded = all(
+        cell[:1] in ("", " ")
+        for line in first_lines[start : start + 2]
+        for cell in _split_line(line, header.delimiter)[1:2]
+    )
+    options = {"delimiter": header.delimiter, "skipinitialspace": is_padded and not is_tsv}
+    try:
+        return _parse_rows(body, name, start + 1, options)
+    except RljaxError:
+        # Much TSV has no quoting, and then a cell may begin with a quotation mark.
+        is_quoted = '"' in first_lines[start] or _ESCAPED_CELL.search(body)
+        if not is_tsv or "\t" not in first_lines[start] or is_quoted:
+            raise
+        return _parse_rows(body, name, start + 1, options | {"quoting": csv.QUOTE_NONE})
+
+
+def _parse_rows(
+    body: str, name: str, first_line: int, options: dict[str, Any]
+) -> list[tuple[int, list[str]]]:
+    """Runs `csv.reader`, and returns each row with the number of the line on which it starts."""
+    reader = csv.reader(io.StringIO(body), strict=True, **options)
+    rows = []
+    line = first_line
+    try:
+        for cells in reader:
+            rows.append((line, cells))
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large_error(f"{name}, line {line}") from error
+        raise RljaxError(
+            f"{name}, line {line} has a quotation mark out of place ({error}). "
+            'Put the whole cell in quotes, and write each " inside it as "".'
+        ) from error
+    return rows
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _column_names(header_cells: list[str], place: str) -> list[str]:
+    """Returns the header's names. Blank ones are dropped at the end, and numbered elsewhere."""
+    names = [cell.strip() for cell in header_cells]
+    while not names[-1]:
+        names.pop()
+    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    for name in names:
+        if names.count(name) > 1:
+            raise RljaxError(f"{place} has the column {name!r} twice. Rename one.")
+    return names
+
+
+def _mark_decimal_commas(rows: list[list[str]], column: int) -> None:
+    """Marks all the cells of a column, if any of them is a number with a decimal comma."""
+    rows = [cells for cells in rows if column < len(cells)]
+    if any(_DECIMAL_COMMA.fullmatch(cells[column]) for cells in rows):
+        for cells in rows:
+            cells[column] = _InDecimalCommaColumn(cells[column])
+
+
+def read_decimal_comma(draft: Draft) -> None:
     """Writes the answer with a decimal point, if the setting or a file's semicolons call for it."""
     text = draft.answer
     if not isinstance(text, str):
         return
-    stated = draft.settings.decimal_comma
-    is_decimal = isinstance(text, InDecimalCommaColumn) if stated is None else stated
+    setting = draft.settings.decimal_comma
+    is_decimal = isinstance(text, _InDecimalCommaColumn) if setting is None else setting
     found = _NUMBER_WITH_UNIT.fullmatch(text)
-    draft.answer = str(text)
+    draft.answer = str(text)  # A plain str, without the column's mark.
     if not found:
         return
     number = found["number"]
-    if stated is None and "," in number and (is_decimal or not _THOUSANDS.fullmatch(number)):
+    if setting is None and "," in number and (is_decimal or not _THOUSANDS.fullmatch(number)):
         draft.comma_reading = "decimal" if is_decimal else "list"
         draft.comma_answer = str(text)
     if is_decimal:
         draft.answer = re.sub(r"[.\s]", "", number).replace(",", ".") + found["unit"].rstrip()
 
 
-def is_settled(reading: str, rows: Sequence[Row]) -> bool:
-    """Returns whether the other answers agree with reading 2,5 as a "decimal" or a "list"."""
+def check_comma_reading(
+    reading: str, answer: str, place: str, rows: Sequence[Row]
+) -> tuple[list[Fault], list[str]]:
+    """Returns a fault unless the other rows support how an answer such as 2,5 was read.
+
+    If they do, it returns a warning. `reading` is "decimal" or "list".
+    """
     answers = (str(row.get("answer")) for row in rows)
     if reading == "decimal":
-        return not any(map(_LIST.search, answers))
-    return any(sign.search(answer) for answer in answers for sign in (_DECIMAL_POINT, _LIST, _MATH))
-
-
-def warning(place: str, answer: str, reading: str) -> str:
-    other_setting = "false" if reading == "decimal" else "true"
-    return (
-        f"{place}: answers such as {answer} were read as {reading}s, as the rest of the file "
-        f"suggests. For the other reading, set data.decimal_comma to {other_setting}."
-    )
-
-
-def doubt(place: str, answer: str) -> Fault:
+        is_supported = not any(map(_LIST.search, answers))
+    else:
+        signs = (_DECIMAL_POINT, _LIST, _MATH)
+        is_supported = any(sign.search(other) for other in answers for sign in signs)
+    if is_supported:
+        other_setting = "false" if reading == "decimal" else "true"
+        warning = (
+            f"{place}: answers such as {answer} were read as {reading}s, as the rest of the file "
+            f"suggests. For the other reading, set data.decimal_comma to {other_setting}."
+        )
+        return [], [warning]
     message = (
         f"{place} has the answer {answer!r}, which may be a decimal or a list, and the other rows "
         "don't tell which. Set data.decimal_comma to true for decimals, or to false for lists."
     )
-    return Fault("doubtful reading", message)
+    return [Fault("doubtful reading", message)], []
