@@ -1,3 +1,5 @@
+"""`rljax data clean` and `rljax data profile`."""
+
 import json
 
 import pytest
@@ -8,13 +10,15 @@ from tests import tiny
 
 
 def clean(question, answer, **options):
+    """Returns the cleaned question and answer, or the reason for dropping them."""
     kept, dropped = cleaning.clean(
         [{"prompt": question, "answer": answer}], max_answer_chars=20, **options
     )
     return (kept[0]["prompt"], kept[0]["answer"]) if kept else dropped[0]["dropped_reason"]
 
 
-def says(reply):
+def fake_judge(reply):
+    """Returns a judge that answers with `reply(text of the last turn)`."""
     return lambda conversations: [reply(chat[-1]["content"]) for chat in conversations]
 
 
@@ -41,18 +45,20 @@ def says(reply):
         ("What is 2 + 3? (A) 1 (B) 2 (C) none of the above", "C", "multiple choice"),
     ],
 )
-def test_rules(question, answer, expected):
+def test_rules_clean_a_question_or_drop_it(question, answer, expected):
     assert clean(question, answer) == expected
 
 
 def test_ordinary_questions_are_kept(public_data):
-    for name, least in (("gsm8k_train.jsonl", 0.99), ("math500_first_half.jsonl", 0.94)):
+    for name, min_share in (("gsm8k_train.jsonl", 0.99), ("math500_first_half.jsonl", 0.94)):
         rows = data.load(public_data / name)
-        assert len(cleaning.clean(rows, max_answer_chars=50)[0]) >= least * len(rows)
+        assert len(cleaning.clean(rows, max_answer_chars=50)[0]) >= min_share * len(rows)
 
 
 def test_the_judge_catches_what_rules_miss():
-    judge = says(lambda text: "yes" if "separate results" in text and " and " in text else "no")
+    judge = fake_judge(
+        lambda text: "yes" if "separate results" in text and " and " in text else "no"
+    )
     assert clean("Find the sum and the product.", "5, 6", judge=judge) == "several sub-questions"
     assert clean("Find the sum.", "5", judge=judge) == ("Find the sum.", "5")
 
@@ -61,10 +67,8 @@ def test_the_judge_catches_what_rules_miss():
     ("reply", "expected"), [("12 cm.", ("Q", "12 cm")), ("13 cm", "reference too long")]
 )
 def test_the_judge_may_shorten_a_reference_but_not_invent_one(reply, expected):
-    assert (
-        clean("Q", "All in all the rod has 12 cm of length", judge=says(lambda _: reply))
-        == expected
-    )
+    judge = fake_judge(lambda _: reply)
+    assert clean("Q", "All in all the rod has 12 cm of length", judge=judge) == expected
 
 
 @pytest.mark.parametrize(
@@ -78,15 +82,14 @@ def test_the_judge_may_shorten_a_reference_but_not_invent_one(reply, expected):
     ],
 )
 def test_a_reference_is_outvoted_only_by_agreement(votes, dropped):
-    voters = [says(lambda _, vote=vote: vote) for vote in votes]
-    assert clean("Q", "5", voters=voters) == (
-        "models agree against the reference" if dropped else ("Q", "5")
-    )
+    voters = [fake_judge(lambda _, vote=vote: vote) for vote in votes]
+    expected = "models agree against the reference" if dropped else ("Q", "5")
+    assert clean("Q", "5", voters=voters) == expected
 
 
 @pytest.fixture
-def scripted(tmp_path):
-    """Flags for a reward under which a row's first `solved` tries are right."""
+def reward_flags(tmp_path):
+    """Returns flags for a reward under which a row's first `solved` tries are right."""
     (tmp_path / "mine.py").write_text(
         "import pathlib\n"
         "def right(solved, completion_ids):\n"
@@ -97,11 +100,13 @@ def scripted(tmp_path):
     return [f"--config.rewards={tmp_path}/mine.py:right", "--config.rollout.max_new_tokens=24"]
 
 
-def test_profile(model, tmp_path, scripted):
+def test_profile_adds_pass_rates_and_reference_lengths(model, tmp_path, reward_flags):
     rows = [{"prompt": "a", "solved": count} for count in (0, 2, 8)]
-    source, output = tiny.write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
-    assert cli.main(["data", "profile", str(model), str(source), str(output), *scripted]) == 0
-    profiled, lengths = data.load(output), json.loads((tmp_path / "lengths2").read_text())
+    source = tiny.write_rows(tmp_path / "in.jsonl", rows)
+    output = tmp_path / "out.jsonl"
+    assert cli.main(["data", "profile", str(model), str(source), str(output), *reward_flags]) == 0
+    profiled = data.load(output)
+    lengths = json.loads((tmp_path / "lengths2").read_text())
     assert [row["pass_rate"] for row in profiled] == [0, 0.25, 1]
     assert [row["reference_length"] for row in profiled[:2]] == [None, sum(lengths[:2]) / 2]
 
@@ -111,20 +116,22 @@ def test_profile_reads_a_decimal_comma_once(model, tmp_path):
         "def same(answer):\n    return [x == '1.250' for x in answer]"
     )
     source = tiny.write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "answer": "1,250"}])
-    words = [str(model), str(source), str(tmp_path / "out"), "--config.data.decimal_comma"]
-    words += [f"--config.rewards={tmp_path}/mine.py:same", "--config.rollout.max_new_tokens=24"]
-    assert cli.main(["data", "profile", *words]) == 0
+    arguments = [str(model), str(source), str(tmp_path / "out"), "--config.data.decimal_comma"]
+    arguments += [f"--config.rewards={tmp_path}/mine.py:same", "--config.rollout.max_new_tokens=24"]
+    assert cli.main(["data", "profile", *arguments]) == 0
     assert data.load(tmp_path / "out")[0]["pass_rate"] == 1
 
 
-def test_clean_accounts_for_every_row_and_overwrites_nothing(model, tmp_path, scripted, capsys):
+def test_clean_accounts_for_every_row_and_overwrites_nothing(model, tmp_path, reward_flags, capsys):
     questions = {"Prove it.": 0, "Easy?": 8, "Fair?": 7, "Mistaken?": 0}
-    rows = [{"prompt": q, "answer": "5", "solved": n} for q, n in questions.items()]
-    source, output = tiny.write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    rows = [{"prompt": text, "answer": "5", "solved": count} for text, count in questions.items()]
+    source = tiny.write_rows(tmp_path / "in.jsonl", rows)
+    output = tmp_path / "out.jsonl"
     with tiny.judge_server(lambda request: "7" if "Mistaken" in request else "5") as (url, _):
         models = [f"--solver={model}", f"--voter=one@{url}", f"--voter=two@{url}"]
-        assert cli.main(["data", "clean", str(source), str(output), *models, *scripted]) == 0
-    assert data.load(output) == rows[2:3] and data.load(source) == rows
+        assert cli.main(["data", "clean", str(source), str(output), *models, *reward_flags]) == 0
+    assert data.load(output) == rows[2:3]
+    assert data.load(source) == rows
     dropped = data.load(tmp_path / "out.dropped.jsonl")
     assert {row["dropped_row"]: row["dropped_reason"] for row in dropped} == {
         1: "proof",

@@ -1,4 +1,7 @@
+"""Loading rows from Python objects, built-in tasks, the Hub and reasoning-gym."""
+
 import json
+import re
 import sys
 
 import numpy as np
@@ -10,6 +13,7 @@ from rljax.rewards import python_tests, reasoning_gym
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "Q"}]
+REPLY = {"role": "assistant", "content": "So \\boxed{1250}."}
 
 
 @pytest.mark.parametrize(
@@ -42,19 +46,18 @@ def test_common_layouts(record, prompt):
 def test_code_layouts_give_tests_that_run(record):
     (row,) = data.load([record])
     responses = [f"```python\ndef two(): return {n}\n```" for n in (2, 3)]
-    assert ("two()" in row["prompt"]) == ("test_list" in record) and data.load([row]) == [row]
+    # MBPP's questions don't name the function, so one of their tests is added to the prompt.
+    assert ("two()" in row["prompt"]) == ("test_list" in record)
+    assert data.load([row]) == [row]
     assert python_tests(responses, [row["tests"]] * 2, unsafe_no_sandbox=True) == [1, 0]
 
 
 def test_answers_stay_as_typed(tmp_path):
     answers = [0, 12.0, "1/2", "007", "NA", "1,250"]
-    rows = data.load(
-        tiny.write_rows(tmp_path / "a", [{"prompt": "Q", "answer": a} for a in answers])
-    )
+    records = [{"prompt": "Q", "answer": answer} for answer in answers]
+    rows = data.load(tiny.write_rows(tmp_path / "a", records))
+    # Unlike ==, repr tells 12.0 from 12.
     assert repr([row["answer"] for row in rows]) == repr(answers)
-
-
-REPLY = {"role": "assistant", "content": "So \\boxed{1250}."}
 
 
 @pytest.mark.parametrize(
@@ -85,8 +88,9 @@ REPLY = {"role": "assistant", "content": "So \\boxed{1250}."}
 )
 def test_more_layouts_survive_being_saved(record, prompt):
     (row,) = data.load([record])
-    for each in (row, *data.load([for_saving(row)])):
-        assert (each["prompt"], each["answer"]) == (prompt, "1250")
+    (reloaded,) = data.load([for_saving(row)])
+    assert (row["prompt"], row["answer"]) == (prompt, "1250")
+    assert (reloaded["prompt"], reloaded["answer"]) == (prompt, "1250")
 
 
 def test_a_blank_answer_is_missing_and_paths_are_not_prompts(tmp_path):
@@ -132,13 +136,18 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, source, extra):
 def test_datasets_objects_and_hub_names(monkeypatch):
     import datasets
 
-    table, asked = datasets.Dataset.from_list(tiny.ROWS), []
+    table = datasets.Dataset.from_list(tiny.ROWS)
     assert data.load(table) == data.load(table.to_pandas()) == tiny.ROWS
     with pytest.raises(RljaxError, match="pick one"):
         data.load(datasets.DatasetDict(train=table))
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda *a, split: asked.append((*a, split)) or table
-    )
+
+    asked = []
+
+    def load_dataset(name, subset, split):
+        asked.append((name, subset, split))
+        return table
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert data.load("openai/gsm8k/main:test[:9]") == data.load("owner/name") == tiny.ROWS
     assert asked == [("openai/gsm8k", "main", "test[:9]"), ("owner/name", None, "train")]
 
@@ -146,30 +155,29 @@ def test_datasets_objects_and_hub_names(monkeypatch):
 @pytest.mark.slow
 def test_reasoning_gym_tasks_and_their_reward(tmp_path):
     def score(row, response):
-        return reasoning_gym([response], [row["question"]], [row["metadata"]], [row.get("answer")])[
-            0
-        ]
+        scores = reasoning_gym(
+            [response], [row["question"]], [row["metadata"]], [row.get("answer")]
+        )
+        return scores[0]
 
-    train, held_out = (
-        data.load("reasoning-gym:chain_sum"),
-        data.load("reasoning-gym:chain_sum:eval"),
-    )
-    assert len(held_out) == 200 and not {r["prompt"] for r in train} & {
-        r["prompt"] for r in held_out
-    }
-    assert score(train[0], f"So <answer>{train[0]['answer']}</answer>") == 1 > score(train[0], "x")
+    train = data.load("reasoning-gym:chain_sum")
+    held_out = data.load("reasoning-gym:chain_sum:eval")
+    assert len(held_out) == 200
+    assert not {row["prompt"] for row in train} & {row["prompt"] for row in held_out}
+    assert score(train[0], f"So <answer>{train[0]['answer']}</answer>") == 1
+    assert score(train[0], "x") < 1
+
     puzzle = data.load("reasoning-gym:puzzle24:eval")[0]
     assert score(puzzle, puzzle["answer"]) == 1
-    assert score(puzzle, f"open('{tmp_path}/written', 'w')") == 0 and not list(tmp_path.iterdir())
+    # This task's scorer evaluates the response, which must not be able to write a file.
+    assert score(puzzle, f"open('{tmp_path}/written', 'w')") == 0
+    assert not list(tmp_path.iterdir())
 
 
 def test_arithmetic_holds_out_whole_sums():
     def sums(source):
         rows = data.load(source)
-        terms = [
-            sorted(int(w) for w in r["prompt"].replace("?", "").split() if w.isdigit())
-            for r in rows
-        ]
+        terms = [sorted(map(int, re.findall(r"\d+", row["prompt"]))) for row in rows]
         assert [str(sum(pair)) for pair in terms] == [row["answer"] for row in rows]
         return set(map(tuple, terms))
 

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from rljax import RljaxError, data
-from rljax.data import rows as limits
+from rljax.data.rows import MAX_ROW_CHARACTERS
 
 ROWS = [
     {"prompt": 'Café: is 1,5 "more"; or\nless?', "answer": "007", "Level": "é €"},
@@ -23,10 +23,11 @@ ROWS = [
 ]
 
 
-def as_table(rows, **dialect):
+def as_table(rows, **options):
     text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], **dialect)
-    writer.writeheader(), writer.writerows(rows)
+    writer = csv.DictWriter(text, rows[0], **options)
+    writer.writeheader()
+    writer.writerows(rows)
     return text.getvalue().replace("\r\n", "\n")
 
 
@@ -36,17 +37,21 @@ def as_parquet(rows):
     return file.getvalue()
 
 
-def columns(rows):
+def as_columns(rows):
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
+def as_pandas_json(rows):
+    return json.dumps({name: dict(enumerate(cells)) for name, cells in as_columns(rows).items()})
+
+
 FORMATS = {
-    "jsonl": lambda rows: "".join(json.dumps(r, ensure_ascii=False) + "\n" for r in rows),
-    "indented objects": lambda rows: "\n".join(json.dumps(r, indent=1) for r in rows),
+    "jsonl": lambda rows: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
+    "indented objects": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows),
     "array": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False),
     "wrapped": lambda rows: json.dumps({"version": 1, "data": rows}),
-    "columns": lambda rows: json.dumps(columns(rows)),
-    "pandas": lambda rows: json.dumps({n: dict(enumerate(x)) for n, x in columns(rows).items()}),
+    "columns": lambda rows: json.dumps(as_columns(rows)),
+    "pandas": as_pandas_json,
     "csv": as_table,
     "quoted": lambda rows: as_table(rows, quoting=csv.QUOTE_ALL),
     "semicolons": lambda rows: as_table(rows, delimiter=";"),
@@ -56,10 +61,12 @@ FORMATS = {
 
 @pytest.fixture
 def load(tmp_path):
+    """Returns a function that writes text or bytes to a file, and loads its rows."""
+
     def read(content):
-        (tmp_path / "rows.txt").write_bytes(
-            content.encode() if isinstance(content, str) else content
-        )
+        if isinstance(content, str):
+            content = content.encode()
+        (tmp_path / "rows.txt").write_bytes(content)
         return data.load(tmp_path / "rows.txt")
 
     return read
@@ -140,7 +147,7 @@ def test_structured_columns_in_a_table(load):
 def test_lists_as_pandas_saves_them_from_parquet(load):
     chat = [{"role": "system", "content": "a} {b"}, {"role": "user", "content": "It's 'x' 'y'"}]
     record = {"prompt": chat, "rubrics": ["Is short.", 'Says "hi" "ho".', "Isn't rude."]}
-    assert load(as_table([{name: numpy.array(x) for name, x in record.items()}])) == [record]
+    assert load(as_table([{name: numpy.array(cell) for name, cell in record.items()}])) == [record]
 
 
 def test_folders_and_globs(tmp_path):
@@ -161,7 +168,8 @@ def test_folders_and_globs(tmp_path):
         data.load(f"{tmp_path}/*.parquet")
 
 
-BAD = {
+# Each file's content, under a pattern for its error message.
+UNREADABLE = {
     "line 2 isn't valid JSON": '{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}',
     "line 2 has no prompt.*title, kind": '{"prompt": "a"}\n{"title": "a", "kind": 1}',
     "Markdown fence": '```json\n{"prompt": "a"}\n```',
@@ -190,14 +198,14 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("message", BAD)
-def test_doubt_is_reported_with_its_place(load, message):
+@pytest.mark.parametrize("message", UNREADABLE)
+def test_an_unreadable_file_is_refused_with_its_place_and_cause(load, message):
     with pytest.raises(RljaxError, match=rf"rows\.txt.*{message}"):
-        load(BAD[message])
+        load(UNREADABLE[message])
 
 
 @pytest.mark.parametrize("form", [FORMATS["jsonl"], as_table, as_parquet])
 def test_the_limit_on_a_rows_size(load, form):
     assert len(load(form([{"prompt": "a" * 2**22}]))[0]["prompt"]) == 2**22
     with pytest.raises(RljaxError, match="over the limit"):
-        load(form([{"prompt": "a" * (limits.ROW_CHARACTERS + 1)}]))
+        load(form([{"prompt": "a" * (MAX_ROW_CHARACTERS + 1)}]))

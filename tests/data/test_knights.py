@@ -1,3 +1,5 @@
+"""The built-in Knights and Knaves puzzles, and their reward."""
+
 import itertools
 import re
 
@@ -8,7 +10,7 @@ from rljax.rewards.puzzles import knights_and_knaves
 
 
 def as_python(statement):
-    """Reads the English back, so that the check shares nothing with the generator."""
+    """Translates a statement to Python, so that the check shares no code with the generator."""
     text = re.sub(r"(\w) is a (\w+)", r'(roles["\1"] == "\2")', statement)
     text = re.sub(r"If (.*), then (.*)", r"not \1 or \2", text)
     return text.replace(", or both", "").replace("if and only if", "==")
@@ -18,20 +20,19 @@ def test_each_puzzle_has_exactly_its_answer():
     rows = data.load("knights:eval")
     assert {row["people"] for row in rows} == {3, 4, 5, 6, 7}
     for row in rows:
-        said = {
-            name: as_python(text)
-            for name, text in re.findall(r'(\w) says: "(.*)\."', row["prompt"])
-        }
-        worlds = [
-            dict(zip(said, r, strict=True))
-            for r in itertools.product(("knight", "knave"), repeat=row["people"])
+        statements = dict(re.findall(r'(\w) says: "(.*)\."', row["prompt"]))
+        # A statement is true exactly if its speaker is a knight.
+        conditions = [
+            f'({as_python(statement)}) == (roles["{speaker}"] == "knight")'
+            for speaker, statement in statements.items()
         ]
-        rule = compile(
-            " and ".join(f'({s}) == (roles["{n}"] == "knight")' for n, s in said.items()),
-            "",
-            "eval",
-        )
-        assert [roles for roles in worlds if eval(rule, {"roles": roles})] == [row["answer"]]
+        is_solution = compile(" and ".join(conditions), "", "eval")
+        assignments = [
+            dict(zip(statements, roles, strict=True))
+            for roles in itertools.product(("knight", "knave"), repeat=row["people"])
+        ]
+        solutions = [roles for roles in assignments if eval(is_solution, {"roles": roles})]
+        assert solutions == [row["answer"]]
     assert not {row["prompt"] for row in rows} & {row["prompt"] for row in data.load("knights")}
 
 
@@ -46,5 +47,5 @@ def test_each_puzzle_has_exactly_its_answer():
         ("<think>A is a knight. B is a knave.</think> No idea.", 0),
     ],
 )
-def test_the_reward(text, score):
+def test_the_reward_wants_one_right_role_for_every_person(text, score):
     assert knights_and_knaves([text], [{"A": "knight", "B": "knave"}]) == [score]

@@ -18,15 +18,15 @@ LAYOUTS = Path(__file__).with_name("layouts")
 HINTED = [{"question": "Q", "hint": "Add.", "answer": "1"}]
 
 
-def seen(rows, **fields):
-    """Returns what a run with these fields of `data` asks the model first."""
+def first_prompt(rows, **fields):
+    """Returns the first prompt of a run with these fields of `config.data`."""
     (task,) = load_tasks(Config(data=DataConfig(**fields)), data=rows)
     assert not task.warnings
     return task.wording.prompt(task.train[0])
 
 
 def test_a_context_goes_before_the_question():
-    assert seen(LAYOUTS / "context-column.jsonl") == (
+    assert first_prompt(LAYOUTS / "context-column.jsonl") == (
         "The depot holds 14 crates, and 5 are sent away.\n\nHow many crates are left?"
     )
 
@@ -45,14 +45,14 @@ def test_a_context_goes_before_the_question():
 )
 def test_other_passages(cells, prompt):
     rows = [{"question": "Q", "answer": "A"} | cells]
-    assert seen(rows) == seen(data.load(rows)) == prompt
+    assert first_prompt(rows) == first_prompt(data.load(rows)) == prompt
 
 
 def test_a_passage_that_the_template_places_is_shown_once():
     rows = [{"question": "Q", "context": "P", "answer": "1"}]
     for source in (rows, data.load(rows)):
-        assert seen(source, template="{prompt} See: {context}") == "Q See: P"
-    assert seen(rows, ignore_columns=("context",)) == "Q"
+        assert first_prompt(source, template="{prompt} See: {context}") == "Q See: P"
+    assert first_prompt(rows, ignore_columns=("context",)) == "Q"
     assert data.load(rows, ignore_columns="Context")[0]["prompt"] == "Q"
 
 
@@ -86,7 +86,7 @@ def test_options_in_one_string():
 )
 def test_awkward_options(options, shown):
     rows = [{"question": "Q", "choices": options, "answer": "B"}]
-    assert seen(rows) == seen(data.load(rows)) == f"Q\n\n{shown}"
+    assert first_prompt(rows) == first_prompt(data.load(rows)) == f"Q\n\n{shown}"
 
 
 @pytest.mark.parametrize(
@@ -105,17 +105,17 @@ def test_a_column_that_cannot_be_placed_is_refused(column, value):
     rows = [{"question": "Q", column: value, "answer": "B"}]
     fix = f"row 1: the model won't see the column '{column}'.*data.template.*data.ignore_columns"
     with pytest.raises(RljaxError, match=fix):
-        seen(rows)
+        first_prompt(rows)
     with pytest.raises(RljaxError, match=fix):
         policy_inputs.as_rows(rows, Columns())
-    assert seen(rows, ignore_columns=(f"other, {column}",)) == "Q"
-    assert seen(rows, template=f"{{prompt}} {{{column}}}") == f"Q {value}"
+    assert first_prompt(rows, ignore_columns=(f"other, {column}",)) == "Q"
+    assert first_prompt(rows, template=f"{{prompt}} {{{column}}}") == f"Q {value}"
 
 
 def test_a_template_that_leaves_out_the_joined_prompt_is_refused():
     rows = [{"question": "Q", "choices": ["x", "y"], "answer": "B"}]
     with pytest.raises(RljaxError, match="won't see the column 'choices'"):
-        seen(rows, template="Say: {question}")
+        first_prompt(rows, template="Say: {question}")
 
 
 def test_data_show_says_that_a_run_would_stop(tmp_path, capsys):
@@ -129,40 +129,41 @@ def test_data_show_says_that_a_run_would_stop(tmp_path, capsys):
 def test_only_a_run_that_began_on_faulty_rows_resumes_on_them():
     (task,) = load_tasks(Config(), data=HINTED, eval_data=HINTED, resumes=True)
     assert "won't see the column 'hint'" in task.warnings[0]
-    pictured = LAYOUTS / "images-column.jsonl"
+    with_images = LAYOUTS / "images-column.jsonl"
     with pytest.raises(RljaxError, match="'images' is filled"):
-        load_tasks(Config(), data=tiny.ROWS, eval_data=pictured, resumes=True)
-    assert seen(pictured, ignore_columns=("images",))
+        load_tasks(Config(), data=tiny.ROWS, eval_data=with_images, resumes=True)
+    assert first_prompt(with_images, ignore_columns=("images",))
 
 
 def test_a_cleaned_question_loads_without_its_options():
     rows = data.load([{"question": "What is 2 + 3? (A) 4 (B) 5 (C) 6", "answer": "B"}])
     kept, _ = cleaning.clean(rows, max_answer_chars=20)
-    assert seen(list(map(for_saving, kept))) == "What is 2 + 3?"
+    assert first_prompt(list(map(for_saving, kept))) == "What is 2 + 3?"
 
 
-def questions(options, *answers):
+def multiple_choice_rows(options, *answers):
     return [{"question": "Q", "choices": options, "answer": answer} for answer in answers]
 
 
-def sums(*answers):
+def rows_with_answers(*answers):
     return [{"question": "Q", "answer": answer} for answer in answers]
 
 
 @pytest.mark.parametrize(
     ("rows", "setting", "answer"),
     [
-        (questions(["2", "7", "1"], 2), {"option_numbers": "text"}, "A"),
-        (questions(["2", "7", "1"], 2), {"option_numbers": "index"}, "C"),
-        (questions(["C", "Ca", "Co"], "C"), {"option_numbers": "text"}, "A"),
-        (questions(["C", "Ca", "Co"], "C"), {"option_numbers": "letter"}, "C"),
-        (sums("2,5 cm", "4"), {"decimal_comma": True}, "2.5 cm"),
-        (sums("3,14159"), {"decimal_comma": False}, "3,14159"),
+        (multiple_choice_rows(["2", "7", "1"], 2), {"option_numbers": "text"}, "A"),
+        (multiple_choice_rows(["2", "7", "1"], 2), {"option_numbers": "index"}, "C"),
+        (multiple_choice_rows(["C", "Ca", "Co"], "C"), {"option_numbers": "text"}, "A"),
+        (multiple_choice_rows(["C", "Ca", "Co"], "C"), {"option_numbers": "letter"}, "C"),
+        (rows_with_answers("2,5 cm", "4"), {"decimal_comma": True}, "2.5 cm"),
+        (rows_with_answers("3,14159"), {"decimal_comma": False}, "3,14159"),
     ],
 )
 def test_an_answer_with_two_readings_is_refused_until_a_setting_decides(rows, setting, answer):
-    for read in (seen, data.load):
-        with pytest.raises(RljaxError, match=rf"row 1 has .*Set data\.{min(setting)}"):
+    (field,) = setting
+    for read in (first_prompt, data.load):
+        with pytest.raises(RljaxError, match=rf"row 1 has .*Set data\.{field}"):
             read(rows)
     assert data.load(rows, **setting)[0]["answer"] == answer
 
@@ -170,11 +171,11 @@ def test_an_answer_with_two_readings_is_refused_until_a_setting_decides(rows, se
 @pytest.mark.parametrize(
     ("rows", "answer"),
     [
-        (questions(["C", "Ca", "Co"], "C", "Co"), "A"),
-        (questions(["C", "Ca", "Co"], "C", "B"), "C"),
-        (questions(["$x$", "$y^2$"], "y^2"), "B"),
-        (sums("2,5", "0.5"), "2,5"),
-        (sums("2,5", "1,-2"), "2,5"),
+        (multiple_choice_rows(["C", "Ca", "Co"], "C", "Co"), "A"),
+        (multiple_choice_rows(["C", "Ca", "Co"], "C", "B"), "C"),
+        (multiple_choice_rows(["$x$", "$y^2$"], "y^2"), "B"),
+        (rows_with_answers("2,5", "0.5"), "2,5"),
+        (rows_with_answers("2,5", "1,-2"), "2,5"),
     ],
 )
 def test_the_other_rows_may_decide(rows, answer):
@@ -184,25 +185,30 @@ def test_the_other_rows_may_decide(rows, answer):
 
 def test_an_answer_that_no_option_matches_is_refused():
     with pytest.raises(RljaxError, match=r"row 2 has the answer 'z'.*no choice could be right"):
-        seen(questions(["x", "y"], "x", "z"))
-    assert seen(questions(["x", "y"], "B) y", "A, B", ["A", "B"], "So the answer is B."))
-    assert seen(questions(["x", "y"], "Neither, because z."), supervised=True)
+        first_prompt(multiple_choice_rows(["x", "y"], "x", "z"))
+    assert first_prompt(
+        multiple_choice_rows(["x", "y"], "B) y", "A, B", ["A", "B"], "So the answer is B.")
+    )
+    assert first_prompt(multiple_choice_rows(["x", "y"], "Neither, because z."), supervised=True)
 
 
 def test_a_row_of_totals_is_refused():
     with pytest.raises(RljaxError, match="'Total', looks like a spreadsheet's totals"):
-        seen([*sums("1", "2"), {"question": "Total", "answer": "3"}])
-    assert seen([*sums("1", "2"), {"question": "average", "answer": "moyenne"}]) == "Q"
+        first_prompt([*rows_with_answers("1", "2"), {"question": "Total", "answer": "3"}])
+    assert (
+        first_prompt([*rows_with_answers("1", "2"), {"question": "average", "answer": "moyenne"}])
+        == "Q"
+    )
 
 
-def test_a_reward_that_stands_in_scores_the_held_out_set_that_has_its_column():
+def test_every_reward_is_evaluated_if_some_held_out_set_has_its_column():
     def by_answer(answer):
         return [None if value is None else 1 for value in answer]
 
     def by_tests(tests):
         return [None if value is None else 1 for value in tests]
 
-    sets = {"code": [{"prompt": "Q", "tests": "assert f()"}], "math": sums("1")}
+    sets = {"code": [{"prompt": "Q", "tests": "assert f()"}], "math": rows_with_answers("1")}
     rows = [*sets["code"], *sets["math"]]
     (task,) = load_tasks(Config(), data=rows, eval_data=sets, rewards=[by_answer, by_tests])
     assert not task.unevaluated
@@ -219,14 +225,15 @@ def test_numbered_options_are_all_shown(form, first):
 def test_no_part_of_a_question_vanishes():
     row = {"question": "Q", "answer": "B"}
     for name in ("premises", "narrative", "schema", "dialogue"):
-        assert seen([row | {name: "Ann has 3"}]) == "Ann has 3\n\nQ"
-    assert seen([row | {"sol1": "x", "sol2": "y"}]) == "Q\n\nA. x\nB. y"
+        assert first_prompt([row | {name: "Ann has 3"}]) == "Ann has 3\n\nQ"
+    assert first_prompt([row | {"sol1": "x", "sol2": "y"}]) == "Q\n\nA. x\nB. y"
     unplaced = [{name: ["x", "y"]} for name in ("facts", "evidence", "candidates", "picks")]
     for cells in [*unplaced, {"picks": "['x', 'y']"}, {"alt1": "x", "alt2": "y"}]:
-        with pytest.raises(RljaxError, match=f"won't see the column '{min(cells)}'"):
-            seen([row | cells])
-    assert seen([row | {"tags": ["x", "y"]}]) == "Q"
-    assert seen([row | {"question": "A) 1 B) 2", "steps": ["x", "y"]}])
+        first_column = next(iter(cells))
+        with pytest.raises(RljaxError, match=f"won't see the column '{first_column}'"):
+            first_prompt([row | cells])
+    assert first_prompt([row | {"tags": ["x", "y"]}]) == "Q"
+    assert first_prompt([row | {"question": "A) 1 B) 2", "steps": ["x", "y"]}])
 
 
 @pytest.mark.parametrize("column", ["text", "context", "hint"])
@@ -234,7 +241,9 @@ def test_no_part_of_a_question_vanishes():
 def test_a_column_may_repeat_the_prompt_and_the_answer(column, supervised):
     text = "### Instruction:\nAdd.\n\n### Input:\n1, 2\n\n### Response:\n3"
     rows = [{"instruction": "Add.", "input": "1, 2", "output": "3", column: text}]
-    assert seen(rows, supervised=supervised) == seen(data.load(rows)) == "Add.\n\n1, 2"
+    assert (
+        first_prompt(rows, supervised=supervised) == first_prompt(data.load(rows)) == "Add.\n\n1, 2"
+    )
 
 
 @pytest.mark.parametrize("label", ["worksheet_03.pdf", "algebra", "Number theory", ["a.txt"]])
@@ -247,12 +256,12 @@ def test_a_label_is_no_passage(label):
 def test_a_short_passage_is_placed():
     for texts in (["x=3"], ["It rains."], ["下雨了"], ["Paris", "It is in Rome."]):
         rows = [{"question": "Q", "context": text, "answer": "1"} for text in texts]
-        assert seen(rows) == seen(data.load(rows)) == f"{texts[0]}\n\nQ"
+        assert first_prompt(rows) == first_prompt(data.load(rows)) == f"{texts[0]}\n\nQ"
 
 
 def test_math_notation_makes_a_comma_a_list():
     for other in (r"\frac{1}{2}", "(1,2)", "x^2"):
         with pytest.warns(UserWarning, match="such as 1,2 were read as lists"):
-            assert data.load(sums("1,2", other))[0]["answer"] == "1,2"
+            assert data.load(rows_with_answers("1,2", other))[0]["answer"] == "1,2"
     with pytest.raises(RljaxError, match="has the answer '1,2'"):
-        data.load(sums("1,2", r"3,5\text{ cm}"))
+        data.load(rows_with_answers("1,2", r"3,5\text{ cm}"))
