@@ -256,7 +256,7 @@ def _check_no_surrogates(prompt: Any, place: str) -> None:
 
 def _row_from_draft(draft: Draft) -> Row:
     """Returns the finished row. A prompt or answer cell that it replaces stays as `original_…`."""
-    cells = draft.cells
+    cells = dict(draft.cells)  # The search for unseen columns still needs the draft's cells.
     row = {"prompt": draft.prompt}
     if draft.answer is not None:
         row["answer"] = draft.answer

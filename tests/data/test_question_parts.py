@@ -265,3 +265,15 @@ def test_math_notation_makes_a_comma_a_list():
             assert data.load(rows_with_answers("1,2", other))[0]["answer"] == "1,2"
     with pytest.raises(RljaxError, match="has the answer '1,2'"):
         data.load(rows_with_answers("1,2", r"3,5\text{ cm}"))
+
+
+def test_a_letter_answer_may_follow_a_prompt_that_was_joined_to_a_passage():
+    (row,) = data.load([{"prompt": "Which grade?", "context": "Ann got a B.", "answer": "B"}])
+    assert row["prompt"] == "Ann got a B.\n\nWhich grade?"
+    assert row["original_prompt"] == "Which grade?"
+
+
+def test_a_column_may_repeat_the_prompt_and_a_worked_answer():
+    row = {"question": "Add 1 and 2.", "answer": "It is 3.\n#### 3"}
+    row["hint"] = f"Question: {row['question']} Answer: {row['answer']}"
+    assert first_prompt([row]) == "Add 1 and 2."
