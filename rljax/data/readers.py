@@ -8,15 +8,15 @@ import glob
 import gzip
 import io
 import json
-import math
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from rljax.data import tables
 from rljax.data.messages import function_of, is_conversation
@@ -43,17 +43,12 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz",
     **{b"\x80" + bytes([version]): "a pickle, which is never loaded" for version in range(2, 6)},
 }
-# Windows-1252 takes almost any bytes. UTF-8, a word of high bytes or a zero tells against it.
-_NOT_WINDOWS_1252 = re.compile(
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\xc0-\xff]{4}|\0"
+_UNICODE_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
-# Judged by its looks, UTF-8 that is dense with mathematical signs would pass for Windows-1252.
-_FIRST_THAT_FITS: dict[str, Any] = {
-    "steps": 1,
-    "chunk_size": 1,
-    "threshold": math.inf,
-    "preemptive_behaviour": False,
-}
+# Of these only Windows-1252 is read. The others let chardet say that a file is something else.
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932")
 
 # White space and comment lines.
 _BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//)[^\n]*+)*+")
@@ -128,26 +123,41 @@ def _decompress(content: bytes, name: str) -> bytes:
 
 
 def _decode(content: bytes, name: str) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending as a plain newline."""
-    kind = next((kind for start, kind in _NOT_TEXT.items() if content.startswith(start)), "")
-    if kind:
-        raise RljaxError(f"{name} is {kind}. Save the rows as JSON Lines, CSV or Parquet.")
-    encodings = [json.detect_encoding(content).removesuffix("-sig"), "cp1252"]
-    reading = charset_normalizer.from_bytes(
-        content, cp_isolation=encodings, **_FIRST_THAT_FITS
-    ).best()
-    is_doubtful = reading and reading.encoding == "cp1252" and _NOT_WINDOWS_1252.search(content)
-    if reading is None or is_doubtful:
-        line = content.decode(encodings[0], "replace").partition("\ufffd")[0].count("\n") + 1
+    """Returns a file's text, with every line ending as a plain newline."""
+    for start, kind in _NOT_TEXT.items():
+        if content.startswith(start):
+            raise RljaxError(f"{name} is {kind}. Save the rows as JSON Lines, CSV or Parquet.")
+    detected = chardet.detect(
+        content,
+        max_bytes=sys.maxsize,  # The first byte that isn't ASCII may come late.
+        include_encodings=_UNICODE_ENCODINGS + _CODE_PAGES,
+    )
+    # chardet names no encoding for text that has many control characters.
+    encoding = detected["encoding"] or json.detect_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
         raise RljaxError(
-            f"{name}, line {line} has bytes that aren't {encodings[0].upper()}, and the file "
-            "isn't plainly Windows-1252 either. Save it as UTF-8."
-        )
-    text = str(reading)
+            f"{name} looks like {encoding}, but byte {error.start:,} isn't valid in that encoding. "
+            "Save it as UTF-8."
+        ) from error
+    if encoding.lower() not in _UNICODE_ENCODINGS:
+        _check_is_plainly_windows_1252(content, text, name)
     if "\0" in text[:4096]:
         raise RljaxError(f"{name} isn't text. Save the rows as JSON Lines, CSV or Parquet.")
     # A mark also opens each of several files that were joined into one.
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+
+
+def _check_is_plainly_windows_1252(content: bytes, text: str, name: str) -> None:
+    """Refuses a file that mixes encodings or has another code page, since a guess may be wrong."""
+    has_utf8_characters = not content.decode("utf-8", "ignore").isascii()
+    if has_utf8_characters or text != content.decode("cp1252", "replace"):
+        line = content.decode("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
+        raise RljaxError(
+            f"{name}, line {line} has bytes that aren't UTF-8, and the file isn't plainly "
+            "Windows-1252 either. Save it as UTF-8."
+        )
 
 
 def _read_parquet(content: bytes, name: str) -> Records:

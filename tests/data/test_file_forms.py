@@ -189,6 +189,8 @@ UNREADABLE = {
     "line 3 has a quotation mark": 'prompt\tanswer\n"Say ""a"""\t1\n"b" is?\t2\n',
     "line 3 has bytes": "prompt\né\n".encode() + b"\xe9\n",
     "line 2 has bytes": "prompt\nСколько\n".encode("cp1251"),
+    "isn't plainly Windows-1252": "prompt\nŁukasz kupił 3 jabłka po 2 złote.\n".encode("cp1250"),
+    "looks like UTF-16, but byte 16": "prompt\né".encode("utf-16")[:-1],
     "damaged gzip": gzip.compress(b"prompt\na")[:-5],
     "damaged Parquet": as_parquet(ROWS)[:-5],
     "Excel": b"PK\x03\x04",
