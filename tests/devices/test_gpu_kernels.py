@@ -10,16 +10,28 @@ from rljax.models.kernels.dispatch import Kernels
 
 pytestmark = pytest.mark.slow
 
-KERNELS = (
-    *("flash_attention_forward", "flash_attention_queries", "flash_attention_keys"),
-    *("paged_attention", "grouped_product_gradient", "delta_rule_step"),
+KERNEL_NAMES = (
+    "flash_attention_forward",
+    "flash_attention_queries",
+    "flash_attention_keys",
+    "paged_attention",
+    "grouped_product_gradient",
+    "delta_rule_step",
 )
 
 
 def compile_kernels(gpu, head_dim, dtype, tried_tiles=None):
+    """Compiles every kernel for a GPU that needn't be present, and returns the program's text."""
     mesh = accelerators.mesh_for(gpu, (1, 1, 1))
-    options = {"generation": accelerators.named(gpu).generation, "tried_tiles": tried_tiles}
-    kernels = Kernels("gpu", "gpu", "gpu", "gpu", on_cpu=False, **options)
+    kernels = Kernels(
+        packed="gpu",
+        paged="gpu",
+        grouped="gpu",
+        recurrent="gpu",
+        on_cpu=False,
+        generation=accelerators.named(gpu).generation,
+        tried_tiles=tried_tiles,
+    )
 
     def array(*shape, dtype=dtype):
         return sharding.abstract(mesh, shape, dtype)
@@ -28,32 +40,44 @@ def compile_kernels(gpu, head_dim, dtype, tried_tiles=None):
         output, backward = jax.vjp(function, *inputs)
         return backward(output)
 
-    def program(queries, keys, pool, x, matrices, memory, numbers):
-        pages = kernels.as_pages(pool, pool)
-        tables, starts = numbers[:, :4], numbers[:, 0]
-        vectors = memory[:, :, :, 0]
+    def program(queries, keys, cache, tokens, matrices, memory, integers):
+        # Nothing is run, so any array of the right shape and dtype will do for an argument.
+        pages = kernels.as_pages(cache, cache)
+        tables = integers[:, :4]
+        per_row = integers[:, 0]
+
+        def packed(queries, keys):
+            return kernels.attend_packed(mesh, queries, keys, keys, integers, integers)
+
+        def paged(queries, keys):
+            output, _ = kernels.attend_paged(mesh, queries, keys, keys, pages, tables, per_row)
+            return output
+
+        def grouped(tokens, matrices):
+            return kernels.multiply_grouped(tokens, matrices, per_row, 128)
+
+        def recurrent(memory):
+            values = memory[:, :, :, 0]
+            keys = values[:, :, 0]
+            gates = values[..., 0]
+            return kernels.recurrent_step(memory, per_row, keys, keys, values, gates, gates)
+
         return (
-            with_gradient(
-                lambda q, k: kernels.attend_packed(mesh, q, k, k, numbers, numbers), queries, keys
-            ),
-            *(
-                kernels.attend_paged(mesh, q, k, k, pages, tables, starts)[0]
-                for q, k in ((queries, keys), (queries[:, :1], keys[:, :1]))
-            ),
-            with_gradient(lambda *xs: kernels.multiply_grouped(*xs, starts, 128), x, matrices),
-            kernels.recurrent_step(
-                memory, starts, *[vectors[:, :, 0]] * 2, vectors, *[vectors[..., 0]] * 2
-            ),
+            with_gradient(packed, queries, keys),
+            paged(queries, keys),  # A prefill.
+            paged(queries[:, :1], keys[:, :1]),  # A decode step.
+            with_gradient(grouped, tokens, matrices),
+            recurrent(memory),
         )
 
     inputs = {
         "queries": array(4, 128, 8, head_dim),
         "keys": array(4, 128, 2, head_dim),
-        "pool": array(16, 2, 128, head_dim),
-        "x": array(1024, 2048),
+        "cache": array(16, 2, 128, head_dim),
+        "tokens": array(1024, 2048),
         "matrices": array(4, 2048, 768),
         "memory": array(4, 16, 2, 128, 128, dtype="float32"),
-        "numbers": array(4, 128, dtype="int32"),
+        "integers": array(4, 128, dtype="int32"),
     }
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(program).trace(**inputs).lower(lowering_platforms=("cuda",))
@@ -73,7 +97,7 @@ def compile_kernels(gpu, head_dim, dtype, tried_tiles=None):
 )
 def test_each_kernel_fits_the_gpus_shared_memory(gpu, head_dim, dtype):
     text = compile_kernels(gpu, head_dim, dtype)
-    assert all(kernel in text for kernel in KERNELS)
+    assert all(name in text for name in KERNEL_NAMES)
 
 
 def test_the_compiler_refuses_a_tile_that_does_not_fit():

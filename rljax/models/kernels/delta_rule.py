@@ -1,11 +1,14 @@
-"""The gated delta rule, after a short convolution over tokens (arXiv 2412.06464).
+"""The gated delta rule, after a short convolution over tokens (Gated DeltaNet, arXiv 2412.06464).
 
-Each value head has a [key, value] memory S, and for each token
+Each value head has a [key_dim, value_dim] memory S, and for each token
 
-    S ← e^g·S;   S ← S + k·β(v − Sᵀk)ᵀ;   o = Sᵀq
+    S ← e^g·S;   δ = β(v − Sᵀk);   S ← S + k·δᵀ;   o = Sᵀq
 
-Decoding does just that. Elsewhere a chunk's tokens are solved for together, and only S passes
-from one chunk to the next. Everything here is for one device, and in float32.
+`decode` does just that. `packed` (for training) and `prefill` solve for all the tokens of a chunk
+together, so that only S passes from one chunk to the next.
+
+There are K key heads, each with G value heads, and C channels for each key head. Everything here
+runs on one device, in float32.
 """
 
 from collections.abc import Callable
@@ -21,188 +24,238 @@ from rljax.models.families import Recurrence
 from rljax.models.kernels.products import contract, pad_to
 
 CHUNK_TOKENS = 64
-_FORGET = -1e4  # A log-decay that leaves exactly nothing.
+_RESET_LOG_DECAY = -1e4  # Its exponential is exactly 0, so it clears the memory.
 _NORM_EPS = 1e-6
+
+_matmul = partial(contract, "...ij,...jk->...ik")
 
 
 class Tokens(NamedTuple):
-    """There are K key heads, each with G value heads."""
+    """The delta rule's inputs, for T tokens in each of B rows."""
 
-    channels: Any  # [B, T, K, C]: queries, keys and values, before the convolution.
+    channels: Any  # [B, T, K, C]: the queries, keys and values, before the convolution.
     log_decay: Any  # [B, T, K, G]: g.
     strength: Any  # [B, T, K, G]: β.
 
 
 class States(NamedTuple):
-    """All that a sequence remembers. A pool has N cells of it."""
+    """A layer's N state slots. One slot holds all that a sequence remembers."""
 
-    memory: Any  # [N, K, G, key_dim, value_dim]
-    recent: Any  # [N, K, taps − 1, C]: the last tokens' channels.
+    memory: Any  # [N, K, G, key_dim, value_dim]: S.
+    recent: Any  # [N, K, taps − 1, C]: the convolution's state, which is the last tokens' channels.
 
 
 class _Chunk(NamedTuple):
-    """Each is [K, G, tokens, ...]. What the tokens write is `written` − `reads`·S."""
+    """The terms of a chunk that don't depend on the memory S at its start.
 
-    written: jax.Array
-    reads: jax.Array
-    queries: jax.Array  # Faded since the chunk's start.
-    scores: jax.Array  # Of each query, for what the chunk's tokens write.
-    keys: jax.Array  # Faded to the chunk's end.
-    fading: jax.Array  # [K, G], over the whole chunk.
+    Each but the last is [K, G, tokens, ...]. The tokens' δ is `base_deltas` − `read_keys`·S.
+    """
+
+    base_deltas: jax.Array  # U in the paper.
+    read_keys: jax.Array  # W in the paper.
+    queries: jax.Array  # Decayed from the chunk's start.
+    scores: jax.Array  # The weight of each token's δ in each query's output.
+    keys: jax.Array  # Decayed to the chunk's end.
+    decay: jax.Array  # [K, G], over the whole chunk.
 
 
-def packed(sizes: Recurrence, filters: jax.Array, new: Tokens, positions: jax.Array) -> jax.Array:
-    """Rows of whole sequences → [B, T, K, G, value_dim]. Position 0 begins one anew.
+def packed(
+    sizes: Recurrence, filters: jax.Array, inputs: Tokens, positions: jax.Array
+) -> jax.Array:
+    """Returns the outputs, [B, T, K, G, value_dim], for packed rows of whole sequences.
 
-    `filters` is [taps, K, C], and its last tap is for the token itself.
+    A new sequence starts wherever `positions` [B, T] is 0. `filters` [taps, K, C] are the
+    convolution's weights, of which the last tap is for the current token.
     """
     rows, length = positions.shape
-    history = jnp.pad(new.channels, [(0, 0), (sizes.taps - 1, 0), (0, 0), (0, 0)])
+    history = jnp.pad(inputs.channels, [(0, 0), (sizes.taps - 1, 0), (0, 0), (0, 0)])
     convolved = _convolve(filters, history, positions)
-    log_decay = jnp.where(positions[..., None, None] == 0, _FORGET, new.log_decay)
+    log_decay = _reset_at_starts(inputs.log_decay, positions)
 
-    def in_chunks(x: jax.Array) -> jax.Array:
-        x = pad_to(x, buckets.round_up(length, CHUNK_TOKENS), axis=1)
-        return x.reshape(-1, CHUNK_TOKENS, *x.shape[2:])
+    def in_chunks(array: jax.Array) -> jax.Array:
+        padded = pad_to(array, buckets.round_up(length, CHUNK_TOKENS), axis=1)
+        return padded.reshape(-1, CHUNK_TOKENS, *padded.shape[2:])
 
-    chunks = _chunks(sizes, Tokens(*map(in_chunks, (convolved, log_decay, new.strength))))
-    empty = jnp.zeros((*log_decay.shape[2:], sizes.key_dim, sizes.value_dim), jnp.float32)
-    mixed = jax.lax.scan(_advance, empty, chunks)[1]
-    return jnp.moveaxis(mixed, 3, 1).reshape(rows, -1, *empty.shape[:2], sizes.value_dim)[
-        :, :length
-    ]
+    chunked = Tokens(in_chunks(convolved), in_chunks(log_decay), in_chunks(inputs.strength))
+    chunks = _prepare_chunks(sizes, chunked)
+    heads = log_decay.shape[2:]
+    empty_memory = jnp.zeros((*heads, sizes.key_dim, sizes.value_dim), jnp.float32)
+    _, outputs = jax.lax.scan(_apply_chunk, empty_memory, chunks)
+    outputs = jnp.moveaxis(outputs, 3, 1).reshape(rows, -1, *heads, sizes.value_dim)
+    return outputs[:, :length]
 
 
 def prefill(
     sizes: Recurrence,
     filters: jax.Array,
-    new: Tokens,
+    inputs: Tokens,
     states: States,
-    cells: jax.Array,
+    slots: jax.Array,
     positions: jax.Array,
     is_new: jax.Array,
 ) -> tuple[jax.Array, States]:
-    """Takes blocks of tokens into their cells, in order, so that one sequence may have several.
+    """Continues the states in `slots` [B] by a block of tokens each. Returns outputs and states.
 
-    `is_new` [B, T] marks one stretch of each block. The other tokens change nothing.
+    The rows are taken in order, so one sequence may have several. `is_new` [B, T] marks one
+    unbroken stretch of each row, and the other tokens change nothing.
     """
+    kept = sizes.taps - 1
 
-    def remember(recent: jax.Array, block: tuple) -> tuple[jax.Array, jax.Array]:
-        cell, channels, is_new = block
-        first, kept = jnp.argmax(is_new), sizes.taps - 1
+    def advance_convolution(recent: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
+        """Puts the slot's last tokens before the row's new ones, and stores the new last tokens."""
+        slot, channels, is_new = row
+        first_new = jnp.argmax(is_new)
         history = jnp.pad(channels, [(kept, 0), (0, 0), (0, 0)])
         history = jax.lax.dynamic_update_slice_in_dim(
-            history, recent[cell].swapaxes(0, 1), first, 0
+            history, recent[slot].swapaxes(0, 1), first_new, 0
         )
-        last = jax.lax.dynamic_slice_in_dim(history, first + is_new.sum(), kept)
-        return jax.lax.dynamic_update_index_in_dim(recent, last.swapaxes(0, 1), cell, 0), history
+        last = jax.lax.dynamic_slice_in_dim(history, first_new + is_new.sum(), kept)
+        return jax.lax.dynamic_update_index_in_dim(recent, last.swapaxes(0, 1), slot, 0), history
 
-    def advance(memory: jax.Array, block: tuple) -> tuple[jax.Array, jax.Array]:
-        cell, chunk = block
-        own, mixed = _advance(memory[cell], chunk)
-        return jax.lax.dynamic_update_index_in_dim(memory, own, cell, 0), mixed
+    def advance_memory(memory: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
+        slot, chunk = row
+        slot_memory, outputs = _apply_chunk(memory[slot], chunk)
+        return jax.lax.dynamic_update_index_in_dim(memory, slot_memory, slot, 0), outputs
 
-    recent, history = jax.lax.scan(remember, states.recent, (cells, new.channels, is_new))
-    log_decay = jnp.where(positions[..., None, None] == 0, _FORGET, new.log_decay)
-    gates = (jnp.where(is_new[..., None, None], x, 0) for x in (log_decay, new.strength))
-    chunks = _chunks(sizes, Tokens(_convolve(filters, history, positions), *gates))
-    memory, mixed = jax.lax.scan(advance, states.memory, (cells, chunks))
-    return jnp.moveaxis(mixed, 3, 1), States(memory, recent)
+    recent, history = jax.lax.scan(
+        advance_convolution, states.recent, (slots, inputs.channels, is_new)
+    )
+    log_decay = _reset_at_starts(inputs.log_decay, positions)
+    convolved = Tokens(
+        channels=_convolve(filters, history, positions),
+        log_decay=jnp.where(is_new[..., None, None], log_decay, 0),
+        strength=jnp.where(is_new[..., None, None], inputs.strength, 0),
+    )
+    chunks = _prepare_chunks(sizes, convolved)
+    memory, outputs = jax.lax.scan(advance_memory, states.memory, (slots, chunks))
+    return jnp.moveaxis(outputs, 3, 1), States(memory, recent)
 
 
 def decode(
     step: Callable[..., tuple[jax.Array, jax.Array]],
     sizes: Recurrence,
     filters: jax.Array,
-    new: Tokens,
+    inputs: Tokens,
     states: States,
-    cells: jax.Array,
+    slots: jax.Array,
     positions: jax.Array,
     is_new: jax.Array,
 ) -> tuple[jax.Array, States]:
-    """The same for one token in each row, and no two rows of one cell.
+    """Continues the states in `slots` [B] by one token each. Returns the outputs and the states.
 
-    `step` updates the memory, as `recurrent_portable.step` does.
+    No two rows may have the same slot. `step` is a version of `recurrent_portable.step`.
     """
-    history = jnp.concatenate([states.recent[cells].swapaxes(1, 2), new.channels], axis=1)
-    queries, keys, values = (x[:, 0] for x in _split(sizes, _convolve(filters, history, positions)))
-    fading = jnp.where(positions[..., None] == 0, 0, jnp.exp(new.log_decay[:, 0]))
-    cells = jnp.where(is_new[:, 0], cells, len(states.memory))
-    mixed, memory = step(states.memory, cells, queries, keys, values, fading, new.strength[:, 0])
-    recent = states.recent.at[cells].set(history[:, 1:].swapaxes(1, 2), mode="drop")
-    return mixed[:, None], States(memory, recent)
+    history = jnp.concatenate([states.recent[slots].swapaxes(1, 2), inputs.channels], axis=1)
+    convolved = _convolve(filters, history, positions)
+    queries, keys, values = (array[:, 0] for array in _split_channels(sizes, convolved))
+    decay = jnp.where(positions[..., None] == 0, 0, jnp.exp(inputs.log_decay[:, 0]))
+    # An idle row gets a slot past the last one, so that its writes are dropped.
+    slots = jnp.where(is_new[:, 0], slots, len(states.memory))
+    strength = inputs.strength[:, 0]
+    outputs, memory = step(states.memory, slots, queries, keys, values, decay, strength)
+    recent = states.recent.at[slots].set(history[:, 1:].swapaxes(1, 2), mode="drop")
+    return outputs[:, None], States(memory, recent)
+
+
+def _reset_at_starts(log_decay: jax.Array, positions: jax.Array) -> jax.Array:
+    return jnp.where(positions[..., None, None] == 0, _RESET_LOG_DECAY, log_decay)
 
 
 def _convolve(filters: jax.Array, history: jax.Array, positions: jax.Array) -> jax.Array:
-    """`history` has taps − 1 tokens before the [B, T] others. None reaches past position 0."""
-    taps, length = len(filters), positions.shape[1]
-    terms = (
-        jnp.where(positions[..., None, None] >= taps - 1 - n, history[:, n : n + length], 0) * x
-        for n, x in enumerate(filters)
-    )
-    # XLA's Triton emitter fails if it fuses the joining of the filters with the keys' norm.
-    return jax.lax.optimization_barrier(jax.nn.silu(sum(terms)))
+    """Returns the SiLU of a causal convolution, which reads nothing before a sequence's start.
+
+    `history` has taps − 1 earlier tokens before the T tokens that `positions` describes.
+    """
+    taps = len(filters)
+    length = positions.shape[1]
+
+    def term(tap: int, weights: jax.Array) -> jax.Array:
+        is_in_sequence = positions[..., None, None] >= taps - 1 - tap
+        return jnp.where(is_in_sequence, history[:, tap : tap + length], 0) * weights
+
+    total = sum(term(tap, weights) for tap, weights in enumerate(filters))
+    # XLA's Triton emitter fails if it fuses the concatenation of the filters with the keys' norm.
+    return jax.lax.optimization_barrier(jax.nn.silu(total))
 
 
-def _split(sizes: Recurrence, channels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Queries and keys [..., K, key_dim] of fixed length, and values [..., K, G, value_dim]."""
-    *pair, values = jnp.split(channels, [sizes.key_dim, 2 * sizes.key_dim], axis=-1)
-    queries, keys = (x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + _NORM_EPS) for x in pair)
+def _split_channels(
+    sizes: Recurrence, channels: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns normalized queries and keys, [..., K, key_dim], and values [..., K, G, value_dim]."""
+    queries, keys, values = jnp.split(channels, [sizes.key_dim, 2 * sizes.key_dim], axis=-1)
+    queries = _l2_normalize(queries)
+    keys = _l2_normalize(keys)
     return queries * sizes.key_dim**-0.5, keys, values.reshape(*keys.shape[:-1], sizes.group, -1)
 
 
-def _chunks(sizes: Recurrence, convolved: Tokens) -> _Chunk:
-    """All that each of the B chunks can work out before it knows its S."""
-    queries, keys, values, log_decay, strength = (
-        jnp.moveaxis(x, 1, axis)
-        for x, axis in zip(
-            (*_split(sizes, convolved.channels), *convolved[1:]), (2, 2, 3, 3, 3), strict=True
-        )
-    )
-    order, strength = jnp.arange(keys.shape[2]), strength[..., None]
-    # Each pair's own sum. A difference of running sums would round, and so leak across a start.
-    between = jnp.cumsum(jnp.where(order[:, None] > order, log_decay[..., None], 0), axis=3)
-    between = jnp.where(order[:, None] >= order, jnp.exp(between), 0)
-    since_start = jnp.exp(jnp.cumsum(log_decay, axis=3))[..., None]
-    overlaps, scores = (
-        contract("bktd,bksd->bkts", x, keys)[:, :, None] * between for x in (keys, queries)
-    )
-    queries, keys = queries[:, :, None], keys[:, :, None]
-    targets = strength * jnp.concatenate([values, since_start * keys], axis=-1)
-    solved = _product(_unit_lower_inverse(jnp.tril(strength * overlaps, -1)), targets)
-    written, reads = jnp.split(solved, [sizes.value_dim], axis=-1)
-    to_end = between[..., -1, :, None]
+def _l2_normalize(vectors: jax.Array) -> jax.Array:
+    return vectors * jax.lax.rsqrt(jnp.sum(vectors * vectors, -1, keepdims=True) + _NORM_EPS)
+
+
+def _prepare_chunks(sizes: Recurrence, convolved: Tokens) -> _Chunk:
+    """Computes what doesn't depend on the memory, for all chunks at once. Each row is a chunk."""
+    queries, keys, values = _split_channels(sizes, convolved.channels)
+    # The tokens' axis goes after the heads' axes.
+    queries = jnp.moveaxis(queries, 1, 2)
+    keys = jnp.moveaxis(keys, 1, 2)
+    values = jnp.moveaxis(values, 1, 3)
+    log_decay = jnp.moveaxis(convolved.log_decay, 1, 3)
+    strength = jnp.moveaxis(convolved.strength, 1, 3)
+    tokens = jnp.arange(keys.shape[2])
+    strength = strength[..., None]
+
+    # The decay from token s to token t is summed for each pair. A difference of running sums
+    # would round, and so let one sequence leak into the next.
+    log_decay_terms = jnp.where(tokens[:, None] > tokens, log_decay[..., None], 0)
+    pair_log_decay = jnp.cumsum(log_decay_terms, axis=3)
+    pair_decay = jnp.where(tokens[:, None] >= tokens, jnp.exp(pair_log_decay), 0)
+    decay_from_start = jnp.exp(jnp.cumsum(log_decay, axis=3))[..., None]
+    key_overlaps = contract("bktd,bksd->bkts", keys, keys)[:, :, None] * pair_decay
+    scores = contract("bktd,bksd->bkts", queries, keys)[:, :, None] * pair_decay
+
+    # Each token's δ depends on the earlier tokens' δ, which makes a triangular system.
+    queries = queries[:, :, None]
+    keys = keys[:, :, None]
+    targets = strength * jnp.concatenate([values, decay_from_start * keys], axis=-1)
+    solved = _matmul(_unit_lower_inverse(jnp.tril(strength * key_overlaps, -1)), targets)
+    base_deltas, read_keys = jnp.split(solved, [sizes.value_dim], axis=-1)
+    decay_to_end = pair_decay[..., -1, :, None]
     return _Chunk(
-        written, reads, since_start * queries, scores, to_end * keys, since_start[..., -1, 0]
+        base_deltas=base_deltas,
+        read_keys=read_keys,
+        queries=decay_from_start * queries,
+        scores=scores,
+        keys=decay_to_end * keys,
+        decay=decay_from_start[..., -1, 0],
     )
 
 
-_product = partial(contract, "...ij,...jk->...ik")
+def _apply_chunk(memory: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
+    """Returns the memory after one chunk, and the chunk's outputs, [K, G, tokens, value_dim]."""
+    deltas = chunk.base_deltas - contract("kgtd,kgdv->kgtv", chunk.read_keys, memory)
+    outputs = contract("kgtd,kgdv->kgtv", chunk.queries, memory)
+    outputs += contract("kgts,kgsv->kgtv", chunk.scores, deltas)
+    update = contract("kgtd,kgtv->kgdv", chunk.keys, deltas)
+    return chunk.decay[..., None, None] * memory + update, outputs
 
 
 @jax.custom_jvp
-def _unit_lower_inverse(below: jax.Array) -> jax.Array:
-    """(I + below)⁻¹, by joining the inverses of diagonal blocks in pairs.
+def _unit_lower_inverse(lower: jax.Array) -> jax.Array:
+    """Returns (I + lower)⁻¹ for a strictly lower triangular matrix.
 
-    It is all products, which suits an accelerator. On a CPU, `triangular_solve` can deadlock.
+    It joins the inverses of diagonal blocks in pairs. That takes only matrix products, which suits
+    an accelerator, and on a CPU `triangular_solve` can deadlock.
     """
-    order = np.arange(below.shape[-1])
-    apart = order[:, None] ^ order  # Its highest bit is the size of the blocks that an entry joins.
-    inverse = jnp.eye(len(order)) - jnp.where(apart == 1, below, 0)
-    for bit in range(1, (len(order) - 1).bit_length()):
-        joining = jnp.where(apart >> bit == 1, below, 0)
-        inverse -= _product(_product(inverse, joining), inverse)
+    indices = np.arange(lower.shape[-1])
+    # The highest bit of row XOR column is the size of the two blocks that an entry joins.
+    row_xor_column = indices[:, None] ^ indices
+    inverse = jnp.eye(len(indices)) - jnp.where(row_xor_column == 1, lower, 0)
+    for bit in range(1, (len(indices) - 1).bit_length()):
+        joining = jnp.where(row_xor_column >> bit == 1, lower, 0)
+        inverse -= _matmul(_matmul(inverse, joining), inverse)
     return inverse
 
 
 _unit_lower_inverse.defjvps(
-    lambda change, inverse, _: -_product(_product(inverse, change), inverse)
+    lambda tangent, inverse, _: -_matmul(_matmul(inverse, tangent), inverse)
 )
-
-
-def _advance(memory: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
-    written = chunk.written - contract("kgtd,kgdv->kgtv", chunk.reads, memory)
-    mixed = contract("kgtd,kgdv->kgtv", chunk.queries, memory)
-    mixed += contract("kgts,kgsv->kgtv", chunk.scores, written)
-    added = contract("kgtd,kgtv->kgdv", chunk.keys, written)
-    return chunk.fading[..., None, None] * memory + added, mixed

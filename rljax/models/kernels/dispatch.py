@@ -1,4 +1,8 @@
-"""Chooses each operation's version, and runs it on every device's own rows and heads."""
+"""Picks the version of each operation, and runs it on each device's shard of the rows and heads.
+
+In the shapes, B is rows, T is tokens, H is query heads, K is key-value heads and D is a head's
+size.
+"""
 
 import importlib
 from dataclasses import dataclass
@@ -16,45 +20,49 @@ from rljax.models.kernels import delta_rule, tiles
 from rljax.models.kernels.delta_rule import States, Tokens
 from rljax.models.kernels.products import pad_to
 
-# Chooses each operation's version, and runs it on every device's own rows and heads.
-
 PAGE_AXES = ("batch", "heads", None, None)
 _HEAD_AXES = ("batch", None, "heads", None)
 
 
 class Pages(NamedTuple):
-    """Each is [pages, kv_heads, ...], as `as_pages` has it. A replica numbers its own from 0."""
+    """One layer's KV cache. Each replica of the model numbers its pages from 0."""
 
-    keys: Any
-    values: Any
+    keys: Any  # [pages, K, ...], laid out by `Kernels.as_pages`.
+    values: Any  # [pages, K, page_tokens, padded D]
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Each operation's version is "portable", "gpu" or "tpu". A CPU interprets the last two."""
+    """Which version of each operation a model runs, with a method to run each.
+
+    A version is "portable", "gpu" or "tpu". A CPU runs the last two in Pallas's interpreter.
+    """
 
     packed: str = "portable"
     paged: str = "portable"
     grouped: str = "portable"
     recurrent: str = "portable"  # It has no version for a TPU.
     on_cpu: bool = True
-    generation: str = ""  # A GPU's.
-    short_sequences: bool = False  # No packed one is longer than `tiles.SHORT_SEQUENCE_TOKENS`.
-    tried_tiles: tiles.Tiles | None = None  # In place of the table's, to time them.
+    generation: str = ""  # The GPU's generation, as a key of `tiles.BY_GENERATION`.
+    short_sequences: bool = False  # No sequence is longer than `tiles.SHORT_SEQUENCE_TOKENS`.
+    tried_tiles: tiles.Tiles | None = None  # Replaces the table's tiles, so that it can be timed.
 
     @property
     def shares_prompts(self) -> bool:
+        """Whether the responses in a packed row can attend to one copy of their prompt."""
         return self.packed != "tpu"
 
     def tiles_of(self, operation: str) -> tiles.Tiles:
+        """Returns the tile sizes for the version of `operation` that is in use."""
         version = getattr(self, operation)
-        listed = tiles.choose(version, self.generation, self.on_cpu, self.short_sequences)
-        return self.tried_tiles or listed
+        from_table = tiles.choose(version, self.generation, self.on_cpu, self.short_sequences)
+        return self.tried_tiles or from_table
 
     def as_pages(self, keys: jax.Array, values: jax.Array) -> Pages:
-        """[..., tokens, D] keys and values, padded and turned as the paged kernel reads them."""
+        """Pads and transposes [..., tokens, D] keys and values as the paged kernel reads them."""
         version = self._module("paged")
-        keys, values = (pad_to(x, version.cached_head_dim(x.shape[-1])) for x in (keys, values))
+        keys = pad_to(keys, version.cached_head_dim(keys.shape[-1]))
+        values = pad_to(values, version.cached_head_dim(values.shape[-1]))
         return Pages(keys.mT if version.TRANSPOSED_KEYS else keys, values)
 
     def attend_packed(
@@ -67,29 +75,19 @@ class Kernels:
         positions: jax.Array,
         window: int = 0,
     ) -> jax.Array:
-        """Queries [B, T, H, D] and keys and values [B, T, K, D] → [B, T, H, D].
+        """Returns the attention output, [B, T, H, D], for packed rows. Memory is linear in T.
 
-        Query i sees key j if j ≤ i < ends[b, j], and with a window, if their positions are less
-        than that apart. Memory is linear in T.
+        Queries are [B, T, H, D], keys and values are [B, T, K, D], and `ends` and `positions` are
+        [B, T]. Query i sees key j if j ≤ i < ends[b, j]. With a window, their positions must also
+        be less than `window` apart.
         """
-
-        def local(ends: jax.Array, *others: jax.Array) -> Any:
-            version, used = self._module("packed"), ends.size
-            options = self._options("packed")
-            length = buckets.round_up(used, version.block_tokens(used, **options))
-            ends = (ends + jnp.arange(0, used, ends.shape[1])[:, None]).ravel()
-            positions, *heads = (pad_to(jax.lax.collapse(x, 0, 2), length, 0) for x in others)
-            ends = jnp.concatenate([ends, jnp.arange(used, length) + 1])
-            mixed = version.attend(*heads, ends, positions, window=window, **options)
-            return mixed[:used].reshape(others[1].shape)
-
-        heads, rows = (
-            sharding.spec_of(mesh, keys, _HEAD_AXES),
-            sharding.spec_of(mesh, ends, ("batch", None)),
+        head_spec = sharding.spec_of(mesh, keys, _HEAD_AXES)
+        row_spec = sharding.spec_of(mesh, ends, ("batch", None))
+        in_specs = (row_spec, row_spec, head_spec, head_spec, head_spec)
+        attend = on_each_device(
+            partial(self._attend_packed_shard, window), mesh, in_specs, head_spec
         )
-        return on_each_device(local, mesh, (rows, rows, heads, heads, heads), heads)(
-            ends, positions, queries, keys, values
-        )
+        return attend(ends, positions, queries, keys, values)
 
     def attend_paged(
         self,
@@ -102,38 +100,66 @@ class Kernels:
         starts: jax.Array,
         window: int = 0,
     ) -> tuple[jax.Array, Pages]:
-        """Stores T new tokens for each row, and attends to all that it has so far, causally.
+        """Writes each row's T new tokens to the KV cache, and attends causally to the cache.
 
-        Queries are [B, T, H, D], and keys and values [B, T, K, D]. T is 1, or a whole page.
-        `tables` [B, P] lists each row's pages, and `starts` [B] has its first new token's position.
-        If that is inside the page, the tokens before it keep the keys and values that they have.
-        A row that starts at −T is idle: it stores nothing, and its result means nothing.
+        Returns the attention output, [B, T, H, D], and the updated pages.
+
+        Queries are [B, T, H, D], and keys and values are [B, T, K, D]. T is 1, or a whole page.
+        `tables` [B, P] lists each row's pages, and `starts` [B] has the position of each row's
+        first new token. If T is a page and that position is inside it, the page's earlier tokens
+        keep their cached keys and values. A row that starts at −T is idle: it writes nothing, and
+        its output means nothing.
         """
-        heads, pool = (
-            sharding.spec_of(mesh, keys, _HEAD_AXES),
-            sharding.spec_of(mesh, pages.keys, PAGE_AXES),
+        head_spec = sharding.spec_of(mesh, keys, _HEAD_AXES)
+        page_spec = sharding.spec_of(mesh, pages.keys, PAGE_AXES)
+        row_spec = sharding.spec_of(mesh, starts, ("batch",))
+        in_specs = (head_spec, head_spec, head_spec, page_spec, row_spec, row_spec)
+        attend = on_each_device(
+            partial(self._attend_paged_shard, window), mesh, in_specs, (head_spec, page_spec)
         )
-        rows = sharding.spec_of(mesh, starts, ("batch",))
-        specs = (heads, heads, heads, pool, rows, rows)
-        return on_each_device(partial(self._attend_own_pages, window), mesh, specs, (heads, pool))(
-            queries, keys, values, pages, tables, starts
-        )
+        return attend(queries, keys, values, pages, tables, starts)
 
     def multiply_grouped(
-        self, x: jax.Array, matrices: jax.Array, blocks: jax.Array, size: int
+        self, inputs: jax.Array, matrices: jax.Array, group_blocks: jax.Array, block_rows: int
     ) -> jax.Array:
-        """[M, in] and [E, in, out] → [M, out], on one device.
+        """Multiplies each group of rows by its expert's matrix, on one device.
 
-        Matrix e takes the next `blocks[e]` × `size` rows. Results past the last mean nothing.
+        `inputs` is [M, in], `matrices` is [E, in, out], and the result is [M, out]. Matrix e takes
+        the next `group_blocks[e]` × `block_rows` rows. Rows past the last group mean nothing.
         """
-        options = self._options("grouped")
-        return self._module("grouped").multiply(x, matrices, blocks, size=size, **options)
+        return self._module("grouped").multiply(
+            inputs, matrices, group_blocks, block_rows=block_rows, **self._options("grouped")
+        )
 
     def recurrent_step(self, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """One token of the delta rule, on one device. `recurrent_portable.step` has the shapes."""
+        """Runs the delta rule for one token, on one device. See `recurrent_portable.step`."""
         return self._module("recurrent").step(*arrays, **self._options("recurrent"))
 
-    def _attend_own_pages(
+    def _attend_packed_shard(
+        self,
+        window: int,
+        ends: jax.Array,
+        positions: jax.Array,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+    ) -> jax.Array:
+        """Joins one device's rows into a single row, padded to whole blocks, and attends."""
+        version = self._module("packed")
+        options = self._options("packed")
+        tokens = ends.size
+        length = buckets.round_up(tokens, version.block_tokens(tokens, **options))
+        ends = (ends + jnp.arange(0, tokens, ends.shape[1])[:, None]).ravel()
+        row_positions, *row_inputs = (
+            pad_to(jax.lax.collapse(array, 0, 2), length, axis=0)
+            for array in (positions, queries, keys, values)
+        )
+        # Each padding token sees only itself.
+        ends = jnp.concatenate([ends, jnp.arange(tokens, length) + 1])
+        output = version.attend(*row_inputs, ends, row_positions, window=window, **options)
+        return output[:tokens].reshape(queries.shape)
+
+    def _attend_paged_shard(
         self,
         window: int,
         queries: jax.Array,
@@ -144,85 +170,76 @@ class Kernels:
         starts: jax.Array,
     ) -> tuple[jax.Array, Pages]:
         rows, tokens, kv_heads, head_dim = keys.shape
-        pages = self._store(pages, keys.swapaxes(1, 2), values.swapaxes(1, 2), tables, starts)
-        starts -= starts % tokens
+        _, _, page_tokens, cached_head_dim = pages.values.shape
+        pages = self._write_cache(pages, keys.swapaxes(1, 2), values.swapaxes(1, 2), tables, starts)
+        starts -= starts % tokens  # In a prefill, the queries begin where their page does.
         if window:
-            tables, starts = _within(window, pages.values.shape[2], tables, starts)
-        by_head = pad_to(queries, pages.values.shape[-1]).swapaxes(1, 2)
-        mixed = self._module("paged").attend(
+            tables, starts = _skip_pages_before_window(window, page_tokens, tables, starts)
+        by_head = pad_to(queries, cached_head_dim).swapaxes(1, 2)
+        output = self._module("paged").attend(
             by_head.reshape(rows, kv_heads, -1, *by_head.shape[2:]),
-            *(*pages, tables, starts),
+            pages.keys,
+            pages.values,
+            tables,
+            starts,
             scale=head_dim**-0.5,
             window=window,
             **self._options("paged"),
         )
-        mixed = mixed[..., :head_dim].reshape(rows, -1, tokens, head_dim).swapaxes(1, 2)
-        return mixed.astype(queries.dtype), pages
+        output = output[..., :head_dim].reshape(rows, -1, tokens, head_dim).swapaxes(1, 2)
+        return output.astype(queries.dtype), pages
 
-    def _store(
+    def _write_cache(
         self, pages: Pages, keys: jax.Array, values: jax.Array, tables: jax.Array, starts: jax.Array
     ) -> Pages:
-        """Heads and pages are made one axis, or XLA would transpose the pool for its scatter."""
-        count, kv_heads, page_tokens, _ = pages.values.shape
+        """Returns the pages with each row's new keys and values, [B, K, T, D], written to them."""
+        page_count, kv_heads, page_tokens, _ = pages.values.shape
+        is_decode = keys.shape[2] == 1
         page = jnp.take_along_axis(tables, jnp.maximum(starts, 0)[:, None] // page_tokens, axis=1)
-        page = jnp.where(starts[:, None] < 0, count, page) * kv_heads + jnp.arange(kv_heads)
-        new, offset = self.as_pages(keys, values), starts[:, None] % page_tokens
+        # An idle row gets a page past the last one, so that its writes are dropped.
+        page = jnp.where(starts[:, None] < 0, page_count, page)
+        # Pages and heads are made one axis, or XLA would transpose the cache for its scatter.
+        page_and_head = page * kv_heads + jnp.arange(kv_heads)
+        new_pages = self.as_pages(keys, values)
+        offset = starts[:, None] % page_tokens
 
-        def store(pool: jax.Array, new: jax.Array, is_transposed: bool) -> jax.Array:
-            place: Any = page
-            flat = jax.lax.collapse(pool, 0, 2)
-            if keys.shape[2] == 1:
-                place = (page, slice(None), offset) if is_transposed else (page, offset)
-                new = new.reshape(*page.shape, -1)
+        def write(cache: jax.Array, new: jax.Array, *, is_transposed: bool) -> jax.Array:
+            flat = jax.lax.collapse(cache, 0, 2)
+            index: Any = page_and_head
+            if is_decode:
+                index = (index, slice(None), offset) if is_transposed else (index, offset)
+                new = new.reshape(*page_and_head.shape, -1)
             else:
                 is_new = (jnp.arange(page_tokens) >= offset)[:, None, None]
-                # Fused with the scatter, this read would make XLA copy the pool.
-                old = jax.lax.optimization_barrier(flat[page])
+                # Fused with the scatter, this read would make XLA copy the whole cache.
+                old = jax.lax.optimization_barrier(flat[page_and_head])
                 new = jnp.where(is_new if is_transposed else is_new.mT, new, old)
-            return flat.at[place].set(new, mode="drop").reshape(pool.shape)
+            return flat.at[index].set(new, mode="drop").reshape(cache.shape)
 
-        return jax.tree.map(store, pages, new, Pages(self._module("paged").TRANSPOSED_KEYS, False))
+        return Pages(
+            write(pages.keys, new_pages.keys, is_transposed=self._module("paged").TRANSPOSED_KEYS),
+            write(pages.values, new_pages.values, is_transposed=False),
+        )
 
     def _options(self, operation: str) -> dict[str, Any]:
-        """The keyword arguments that every version of every operation takes."""
+        """Returns the keyword arguments that every version of every operation takes."""
         return {"tiles": self.tiles_of(operation), "on_cpu": self.on_cpu}
 
     def _module(self, operation: str) -> Any:
-        """Imported on first use, so that a kernel that JAX can't import is one that fails."""
-        return importlib.import_module(
-            f"rljax.models.kernels.{operation}_{getattr(self, operation)}"
-        )
-
-
-def _within(
-    window: int, page_tokens: int, tables: jax.Array, starts: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The tables and starts of rows that have lost the pages before their window."""
-    lost = jnp.maximum(starts - window + 1, 0) // page_tokens
-    width = min(buckets.ceil_div(window - 1, page_tokens) + 1, tables.shape[1])
-    kept = jnp.take_along_axis(tables, lost[:, None] + jnp.arange(width), axis=1, mode="clip")
-    return kept, starts - lost * page_tokens
-
-
-def on_each_device(function: Any, mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:
-    if mesh == sharding.unplaced():
-        return function
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
-
-
-# Runs the delta rule on every device's own rows and heads.
+        """Imports the operation's version. Done late, a failed import is only a failed kernel."""
+        version = getattr(self, operation)
+        return importlib.import_module(f"rljax.models.kernels.{operation}_{version}")
 
 
 def packed_delta_rule(
-    mesh: Mesh, sizes: Recurrence, filters: jax.Array, new: Tokens, positions: jax.Array
+    mesh: Mesh, sizes: Recurrence, filters: jax.Array, inputs: Tokens, positions: jax.Array
 ) -> jax.Array:
-    """Rows of whole sequences → [B, T, K, G, value_dim]."""
-    rows, _, heads = tokens = _spec(mesh, new)
-    specs = PartitionSpec(None, heads), tokens, PartitionSpec(rows)
-    local = partial(delta_rule.packed, sizes)
-    return on_each_device(local, mesh, specs, tokens)(filters, new, positions)
+    """Runs `delta_rule.packed` on each device's shard of the rows and heads."""
+    token_spec = _token_spec(mesh, inputs)
+    rows, _, heads = token_spec
+    in_specs = (PartitionSpec(None, heads), token_spec, PartitionSpec(rows))
+    run = on_each_device(partial(delta_rule.packed, sizes), mesh, in_specs, token_spec)
+    return run(filters, inputs, positions)
 
 
 def cached_delta_rule(
@@ -230,22 +247,46 @@ def cached_delta_rule(
     kernels: Kernels,
     sizes: Recurrence,
     filters: jax.Array,
-    new: Tokens,
+    inputs: Tokens,
     states: States,
-    *per_row: jax.Array,
+    slots: jax.Array,
+    positions: jax.Array,
+    is_new: jax.Array,
 ) -> tuple[jax.Array, States]:
-    """The same for tokens that go on from a state. `per_row` is as for `delta_rule.prefill`."""
-    rows, _, heads = tokens = _spec(mesh, new)
-    pool = PartitionSpec(rows, heads)
-    specs = PartitionSpec(None, heads), tokens, pool, *[PartitionSpec(rows)] * len(per_row)
-    if new.channels.shape[1] == 1:
-        local = partial(delta_rule.decode, kernels.recurrent_step, sizes)
+    """Runs `delta_rule.prefill` on each device's shard, or `decode` if each row has one token."""
+    if inputs.channels.shape[1] == 1:
+        function = partial(delta_rule.decode, kernels.recurrent_step, sizes)
     else:
-        local = partial(delta_rule.prefill, sizes)
-    results = on_each_device(local, mesh, specs, (tokens, pool))(filters, new, states, *per_row)
-    # Or XLA would hold every layer's new states, and store them all at the end.
+        function = partial(delta_rule.prefill, sizes)
+    token_spec = _token_spec(mesh, inputs)
+    rows, _, heads = token_spec
+    state_spec = PartitionSpec(rows, heads)
+    row_spec = PartitionSpec(rows)
+    in_specs = (PartitionSpec(None, heads), token_spec, state_spec, row_spec, row_spec, row_spec)
+    run = on_each_device(function, mesh, in_specs, (token_spec, state_spec))
+    results = run(filters, inputs, states, slots, positions, is_new)
+    # Without the barrier, XLA would hold every layer's new states, and store them all at the end.
     return jax.lax.optimization_barrier(results)
 
 
-def _spec(mesh: Mesh, new: Tokens) -> PartitionSpec:
-    return sharding.named(mesh, new.channels.shape[:3], ("batch", None, "heads")).spec
+def on_each_device(function: Any, mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:
+    """Returns `function` under `shard_map`, or as it is if the model isn't placed on a mesh."""
+    if mesh == sharding.unplaced():
+        return function
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+
+
+def _skip_pages_before_window(
+    window: int, page_tokens: int, tables: jax.Array, starts: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the page tables and starts as if each row began at the first page in its window."""
+    skipped = jnp.maximum(starts - window + 1, 0) // page_tokens
+    width = min(buckets.ceil_div(window - 1, page_tokens) + 1, tables.shape[1])
+    kept = jnp.take_along_axis(tables, skipped[:, None] + jnp.arange(width), axis=1, mode="clip")
+    return kept, starts - skipped * page_tokens
+
+
+def _token_spec(mesh: Mesh, inputs: Tokens) -> PartitionSpec:
+    return sharding.named(mesh, inputs.channels.shape[:3], ("batch", None, "heads")).spec

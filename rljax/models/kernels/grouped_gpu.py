@@ -1,8 +1,8 @@
-"""A product in which each group of rows has its own matrix, as Triton kernels on a fixed grid."""
+"""The grouped matmul and its gradient, as Triton kernels on a fixed grid."""
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,84 +15,135 @@ from rljax.models.kernels.products import pad_to, tile_product
 from rljax.models.kernels.tiles import SMALLEST_GPU_TILE, Tile, Tiles
 
 
+class _Settings(NamedTuple):
+    block_rows: int
+    tile: Tile
+    interpret: bool
+
+
 def multiply(
-    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, tiles: Tiles, on_cpu: bool
+    inputs: jax.Array,
+    matrices: jax.Array,
+    group_blocks: jax.Array,
+    *,
+    block_rows: int,
+    tiles: Tiles,
+    on_cpu: bool,
 ) -> jax.Array:
-    """[M, in] and [E, in, out] → [M, out]. Group e is the next `blocks[e]` × `size` rows."""
-    inputs, outputs = (buckets.round_up(n, SMALLEST_GPU_TILE) for n in matrices.shape[1:])
-    padded = pad_to(pad_to(matrices, inputs, axis=1), outputs)
+    """Multiplies each group of rows by its matrix. `grouped_portable.multiply` has the shapes."""
+    _, in_width, out_width = matrices.shape
+    padded_in = buckets.round_up(in_width, SMALLEST_GPU_TILE)
+    padded_out = buckets.round_up(out_width, SMALLEST_GPU_TILE)
+    matrices = pad_to(pad_to(matrices, padded_in, axis=1), padded_out)
     # The table's steps are for bfloat16. Half as many float32 values take the same memory.
-    tile = tiles.grouped._replace(step=tiles.grouped.step * 2 // x.itemsize)
-    return _multiply(size, tile, on_cpu, pad_to(x, inputs), padded, blocks)[:, : matrices.shape[2]]
+    tile = tiles.grouped._replace(step=tiles.grouped.step * 2 // inputs.itemsize)
+    settings = _Settings(block_rows, tile, interpret=on_cpu)
+    return _multiply(settings, pad_to(inputs, padded_in), matrices, group_blocks)[:, :out_width]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _multiply(size: int, tile: Tile, interpret: bool, *inputs: jax.Array) -> jax.Array:
-    return _product(size, tile, interpret, *inputs, summed_axis=0)
-
-
-def _product(
-    size: int, tile: Tile, interpret: bool, *inputs: jax.Array, summed_axis: int
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _multiply(
+    settings: _Settings, inputs: jax.Array, matrices: jax.Array, group_blocks: jax.Array
 ) -> jax.Array:
-    x, matrices, blocks = inputs
-    width = matrices.shape[2 - summed_axis]
-    tile_width = math.gcd(width, tile.block)
-    step = math.gcd(x.shape[1], tile.step)
+    return _grouped_product(settings, inputs, matrices, group_blocks, transpose_matrices=False)
 
-    def kernel(groups: Any, rows: Any, matrices: Any, y: Any) -> None:
-        group, columns = groups[pl.program_id(0)], pl.ds(pl.program_id(1) * tile_width, tile_width)
 
-        def visit(index: jax.Array, total: jax.Array) -> jax.Array:
+def _forward(settings: _Settings, *arrays: jax.Array) -> tuple[jax.Array, tuple]:
+    return _multiply(settings, *arrays), arrays
+
+
+def _backward(settings: _Settings, residuals: tuple, doutput: jax.Array) -> tuple:
+    inputs, matrices, group_blocks = residuals
+    dmatrices = _matrices_gradient(settings, inputs, matrices, group_blocks, doutput)
+    dinputs = _grouped_product(settings, doutput, matrices, group_blocks, transpose_matrices=True)
+    return dinputs, dmatrices, None
+
+
+_multiply.defvjp(_forward, _backward)
+
+
+def _grouped_product(
+    settings: _Settings,
+    inputs: jax.Array,
+    matrices: jax.Array,
+    group_blocks: jax.Array,
+    *,
+    transpose_matrices: bool,
+) -> jax.Array:
+    """Returns the product. Each program computes one tile of columns for one block of rows."""
+    block_rows, tile, interpret = settings
+    rows, in_width = inputs.shape
+    out_width = matrices.shape[1 if transpose_matrices else 2]
+    tile_width = math.gcd(out_width, tile.block)
+    step = math.gcd(in_width, tile.step)
+
+    def kernel(groups: Any, block_inputs: Any, matrices: Any, output: Any) -> None:
+        group = groups[pl.program_id(0)]
+        columns = pl.ds(pl.program_id(1) * tile_width, tile_width)
+
+        def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
             span = pl.ds(index * step, step)
-            own = matrices[group, columns, span] if summed_axis else matrices[group, span, columns]
-            return total + tile_product(rows[:, span], own, (1, summed_axis))
+            if transpose_matrices:
+                matrix_tile = matrices[group, columns, span]
+                return total + tile_product(block_inputs[:, span], matrix_tile, over=(1, 1))
+            matrix_tile = matrices[group, span, columns]
+            return total + tile_product(block_inputs[:, span], matrix_tile)
 
-        visits = (group < matrices.shape[0]).astype(jnp.int32) * (x.shape[1] // step)
-        total = jax.lax.fori_loop(0, visits, visit, jnp.zeros(y.shape, jnp.float32))
-        y[...] = total.astype(y.dtype)
+        # An unused block takes no steps.
+        is_used = group < matrices.shape[0]
+        steps = is_used.astype(jnp.int32) * (in_width // step)
+        total = jax.lax.fori_loop(0, steps, add_step, jnp.zeros(output.shape, jnp.float32))
+        output[...] = total.astype(output.dtype)
 
-    rows = pl.BlockSpec((size, x.shape[1]), lambda block, _: (block, 0))
+    whole = pl.BlockSpec()
     return pl.pallas_call(
         kernel,
-        grid=(len(x) // size, width // tile_width),
-        in_specs=(pl.BlockSpec(), rows, pl.BlockSpec()),
-        out_specs=pl.BlockSpec((size, tile_width), lambda *index: index),
-        out_shape=jax.ShapeDtypeStruct((len(x), width), x.dtype),
+        grid=(rows // block_rows, out_width // tile_width),
+        in_specs=(whole, pl.BlockSpec((block_rows, in_width), lambda block, _: (block, 0)), whole),
+        out_specs=pl.BlockSpec((block_rows, tile_width), lambda *index: index),
+        out_shape=jax.ShapeDtypeStruct((rows, out_width), inputs.dtype),
         compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=interpret,
         name="grouped_product",
-    )(owners(blocks, len(x) // size), x, matrices)
+    )(owners(group_blocks, rows // block_rows), inputs, matrices)
 
 
-def _backward(size: int, tile: Tile, interpret: bool, inputs: tuple, dy: jax.Array) -> tuple:
-    x, matrices, blocks = inputs
-    height, width = (math.gcd(n, tile.block) for n in matrices.shape[1:])
-    step = min(size, tile.step)
+def _matrices_gradient(
+    settings: _Settings,
+    inputs: jax.Array,
+    matrices: jax.Array,
+    group_blocks: jax.Array,
+    doutput: jax.Array,
+) -> jax.Array:
+    """Returns inputsᵀ · doutput for each group. Each program computes one tile of one matrix."""
+    block_rows, tile, interpret = settings
+    group_count, in_width, out_width = matrices.shape
+    tile_height = math.gcd(in_width, tile.block)
+    tile_width = math.gcd(out_width, tile.block)
+    step = min(block_rows, tile.step)
 
-    def kernel(edges: Any, x: Any, dy: Any, dmatrix: Any) -> None:
-        def visit(index: jax.Array, total: jax.Array) -> jax.Array:
+    def kernel(first_steps: Any, inputs: Any, doutput: Any, dmatrix: Any) -> None:
+        def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
             span = pl.ds(index * step, step)
-            return total + tile_product(x[span, :], dy[span, :], (0, 0))
+            return total + tile_product(inputs[span, :], doutput[span, :], over=(0, 0))
 
-        group, zeros = pl.program_id(0), jnp.zeros(dmatrix.shape, jnp.float32)
-        total = jax.lax.fori_loop(edges[group], edges[group + 1], visit, zeros)
+        group = pl.program_id(0)
+        zeros = jnp.zeros(dmatrix.shape, jnp.float32)
+        total = jax.lax.fori_loop(first_steps[group], first_steps[group + 1], add_step, zeros)
         dmatrix[...] = total.astype(dmatrix.dtype)
 
-    dmatrices = pl.pallas_call(
+    first_steps = jnp.cumulative_sum(group_blocks, include_initial=True) * (block_rows // step)
+    return pl.pallas_call(
         kernel,
-        grid=(len(matrices), matrices.shape[1] // height, matrices.shape[2] // width),
+        grid=(group_count, in_width // tile_height, out_width // tile_width),
         in_specs=(
             pl.BlockSpec(),
-            pl.BlockSpec((len(x), height), lambda _, row, column: (0, row)),
-            pl.BlockSpec((len(x), width), lambda _, row, column: (0, column)),
+            pl.BlockSpec((len(inputs), tile_height), lambda _, row, column: (0, row)),
+            pl.BlockSpec((len(inputs), tile_width), lambda _, row, column: (0, column)),
         ),
-        out_specs=pl.BlockSpec((None, height, width), lambda *index: index),
+        out_specs=pl.BlockSpec((None, tile_height, tile_width), lambda *index: index),
         out_shape=jax.ShapeDtypeStruct(matrices.shape, matrices.dtype),
         compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=interpret,
         name="grouped_product_gradient",
-    )(jnp.cumulative_sum(blocks, include_initial=True) * (size // step), x, dy)
-    return _product(size, tile, interpret, dy, matrices, blocks, summed_axis=1), dmatrices, None
-
-
-_multiply.defvjp(lambda *arguments: (_multiply(*arguments), arguments[3:]), _backward)
+    )(first_steps, inputs, doutput)

@@ -1,4 +1,4 @@
-"""A product in which each group of rows has its own matrix, as a loop over blocks of rows.
+"""The grouped matmul, in which each group of rows has its own matrix, as a loop over blocks.
 
 `jax.lax.ragged_dot` isn't used because it is dense on a CPU and on a GPU.
 """
@@ -12,47 +12,71 @@ from rljax.models.kernels.products import contract
 from rljax.models.kernels.tiles import Tiles
 
 
-def owners(blocks: jax.Array, count: int) -> jax.Array:
-    """The group of each of `count` blocks, or the number of groups for a block that is unused."""
-    return jnp.sum(jnp.cumsum(blocks) <= jnp.arange(count)[:, None], axis=1, dtype=jnp.int32)
-
-
 def multiply(
-    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, tiles: Tiles, on_cpu: bool
+    inputs: jax.Array,
+    matrices: jax.Array,
+    group_blocks: jax.Array,
+    *,
+    block_rows: int,
+    tiles: Tiles,
+    on_cpu: bool,
 ) -> jax.Array:
-    """[M, in] and [E, in, out] → [M, out]. Group e is the next `blocks[e]` × `size` rows."""
-    return _multiply(on_cpu, x.reshape(-1, size, x.shape[1]), matrices, blocks).reshape(len(x), -1)
+    """Multiplies each group of rows of `inputs` [M, in] by its matrix, of `matrices` [E, in, out].
+
+    Group e is the next `group_blocks[e]` × `block_rows` rows. The result is [M, out], and its rows
+    past the last group mean nothing.
+    """
+    in_blocks = inputs.reshape(-1, block_rows, inputs.shape[1])
+    return _multiply(on_cpu, in_blocks, matrices, group_blocks).reshape(len(inputs), -1)
 
 
-def _visits(on_cpu: bool, x: jax.Array, blocks: jax.Array) -> jax.Array | int:
-    """A GPU would wait for its host at each turn of a loop whose length depends on the data."""
-    return blocks.sum() if on_cpu else len(x)
+def owners(group_blocks: jax.Array, block_count: int) -> jax.Array:
+    """Returns the group of each block, or the number of groups for a block that is unused."""
+    is_past_group = jnp.cumsum(group_blocks) <= jnp.arange(block_count)[:, None]
+    return jnp.sum(is_past_group, axis=1, dtype=jnp.int32)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _multiply(on_cpu: bool, x: jax.Array, matrices: jax.Array, blocks: jax.Array) -> jax.Array:
-    groups = owners(blocks, len(x))
+def _multiply(
+    on_cpu: bool, inputs: jax.Array, matrices: jax.Array, group_blocks: jax.Array
+) -> jax.Array:
+    """Multiplies `inputs` that are already in blocks, as [blocks, rows, in]."""
+    groups = owners(group_blocks, len(inputs))
 
-    def visit(index: jax.Array, y: jax.Array) -> jax.Array:
-        own = contract("ti,io->to", x[index], matrices[groups[index]])
-        return jax.lax.dynamic_update_index_in_dim(y, own.astype(y.dtype), index, 0)
+    def multiply_block(block: jax.Array, output: jax.Array) -> jax.Array:
+        product = contract("ti,io->to", inputs[block], matrices[groups[block]])
+        return jax.lax.dynamic_update_index_in_dim(output, product.astype(output.dtype), block, 0)
 
-    zeros = jnp.zeros((*x.shape[:2], matrices.shape[2]), x.dtype)
-    return jax.lax.fori_loop(0, _visits(on_cpu, x, blocks), visit, zeros)
-
-
-def _backward(on_cpu: bool, inputs: tuple, dy: jax.Array) -> tuple:
-    x, matrices, blocks = inputs
-    groups = owners(blocks, len(x))
-
-    def visit(index: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple:
-        dx = contract("to,io->ti", dy[index], matrices[groups[index]]).astype(x.dtype)
-        dmatrix = contract("ti,to->io", x[index], dy[index])
-        return totals[0].at[index].set(dx), totals[1].at[groups[index]].add(dmatrix, mode="drop")
-
-    zeros = jnp.zeros_like(x), jnp.zeros(matrices.shape, jnp.float32)
-    dx, dmatrices = jax.lax.fori_loop(0, _visits(on_cpu, x, blocks), visit, zeros)
-    return dx, dmatrices.astype(matrices.dtype), None
+    zeros = jnp.zeros((*inputs.shape[:2], matrices.shape[2]), inputs.dtype)
+    return jax.lax.fori_loop(0, _loop_length(on_cpu, inputs, group_blocks), multiply_block, zeros)
 
 
-_multiply.defvjp(lambda on_cpu, *inputs: (_multiply(on_cpu, *inputs), inputs), _backward)
+def _forward(on_cpu: bool, *arrays: jax.Array) -> tuple[jax.Array, tuple]:
+    return _multiply(on_cpu, *arrays), arrays
+
+
+def _backward(on_cpu: bool, residuals: tuple, doutput: jax.Array) -> tuple:
+    inputs, matrices, group_blocks = residuals
+    groups = owners(group_blocks, len(inputs))
+
+    def add_block(block: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple:
+        dinputs, dmatrices = gradients
+        dblock = contract("to,io->ti", doutput[block], matrices[groups[block]]).astype(inputs.dtype)
+        dmatrix = contract("ti,to->io", inputs[block], doutput[block])
+        return dinputs.at[block].set(dblock), dmatrices.at[groups[block]].add(dmatrix, mode="drop")
+
+    zeros = (jnp.zeros_like(inputs), jnp.zeros(matrices.shape, jnp.float32))
+    length = _loop_length(on_cpu, inputs, group_blocks)
+    dinputs, dmatrices = jax.lax.fori_loop(0, length, add_block, zeros)
+    return dinputs, dmatrices.astype(matrices.dtype), None
+
+
+_multiply.defvjp(_forward, _backward)
+
+
+def _loop_length(on_cpu: bool, inputs: jax.Array, group_blocks: jax.Array) -> jax.Array | int:
+    """Returns how many blocks to visit. Only a CPU skips the unused ones.
+
+    A GPU would wait for its host at each iteration of a loop whose length depends on the data.
+    """
+    return group_blocks.sum() if on_cpu else len(inputs)

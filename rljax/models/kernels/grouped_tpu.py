@@ -1,4 +1,4 @@
-"""A product in which each group of rows has its own matrix, by JAX's Megablox kernel."""
+"""The grouped matmul on a TPU, by JAX's Megablox kernel."""
 
 import math
 
@@ -11,15 +11,27 @@ from rljax.models.kernels.tiles import Tiles
 
 
 def multiply(
-    x: jax.Array, matrices: jax.Array, blocks: jax.Array, *, size: int, tiles: Tiles, on_cpu: bool
+    inputs: jax.Array,
+    matrices: jax.Array,
+    group_blocks: jax.Array,
+    *,
+    block_rows: int,
+    tiles: Tiles,
+    on_cpu: bool,
 ) -> jax.Array:
-    """[M, in] and [E, in, out] → [M, out]. Group e is the next `blocks[e]` × `size` rows."""
+    """Multiplies each group of rows by its matrix. `grouped_portable.multiply` has the shapes."""
     # The backward pass swaps the two widths and keeps the tiles, so one size must suit both.
-    widths = [buckets.round_up(n, 128) for n in matrices.shape[1:]]
+    widths = [buckets.round_up(width, 128) for width in matrices.shape[1:]]
     tile = math.gcd(tiles.grouped.block, *widths)
 
-    def product(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        tiling = (size, tile, tile)
-        return megablox.gmm(x, matrices, group_sizes, x.dtype, tiling, None, None, False, on_cpu)
+    def product(inputs: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        return megablox.gmm(
+            inputs,
+            matrices,
+            group_sizes,
+            preferred_element_type=inputs.dtype,
+            tiling=(block_rows, tile, tile),
+            interpret=on_cpu,
+        )
 
-    return at_full_precision(product, x, matrices, blocks * size)
+    return at_full_precision(product, inputs, matrices, group_blocks * block_rows)

@@ -1,4 +1,4 @@
-"""Attention over a paged cache, in plain JAX: it gathers a few rows' next pages at a time."""
+"""Attention over the paged KV cache, in plain JAX. It gathers a few rows' pages at a time."""
 
 from functools import partial
 
@@ -6,19 +6,20 @@ import jax
 import jax.numpy as jnp
 
 from rljax import buckets
-from rljax.models.kernels.flash_attention import BITS_PER_NAT, Running, causal
+from rljax.models.kernels.flash_attention import BITS_PER_NAT, OnlineSoftmax, causal_mask
 from rljax.models.kernels.products import contract, pad_to
 from rljax.models.kernels.tiles import Tiles
 
 TRANSPOSED_KEYS = True  # A CPU would otherwise repack each page for its product.
-# The keys of one visit on a CPU. With more they leave its cache, and with fewer the loop itself
-# is the cost.
+# How many bytes of keys a CPU gathers at a time. More don't fit in the processor's cache, and with
+# fewer the loop itself is the cost.
 _MOST_VISIT_BYTES = 2**20
 _LEAST_VISIT_BYTES = 2**18
-_PAGES_ELSEWHERE = 4
+_ACCELERATOR_PAGES_PER_VISIT = 4
 
 
 def cached_head_dim(head_dim: int) -> int:
+    """Returns the size of a head in the KV cache. This version needs no padding."""
     return head_dim
 
 
@@ -34,23 +35,29 @@ def attend(
     tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
-    """Queries [B, K, G, T, D] from [B] positions on, over [pages, K, page, D] values."""
+    """Returns the causal attention output of T tokens in each row, shaped like the queries.
+
+    Queries are [B, K, G, T, D], where G query heads share each of K key-value heads. Keys and
+    values are [pages, K, page_tokens, D], but the keys' last two axes are swapped if the version
+    has `TRANSPOSED_KEYS`. `tables` [B, P] lists each row's pages, and `starts` [B] has the position
+    of each row's first query.
+    """
     rows, kv_heads, group, tokens, head_dim = queries.shape
     page_tokens = values.shape[2]
     if on_cpu:
         page_bytes = kv_heads * page_tokens * head_dim * values.dtype.itemsize
         most_rows = max(_MOST_VISIT_BYTES // page_bytes, 1)
-        rows_per_visit = max(n for n in range(1, most_rows + 1) if rows % n == 0)
+        rows_per_visit = max(count for count in range(1, most_rows + 1) if rows % count == 0)
         pages_per_visit = max(_LEAST_VISIT_BYTES // (rows_per_visit * page_bytes * tokens), 1)
     else:
         rows_per_visit = rows
-        pages_per_visit = _PAGES_ELSEWHERE
+        pages_per_visit = _ACCELERATOR_PAGES_PER_VISIT
     pages_per_visit = min(pages_per_visit, tables.shape[1])
     tables = pad_to(tables, buckets.round_up(tables.shape[1], pages_per_visit))
-    span = pages_per_visit * page_tokens
+    keys_per_visit = pages_per_visit * page_tokens
 
     def gather(cache: jax.Array, pages: jax.Array) -> jax.Array:
-        """[rows, pages] → [rows, K, pages, ...]."""
+        """Returns the contents of `pages` [rows, pages], as [rows, K, pages, ...]."""
         heads = pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
         return jax.lax.collapse(cache, 0, 2).at[heads].get(mode="promise_in_bounds")
 
@@ -58,19 +65,21 @@ def attend(
         queries, tables, starts = inputs
         positions = (starts[:, None] + jnp.arange(group * tokens) % tokens)[:, None, :, None]
 
-        def visit(index: jax.Array, running: Running) -> Running:
-            pages = tables.reshape(rows_per_visit, -1, pages_per_visit)[:, index]
-            span_keys = jax.lax.collapse(gather(keys, pages).swapaxes(2, 3), 3)
-            span_values = jax.lax.collapse(gather(values, pages), 2, 4)
-            return running.add(
-                contract("bkmd,bkds->bkms", queries, span_keys) * (scale * BITS_PER_NAT),
-                causal(positions, index * span + jnp.arange(span), window),
-                partial(contract, "bkms,bksd->bkmd", right=span_values),
+        def add_pages(visit: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
+            pages = tables.reshape(rows_per_visit, -1, pages_per_visit)[:, visit]
+            block_keys = jax.lax.collapse(gather(keys, pages).swapaxes(2, 3), 3)
+            block_values = jax.lax.collapse(gather(values, pages), 2, 4)
+            return softmax.add(
+                contract("bkmd,bkds->bkms", queries, block_keys) * (scale * BITS_PER_NAT),
+                causal_mask(positions, visit * keys_per_visit + jnp.arange(keys_per_visit), window),
+                partial(contract, "bkms,bksd->bkmd", right=block_values),
             )
 
-        visits = -(-(starts.max() + tokens) // span)
-        return jax.lax.fori_loop(0, visits, visit, Running.empty(queries.shape)).result()[0]
+        visits = -(-(starts.max() + tokens) // keys_per_visit)
+        softmax = jax.lax.fori_loop(0, visits, add_pages, OnlineSoftmax.empty(queries.shape))
+        output, _ = softmax.result()
+        return output
 
-    inputs = queries.reshape(rows, kv_heads, -1, head_dim), tables, starts
-    parts = tuple(x.reshape(-1, rows_per_visit, *x.shape[1:]) for x in inputs)
-    return jax.lax.map(attend_rows, parts).reshape(queries.shape)
+    inputs = (queries.reshape(rows, kv_heads, -1, head_dim), tables, starts)
+    row_batches = tuple(array.reshape(-1, rows_per_visit, *array.shape[1:]) for array in inputs)
+    return jax.lax.map(attend_rows, row_batches).reshape(queries.shape)

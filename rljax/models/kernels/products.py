@@ -1,4 +1,8 @@
-"""Matrix products, in the forms that a CPU runs fastest. Other devices' compilers find theirs."""
+"""Matrix products and RMSNorm, written in the forms that a CPU runs fastest.
+
+XLA finds a good form by itself on a GPU or a TPU. Every sum is taken in float32, and float32
+inputs are never rounded.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-MASKED = -1e30  # Finite, so that a query with nothing to see gives no NaN.
-COSTLY = "costly"  # What a checkpoint policy calls the results that are worth keeping.
+MASKED = -1e30  # A masked score. It is finite, so that a query that sees no key gives no NaN.
+COSTLY = "costly"  # The `checkpoint_name` of results that cost too much to recompute.
 
 
 class OneOf(NamedTuple):
-    """Matrix `number` of several. Taking it out of a stack would copy it."""
+    """Stands for `matrices[number]`, with a traced `number`. Indexing a stack would copy it."""
 
     matrices: tuple[jax.Array, ...]
     number: jax.Array
@@ -21,130 +25,151 @@ class OneOf(NamedTuple):
 def contract(
     subscripts: str, left: jax.Array, right: jax.Array, dtype: Any = jnp.float32
 ) -> jax.Array:
-    """An einsum that sums in float32, and rounds only its result to `dtype`."""
-    # Accelerators would round float32 inputs unless told not to.
-    precision = "highest" if right.dtype == jnp.float32 else None
+    """Returns the einsum of two arrays, summed in float32 and then rounded to `dtype`."""
     return jnp.einsum(
         subscripts,
         left.astype(right.dtype),
         right,
-        precision=precision,
+        precision=_precision_for(right),
         preferred_element_type=dtype,
     )
 
 
+def contract_then_transpose(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns `contract(...).mT`, and keeps XLA from swapping the operands to save the transpose.
+
+    A CPU is much faster when a product's first operand needs no transposition or repacking.
+    """
+    return _materialized(contract(subscripts, left, right)).mT
+
+
 def tile_product(left: jax.Array, right: jax.Array, over: tuple[int, int] = (1, 0)) -> jax.Array:
-    """The same for two matrices inside a kernel, summed `over` one axis of each."""
+    """Multiplies two matrices inside a Pallas kernel, summing in float32 `over` an axis of each."""
+    left_axis, right_axis = over
     return jax.lax.dot_general(
         left.astype(right.dtype),
         right,
-        (((over[0],), (over[1],)), ((), ())),
-        precision="highest" if right.dtype == jnp.float32 else None,
+        (((left_axis,), (right_axis,)), ((), ())),
+        precision=_precision_for(right),
         preferred_element_type=jnp.float32,
     )
 
 
-def contract_then_transpose(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """A CPU is much faster when a product's first operand needs no transposition or repacking."""
-    return _stored(contract(subscripts, left, right)).mT
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def project(inputs: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    """Multiplies `inputs` [B, T, in] by `weight` [in, out], giving [B, T, out] in `dtype`."""
+    return contract("bti,io->bto", inputs, weight, dtype)
 
 
-def _stored(x: jax.Array) -> jax.Array:
-    """Changes no value, but stops XLA from folding a transposition into a product beside it."""
-    return jnp.maximum(x, MASKED)
+def _project_forward(inputs: jax.Array, weight: jax.Array, dtype: Any) -> tuple[jax.Array, tuple]:
+    return project.fun(inputs, weight, dtype), (inputs, weight)
+
+
+def _project_backward(dtype: Any, residuals: tuple, doutput: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns the usual gradients. A CPU is faster with a transposed copy of narrow inputs."""
+    inputs, weight = residuals
+    doutput = doutput.astype(inputs.dtype)
+    transposed = jax.lax.collapse(inputs, 0, 2).T
+    if inputs.shape[-1] <= doutput.shape[-1]:
+        transposed = jax.lax.platform_dependent(
+            transposed, cpu=_materialized, default=lambda array: array
+        )
+    dweight = contract("it,to->io", transposed, jax.lax.collapse(doutput, 0, 2))
+    dinputs = contract("bto,io->bti", doutput, weight, inputs.dtype)
+    return dinputs, dweight.astype(weight.dtype)
+
+
+project.defvjp(_project_forward, _project_backward)
+
+
+def project_few(
+    inputs: jax.Array, transposed: jax.Array | OneOf, dtype: Any, *, on_cpu: bool
+) -> jax.Array:
+    """Multiplies `inputs` [..., in] by a transposed weight [out, in], giving [..., out].
+
+    It is for decoding. With few tokens, a CPU is faster with the weight as the first operand.
+    """
+    if not on_cpu:
+        assert not isinstance(transposed, OneOf)
+        return contract("...i,oi->...o", inputs, transposed, dtype)
+    tokens = inputs.reshape(-1, inputs.shape[-1])
+    if isinstance(transposed, OneOf):
+        branches = [partial(contract, "oi,ti->ot", matrix) for matrix in transposed.matrices]
+        output = jax.lax.switch(transposed.number, branches, tokens).T
+    else:
+        output = contract_then_transpose("oi,ti->ot", transposed, tokens.astype(transposed.dtype))
+    return output.reshape(*inputs.shape[:-1], -1).astype(dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def rms_norm(inputs: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    """Returns inputs / √(mean(inputs²) + eps) · weight over the last axis, computed in float32."""
+    return (inputs * _inverse_rms(inputs, eps) * weight).astype(inputs.dtype)
+
+
+def _rms_norm_forward(inputs: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, tuple]:
+    return rms_norm(inputs, weight, eps), (inputs, weight)
+
+
+def _rms_norm_backward(eps: float, residuals: tuple, doutput: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns the usual gradients. A CPU takes the sums several times as fast as products."""
+    inputs, weight = residuals
+    inverse_rms = _inverse_rms(inputs, eps)
+    normed = inputs * inverse_rms
+    along_normed = contract("...d,d->...", doutput * normed, weight)[..., None] / inputs.shape[-1]
+    dinputs = (inverse_rms * (doutput * weight - normed * along_normed)).astype(inputs.dtype)
+    dweight = contract("...,...d->d", jnp.ones(inputs.shape[:-1]), doutput * normed)
+    return dinputs, dweight
+
+
+rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
 
 
 def at_full_precision(kernel: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
     """Calls a kernel that has no `precision` argument, without letting it round float32 inputs.
 
-    Its backward pass is traced later, outside any context that this call could open.
+    A context manager alone won't do, since the backward pass is traced after it has closed.
     """
     if inputs[0].dtype != jnp.float32:
         return kernel(*inputs)
-    highest = partial(jax.default_matmul_precision, "highest")
-
-    def forward(*inputs: Any) -> tuple[jax.Array, Callable]:
-        with highest():
-            return jax.vjp(kernel, *inputs)
-
-    def backward(pullback: Callable, dy: jax.Array) -> tuple:
-        with highest():
-            return pullback(dy)
+    highest_precision = partial(jax.default_matmul_precision, "highest")
 
     @jax.custom_vjp
     def call(*inputs: Any) -> jax.Array:
-        with highest():
+        with highest_precision():
             return kernel(*inputs)
+
+    def forward(*inputs: Any) -> tuple[jax.Array, Callable]:
+        with highest_precision():
+            return jax.vjp(kernel, *inputs)
+
+    def backward(pullback: Callable, doutput: jax.Array) -> tuple:
+        with highest_precision():
+            return pullback(doutput)
 
     call.defvjp(forward, backward)
     return call(*inputs)
 
 
-def pad_to(x: jax.Array, size: int, axis: int = -1) -> jax.Array:
-    """Adds zeros at the end of one axis."""
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, size - x.shape[axis])
-    return jnp.pad(x, widths) if size > x.shape[axis] else x
+def pad_to(array: jax.Array, size: int, axis: int = -1) -> jax.Array:
+    """Pads one axis with zeros at its end, up to `size`."""
+    if size <= array.shape[axis]:
+        return array
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, size - array.shape[axis])
+    return jnp.pad(array, widths)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def project(x: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Array:
-    """[B, T, in] and [in, out] → [B, T, out], in `dtype`."""
-    return contract("bti,io->bto", x, kernel, dtype)
+def _precision_for(operand: jax.Array) -> str | None:
+    """Returns a product's precision. By default, accelerators round float32 operands."""
+    return "highest" if operand.dtype == jnp.float32 else None
 
 
-def _project_backward(dtype: Any, inputs: tuple, dy: jax.Array) -> tuple[jax.Array, ...]:
-    """The usual gradients, of which a CPU's are faster with a transposed copy of a narrow `x`."""
-    x, kernel = inputs
-    dy = dy.astype(x.dtype)
-    transposed = jax.lax.collapse(x, 0, 2).T
-    if x.shape[-1] <= dy.shape[-1]:
-        transposed = jax.lax.platform_dependent(transposed, cpu=_stored, default=lambda x: x)
-    dkernel = contract("it,to->io", transposed, jax.lax.collapse(dy, 0, 2))
-    return contract("bto,io->bti", dy, kernel, x.dtype), dkernel.astype(kernel.dtype)
+def _materialized(array: jax.Array) -> jax.Array:
+    """Returns the same values, but stops XLA from folding a transpose into a product beside it."""
+    return jnp.maximum(array, MASKED)
 
 
-project.defvjp(
-    lambda x, kernel, dtype: (project.fun(x, kernel, dtype), (x, kernel)), _project_backward
-)
-
-
-def project_few(
-    x: jax.Array, transposed: jax.Array | OneOf, dtype: Any, *, on_cpu: bool
-) -> jax.Array:
-    """[..., in] and [out, in] → [..., out]. With few tokens, a CPU wants the weight first."""
-    if not on_cpu:
-        assert not isinstance(transposed, OneOf)
-        return contract("...i,oi->...o", x, transposed, dtype)
-    tokens = x.reshape(-1, x.shape[-1])
-    if isinstance(transposed, OneOf):
-        branches = [partial(contract, "oi,ti->ot", matrix) for matrix in transposed.matrices]
-        y = jax.lax.switch(transposed.number, branches, tokens).T
-    else:
-        y = contract_then_transpose("oi,ti->ot", transposed, tokens.astype(transposed.dtype))
-    return y.reshape(*x.shape[:-1], -1).astype(dtype)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def rms_norm(x: jax.Array, factors: jax.Array, eps: float) -> jax.Array:
-    """x / √(mean(x²) + eps) · factors, along the last axis, computed in float32."""
-    return (x * _inverse_rms(x, eps) * factors).astype(x.dtype)
-
-
-def _inverse_rms(x: jax.Array, eps: float) -> jax.Array:
-    return jax.lax.rsqrt(jnp.mean(jnp.square(x.astype(jnp.float32)), -1, keepdims=True) + eps)
-
-
-def _rms_norm_backward(eps: float, inputs: tuple, dy: jax.Array) -> tuple[jax.Array, ...]:
-    """The usual gradients. A CPU takes these sums several times as fast by a product."""
-    x, factors = inputs
-    inverse = _inverse_rms(x, eps)
-    normed = x * inverse
-    along = contract("...d,d->...", dy * normed, factors)[..., None] / x.shape[-1]
-    dx = (inverse * (dy * factors - normed * along)).astype(x.dtype)
-    return dx, contract("...,...d->d", jnp.ones(x.shape[:-1]), dy * normed)
-
-
-rms_norm.defvjp(
-    lambda x, factors, eps: (rms_norm(x, factors, eps), (x, factors)), _rms_norm_backward
-)
+def _inverse_rms(inputs: jax.Array, eps: float) -> jax.Array:
+    mean_square = jnp.mean(jnp.square(inputs.astype(jnp.float32)), -1, keepdims=True)
+    return jax.lax.rsqrt(mean_square + eps)

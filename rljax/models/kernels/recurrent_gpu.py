@@ -1,4 +1,4 @@
-"""One token of the gated delta rule, as a Triton kernel that reads and writes each state once."""
+"""One token of the gated delta rule, as a Triton kernel that reads and writes a state once."""
 
 from typing import Any
 
@@ -22,7 +22,10 @@ def step(
     tiles: Tiles,
     on_cpu: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """Does what `recurrent_portable.step` does. Both head sizes must be powers of two."""
+    """Returns the outputs and the updated memory. `recurrent_portable.step` has the shapes.
+
+    `key_dim` and `value_dim` must be powers of two.
+    """
     slot_count, key_heads, group, key_dim, value_dim = memory.shape
     heads = key_heads * group
     tile = tiles.recurrent
@@ -38,23 +41,27 @@ def step(
     whole = pl.BlockSpec()
     flat_memory = memory.reshape(slot_count, heads, key_dim, value_dim)
     flat_values = values.reshape(len(slots), heads, value_dim)
-    gates = [x.reshape(len(slots), heads) for x in (decay, strength)]
-    mixed, flat_memory = pl.pallas_call(
+    gates = [gate.reshape(len(slots), heads) for gate in (decay, strength)]
+    output, flat_memory = pl.pallas_call(
         _kernel,
         grid=(len(slots), heads, value_dim // width),
         in_specs=(states, whole, by_key_head, by_key_head, by_column, whole, whole),
         out_specs=(by_column, states),
-        out_shape=[jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (flat_values, flat_memory)],
+        out_shape=[
+            jax.ShapeDtypeStruct(flat_values.shape, jnp.float32),
+            jax.ShapeDtypeStruct(flat_memory.shape, jnp.float32),
+        ],
         input_output_aliases={0: 1},
         compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=on_cpu,
         name="delta_rule_step",
     )(flat_memory, slots, queries, keys, flat_values, *gates)
-    return mixed.reshape(values.shape), flat_memory.reshape(memory.shape)
+    return output.reshape(values.shape), flat_memory.reshape(memory.shape)
 
 
 def _kernel(*refs: Any) -> None:
-    old_memory, slots, queries, keys, values, decay, strength, mixed, new_memory = refs
+    """Updates some columns of the state of one row and value head."""
+    old_memory, slots, queries, keys, values, decay, strength, output, new_memory = refs
     row = pl.program_id(0)
     head = pl.program_id(1)
     slot = slots[row]
@@ -64,11 +71,11 @@ def _kernel(*refs: Any) -> None:
     def update() -> None:
         key = keys[...][:, None]
         state = old_memory[slot, :, :] * decay[row, head]
-        written = strength[row, head] * (values[...] - jnp.sum(state * key, axis=0))
-        state += key * written[None]
+        delta = strength[row, head] * (values[...] - jnp.sum(state * key, axis=0))
+        state += key * delta[None]
         new_memory[slot, :, :] = state
-        mixed[...] = jnp.sum(state * queries[...][:, None], axis=0)
+        output[...] = jnp.sum(state * queries[...][:, None], axis=0)
 
     @pl.when(~is_live)
     def stay_idle() -> None:
-        mixed[...] = jnp.zeros(mixed.shape, mixed.dtype)
+        output[...] = jnp.zeros(output.shape, output.dtype)

@@ -22,11 +22,12 @@ def step(
 
     `memory` is [N, K, G, key_dim, value_dim], and `slots` [B] has each row's state slot. A row
     whose slot is N changes nothing. Queries and keys are [B, K, key_dim], values are shaped like
-    the output, and `decay` and `strength` are [B, K, G].
+    the output, and `decay` (e^g) and `strength` (β) are [B, K, G].
     """
     states = memory[slots] * decay[..., None, None]
-    # Sums in place of products, which XLA fuses with the gather.
-    queries, keys = (x[:, :, None, :, None] for x in (queries, keys))
-    written = strength[..., None] * (values - jnp.sum(states * keys, axis=3))
-    mixed = jnp.sum(states * queries, axis=3) + jnp.sum(queries * keys, axis=3) * written
-    return mixed, memory.at[slots].set(states + keys * written[..., None, :], mode="drop")
+    # The matrix products are delta as sums, since XLA fuses those with the gather.
+    queries = queries[:, :, None, :, None]
+    keys = keys[:, :, None, :, None]
+    delta = strength[..., None] * (values - jnp.sum(states * keys, axis=3))
+    output = jnp.sum(states * queries, axis=3) + jnp.sum(queries * keys, axis=3) * delta
+    return output, memory.at[slots].set(states + keys * delta[..., None, :], mode="drop")

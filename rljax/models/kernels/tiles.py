@@ -29,6 +29,8 @@ class Tile(NamedTuple):
 
 
 class Tiles(NamedTuple):
+    """A tile for each kernel."""
+
     packed: Tile  # Flash attention's forward pass.
     packed_backward: Tile
     paged: Tile
@@ -36,8 +38,8 @@ class Tiles(NamedTuple):
     recurrent: Tile = Tile(32, 128)  # The decode step reads all of a head's keys at once.
 
 
-# Hopper's forward pass has the sizes of JAX's own Triton attention, and so has Ada's backward
-# pass. The others differ as far as their shared memory and registers ask or allow.
+# Hopper's forward pass and Ada's backward pass have the sizes of JAX's Triton attention. The others
+# are scaled from those to suit each GPU's shared memory and registers.
 _HOPPER = Tiles(
     packed=Tile(128, 128, warps=8),
     packed_backward=Tile(64, 32),
@@ -56,7 +58,7 @@ _TPU = Tiles(
 
 
 def _portable(block: int) -> Tiles:
-    """Of the portable versions, only flash attention has a tile."""
+    """Returns tiles for the portable versions, of which only flash attention reads its tile."""
     return _TPU._replace(packed=Tile(block, block), packed_backward=Tile(block, block))
 
 
@@ -65,7 +67,7 @@ BY_GENERATION = {
     "ampere": _AMPERE,  # 163 KiB: A100.
     "ada": _ADA,  # 99 KiB: L4, L40, A10 and the GeForce cards.
     "tpu": _TPU,
-    "portable": _portable(1024),  # On an accelerator, each turn of a loop has a high fixed cost.
+    "portable": _portable(1024),  # On an accelerator, a loop's iteration has a high fixed cost.
     "cpu": _portable(320),
     # Large blocks keep several cores busy, but a short sequence would see little of each.
     "cpu, short sequences": _portable(32),
@@ -87,7 +89,7 @@ _TPU_ALTERNATIVES = {
 
 
 def choose(version: str, generation: str, on_cpu: bool, short_sequences: bool) -> Tiles:
-    """Returns the tiles for a kernel's version. An unknown GPU gets the smallest."""
+    """Returns the tiles for a kernel's version. An unknown GPU gets the smallest tiles."""
     if version == "gpu":
         return BY_GENERATION[generation or "ada"]
     if version == "portable" and on_cpu:
