@@ -1,4 +1,7 @@
-"""Warnings, while a run goes on, that its rewards may not be what its user thinks."""
+"""Warns, while a run goes on, that it isn't learning or that its rewards are broken.
+
+`Alarms` looks at each step's scored groups, and `history_warnings` at the metrics so far.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,74 +11,87 @@ import numpy as np
 from rljax.errors import RljaxError
 from rljax.tasks.scoring import ScoredGroup
 from rljax.tasks.task import Task
-from rljax.training import metrics as accuracy
-from rljax.training.metrics import Metrics, mean
+from rljax.training.metrics import Metrics, exceeds_full_marks, has_accuracy, mean
 
-_IDLE_STEPS_TO_WARN = 3
+RECENT_STEPS = 5  # How many steps a warning about "recent" responses looks at.
+HIGH_TRUNCATED_FRACTION = 0.25
+_STALLED_STEPS_TO_WARN = 3
 _UNSCORED_STEPS_TO_STOP = 3
-RECENT_STEPS = 5
-MANY_CUT_OFF = 0.25
-_ROUNDING = 1e-4
+_NEGLIGIBLE_ADVANTAGE = 1e-4  # Rounding can give this much.
 
 
 class Alarms:
+    """Checks each step's scores and tool calls, and gives each warning once in a run."""
+
     def __init__(self, tasks: Sequence[Task], warn: Callable[[str], None]) -> None:
         self._tasks = tasks
         self._warn = warn
-        self._raised: set[tuple[int, int, str]] = set()
-        self._unscored_steps = 0
+        self._warnings_given: set[tuple] = set()
+        self._unscored_steps = 0  # In a row, up to the last step.
 
     def check_scores(self, scored: Sequence[ScoredGroup]) -> None:
-        """Warns about a step's groups. Each warning is given once in a run."""
+        """Warns if many of a step's tool calls failed, or if a reward is missing or too high."""
         self._unscored_steps += 1
         for index, task in enumerate(self._tasks):
-            own = [each for each in scored if each.group.prompt.task == index]
-            is_scored = any(not np.isnan(group.main_scores).all() for group in own)
-            if is_scored or (own and not task.is_rewarded):
+            groups = [group for group in scored if group.group.prompt.task == index]
+            if not groups:
+                continue
+            is_scored = any(not np.isnan(group.main_scores).all() for group in groups)
+            if is_scored or not task.is_rewarded:
                 self._unscored_steps = 0
-            for text in _of_calls(own) if (index, -1, "calls") not in self._raised else ():
-                self._raised.add((index, -1, "calls"))
-                self._warn(text)
-            for column in range(len(task.rewards) if own else 0):
-                for kind, text in _of_reward(task, column, own):
-                    if (index, column, kind) not in self._raised:
-                        self._raised.add((index, column, kind))
-                        self._warn(text)
+            self._warn_once(("failed calls", index), _failed_calls_warning(groups))
+            for column in range(len(task.rewards)):
+                too_high = _above_full_marks_warning(task, column, groups)
+                self._warn_once(("above full marks", index, column), too_high)
+                missing = _missing_reward_warning(task, column, groups)
+                self._warn_once(("missing reward", index, column), missing)
 
     def raise_if_nothing_is_scored(self) -> None:
-        """Stops a run whose reward gives only None, as one does that hides its judge's outage."""
+        """Stops a run whose main reward gives only None, as it may if its judge is down."""
         if self._unscored_steps >= _UNSCORED_STEPS_TO_STOP:
             raise RljaxError(
                 f"The main reward was missing for every response of the last "
                 f"{self._unscored_steps} steps. Check that function, and any judge that it asks."
             )
 
+    def _warn_once(self, key: tuple, warning: str) -> None:
+        """Gives the warning, unless it is empty or one with this key has been given."""
+        if warning and key not in self._warnings_given:
+            self._warnings_given.add(key)
+            self._warn(warning)
+
 
 def of_history(history: Sequence[Metrics]) -> Iterator[str]:
+    """Yields the warnings that are due after the last step of `history`."""
     if history[-1].get("skipped_updates"):
         yield "An update was skipped, since its loss or gradient wasn't finite."
-    idle = 0
-    for metrics in reversed(history):
-        if metrics.get("signal_fraction", 1):
+
+    stalled_steps = 0
+    for line in reversed(history):
+        if line.get("signal_fraction", 1):
             break
-        idle += 1
-    if idle and idle % _IDLE_STEPS_TO_WARN == 0:
+        stalled_steps += 1
+    if stalled_steps and stalled_steps % _STALLED_STEPS_TO_WARN == 0:
         reason = stall_reason(history[-1])
-        if any(stall_reason(metrics) != reason for metrics in history[-idle:]):
+        if any(stall_reason(line) != reason for line in history[-stalled_steps:]):
             reason = f"in the last of them, {reason}"
-        yield f"No learning signal for {idle} steps: {reason}"
-    if (text := running_to_the_limit(history)) and not running_to_the_limit(history[:-1]):
-        yield text
+        yield f"No learning signal for {stalled_steps} steps: {reason}"
+
+    warning = rewarded_truncation_warning(history)
+    if warning and not rewarded_truncation_warning(history[:-1]):
+        yield warning
 
 
-def running_to_the_limit(history: Sequence[Metrics]) -> str:
-    """Returns a warning if a length-scaled reward has lately paid for being cut off."""
+def rewarded_truncation_warning(history: Sequence[Metrics]) -> str:
+    """Returns a warning if the reward `cosine_length` has lately favoured truncation, or ""."""
     recent = [line for line in history[-RECENT_STEPS:] if "truncated_advantage" in line]
-    if len(recent) < 2 or not any(x.endswith("rewards/cosine_length") for x in recent[-1]):
+    if len(recent) < 2 or not any(name.endswith("rewards/cosine_length") for name in recent[-1]):
         return ""
-    share = mean([[line["truncated_fraction"] for line in recent]])
-    gain = sum(line["truncated_fraction"] * (line["truncated_advantage"] or 0) for line in recent)
-    if share <= MANY_CUT_OFF or gain <= _ROUNDING:
+    share = mean(line["truncated_fraction"] for line in recent)
+    advantage = sum(
+        line["truncated_fraction"] * (line["truncated_advantage"] or 0) for line in recent
+    )
+    if share <= HIGH_TRUNCATED_FRACTION or advantage <= _NEGLIGIBLE_ADVANTAGE:
         return ""
     return (
         f"The model is being paid to run to the limit: {share:.0%} of recent responses are cut "
@@ -109,45 +125,51 @@ def stall_reason(metrics: Metrics) -> str:
     return "each group's rewards are equal. Raise rollout.group_size or the temperature."
 
 
-def _of_calls(scored: Sequence[ScoredGroup]) -> Iterator[str]:
-    episodes = [x.episode for each in scored for x in each.group.responses if x.episode]
+def _failed_calls_warning(groups: Sequence[ScoredGroup]) -> str:
+    """Returns a warning if most calls to tools or to the environment failed, or ""."""
+    responses = [response for scored in groups for response in scored.group.responses]
+    episodes = [response.episode for response in responses if response.episode]
     errors = Counter(error for episode in episodes for error in episode.errors)
-    if 2 * errors.total() > (calls := sum(episode.calls for episode in episodes)):
-        yield (
-            f"{errors.total()} of a step's {calls} calls to tools or the environment failed, most "
-            f"often with: {errors.most_common(1)[0][0][:300]}"
-        )
+    calls = sum(episode.calls for episode in episodes)
+    if 2 * errors.total() <= calls:
+        return ""
+    commonest_error, _ = errors.most_common(1)[0]
+    return (
+        f"{errors.total()} of a step's {calls} calls to tools or the environment failed, most "
+        f"often with: {commonest_error[:300]}"
+    )
 
 
-def _of_reward(task: Task, column: int, scored: Sequence[ScoredGroup]) -> Iterator[tuple[str, str]]:
-    name = task.rewards[column].name
-    as_main = np.concatenate([[], *(each.main_scores for each in scored if each.main == column)])
-    if accuracy.exceeds_full_marks(task, as_main):
+def _above_full_marks_warning(task: Task, column: int, groups: Sequence[ScoredGroup]) -> str:
+    """Returns a warning if reward `column`, as a main reward, scored above full marks, or ""."""
+    scores = np.concatenate([[], *(group.main_scores for group in groups if group.main == column)])
+    if not exceeds_full_marks(task, scores):
+        return ""
+    if has_accuracy(task, groups):
         effect = "Accuracy counts any score from there up"
-        if not accuracy.has_accuracy(task, scored):
-            effect = "It looks continuous, so there is no accuracy"
-        yield (
-            "over",
-            (
-                f"The main reward {name!r} gave {np.nanmax(as_main):g}, above full marks, which "
-                f"are {task.full_marks:g}. {effect}: set full_marks or main_reward."
-            ),
-        )
-    # One of several that share the rows out isn't missing where another applies.
-    applying = [
-        each.scores[:, column]
-        for each in scored
-        if column not in task.main_candidates
-        or each.main == column
-        or each.failures
-        or not np.isnan(each.scores[:, column]).all()
-    ]
-    missing = np.isnan(np.concatenate([[], *applying]))
-    if 2 * missing.sum() > len(missing):
-        yield (
-            "missing",
-            (
-                f"The reward {name!r} is missing for {missing.mean():.0%} of a step's responses, "
-                "so little is learned from it. Check that function, and any judge that it asks."
-            ),
-        )
+    else:
+        effect = "It looks continuous, so there is no accuracy"
+    return (
+        f"The main reward {task.rewards[column].name!r} gave {np.nanmax(scores):g}, above full "
+        f"marks, which are {task.full_marks:g}. {effect}: set full_marks or main_reward."
+    )
+
+
+def _missing_reward_warning(task: Task, column: int, groups: Sequence[ScoredGroup]) -> str:
+    """Returns a warning if reward `column` is missing for most responses, or ""."""
+
+    def applies_to(group: ScoredGroup) -> bool:
+        """Where several main rewards divide the rows, each gives None for the others' rows."""
+        if column not in task.main_candidates or group.main == column or group.failures:
+            return True
+        return not np.isnan(group.scores[:, column]).all()
+
+    scores = [group.scores[:, column] for group in groups if applies_to(group)]
+    is_missing = np.isnan(np.concatenate([[], *scores]))
+    if 2 * is_missing.sum() <= len(is_missing):
+        return ""
+    return (
+        f"The reward {task.rewards[column].name!r} is missing for {is_missing.mean():.0%} of a "
+        "step's responses, so little is learned from it. Check that function, and any judge that "
+        "it asks."
+    )

@@ -1,4 +1,4 @@
-"""metrics.jsonl, TensorBoard events and sampled responses."""
+"""Writes a run's logs: metrics.jsonl, TensorBoard, sampled responses, and Weights & Biases."""
 
 import contextlib
 import json
@@ -24,83 +24,88 @@ from rljax.tasks.task import Task
 from rljax.tools.episodes import with_opening
 from rljax.training.metrics import Metrics
 
-# metrics.jsonl, TensorBoard events and sampled responses.
-
-_SAMPLES, _EVALUATIONS = "samples", "evaluations"
+SAMPLED_GROUPS = 2  # How many of a training step's groups are written to samples/.
+_SAMPLES_FOLDER = "samples"
+_EVALUATIONS_FOLDER = "evaluations"
 
 
 class Logs:
+    """The log files in a run's folder. `history` has the lines of metrics.jsonl, one per step."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
-        """Whatever was logged from `first_step` on is dropped: those steps will be run again."""
-        self._folder, self._file = folder, metrics_file(folder)
-        self.history = [line for line in read_history(self._file) if line["step"] < first_step]
-        write_lines(self._file, self.history)
-        (folder / _SAMPLES).mkdir(exist_ok=True)
-        for file in (
-            *folder.glob(f"{_SAMPLES}/step_*.jsonl"),
-            *folder.glob(f"{_EVALUATIONS}/step_*.jsonl"),
-        ):
-            if (step := file.stem.removeprefix("step_")).isdigit() and int(step) >= first_step:
-                file.unlink()
+        """Opens the logs, and drops the steps from `first_step` on, since they will run again."""
+        self._folder = folder
+        self._metrics_file = metrics_file(folder)
+        lines = read_history(self._metrics_file)
+        self.history = [line for line in lines if line["step"] < first_step]
+        write_lines(self._metrics_file, self.history)
+
+        (folder / _SAMPLES_FOLDER).mkdir(exist_ok=True)
+        for subfolder in (_SAMPLES_FOLDER, _EVALUATIONS_FOLDER):
+            for file in list(folder.glob(f"{subfolder}/step_*.jsonl")):
+                step = file.stem.removeprefix("step_")
+                if step.isdigit() and int(step) >= first_step:
+                    file.unlink()
+
         (folder / "tensorboard").mkdir(exist_ok=True)
         # SummaryWriter's thread would die on a full disk, and leave its queue to block for ever.
-        self._board = EventsWriter(str(folder / "tensorboard/events"), f".{first_step:06d}")
+        self._events = EventsWriter(str(folder / "tensorboard/events"), f".{first_step:06d}")
+        # This event makes TensorBoard hide what earlier files have from `first_step` on.
         restart = SessionLog(status=SessionLog.START)
-        self._board.write_event(Event(wall_time=time.time(), step=first_step, session_log=restart))
+        self._events.write_event(Event(wall_time=time.time(), step=first_step, session_log=restart))
 
     def write(self, metrics: Metrics) -> None:
+        """Logs a step's metrics as a new line."""
         self.history.append(strict_json(metrics))
-        with self._file.open("a", encoding="utf-8") as file:
+        with self._metrics_file.open("a", encoding="utf-8") as file:
             file.write(as_lines([metrics]))
             file.flush()
-            os.fsync(file.fileno())  # A checkpoint may follow, and mustn't outlive this line.
-        self._chart(metrics["step"], metrics)
+            os.fsync(file.fileno())  # A crash mustn't leave a checkpoint without its step's line.
+        self._write_to_tensorboard(metrics["step"], metrics)
 
     def add(self, metrics: Metrics) -> None:
-        """Adds to the last line."""
+        """Adds more metrics to the last step's line."""
         self.history[-1].update(strict_json(metrics))
-        earlier = self._file.read_text(encoding="utf-8").splitlines(keepends=True)[:-1]
-        replace_file(self._file, "".join(earlier) + as_lines(self.history[-1:]))
-        self._chart(self.history[-1]["step"], metrics)
+        earlier = self._metrics_file.read_text(encoding="utf-8").splitlines(keepends=True)[:-1]
+        replace_file(self._metrics_file, "".join(earlier) + as_lines(self.history[-1:]))
+        self._write_to_tensorboard(self.history[-1]["step"], metrics)
 
     def write_samples(
         self, step: int, samples: Sequence[Metrics], *, held_out: bool = False
     ) -> None:
+        """Writes a step's `sample_records` to samples/, or to evaluations/ if they are held out."""
         if samples:
-            file = samples_file(self._folder, step, _EVALUATIONS if held_out else _SAMPLES)
+            file = samples_file(self._folder, step, held_out=held_out)
             file.parent.mkdir(exist_ok=True)
             write_lines(file, samples)
 
     def close(self) -> None:
-        self._board.close()
+        self._events.close()
 
-    def _chart(self, step: int, metrics: Metrics) -> None:
+    def _write_to_tensorboard(self, step: int, metrics: Metrics) -> None:
         event = Event(wall_time=time.time(), step=step)
         for name, value in metrics.items():
             if name != "step" and value is not None and math.isfinite(value):
                 event.summary.value.add(tag=name, simple_value=value)
-        self._board.write_event(event)
-        self._board.flush()
+        self._events.write_event(event)
+        self._events.flush()
 
 
 def metrics_file(folder: Path) -> Path:
     return folder / "metrics.jsonl"
 
 
-def samples_file(folder: Path, step: int, kind: str = _SAMPLES) -> Path:
-    return folder / kind / f"step_{step:06d}.jsonl"
+def samples_file(folder: Path, step: int, *, held_out: bool = False) -> Path:
+    subfolder = _EVALUATIONS_FOLDER if held_out else _SAMPLES_FOLDER
+    return folder / subfolder / f"step_{step:06d}.jsonl"
 
 
 def read_history(path: Any) -> list[Metrics]:
+    """Returns the lines of a metrics.jsonl, or none if the file doesn't exist."""
     history = read_lines(path)
     if not all(isinstance(line, dict) and "step" in line for line in history):
         raise RljaxError(f"{path} has a line with no step. Remove it.")
     return history
-
-
-# The records in a run's samples/ and evaluations/.
-
-SAMPLED_GROUPS = 2
 
 
 def sample_records(
@@ -110,46 +115,49 @@ def sample_records(
     *,
     held_out: bool = False,
 ) -> list[Metrics]:
-    """A record of each response, for a person to read."""
+    """Returns a JSON record of each response, with its prompt and rewards, for a person to read."""
     records = []
     for scored in groups:
-        group, task = scored.group, tasks[scored.group.prompt.task]
-        index, names = group.prompt.row, [reward.name for reward in task.rewards]
-        row = (task.eval if held_out else task.train)[index]
-        common = {
+        group = scored.group
+        task = tasks[group.prompt.task]
+        row_index = group.prompt.row
+        row = (task.eval if held_out else task.train)[row_index]
+        group_fields = {
             "task": task.name,
             "group": group.number,
             "prompt": row["prompt"],
             "prompt_text": tokenizer.as_seen(group.prompt.token_ids),
             "answer": row.get("answer"),
         }
-        for name, rows in task.sets.items() if held_out else ():
-            common |= {"set": name or None, "row": index - rows.start + 1} if index in rows else {}
-        are_right = task.is_right(scored.main_scores).tolist()
-        for member, response in enumerate(group.responses):
-            own = {
-                "response": scored.texts[member],
+        if held_out:
+            for set_name, set_rows in task.sets.items():
+                if row_index in set_rows:
+                    group_fields["set"] = set_name or None
+                    group_fields["row"] = row_index - set_rows.start + 1
+
+        reward_names = [reward.name for reward in task.rewards]
+        is_right = task.is_right(scored.main_scores).tolist()
+        for index, response in enumerate(group.responses):
+            record = group_fields | {
+                "response": scored.texts[index],
                 "tokens": response.length,
                 "truncated": response.truncated,
-                "rewards": dict(zip(names, scored.scores[member].tolist(), strict=True)),
-                "correct": are_right[member] if task.rewards else None,
+                "rewards": dict(zip(reward_names, scored.scores[index].tolist(), strict=True)),
+                "correct": is_right[index] if task.rewards else None,
             }
             if episode := response.episode:
                 spans = tokenizer.spans(response.token_ids.tolist(), response.written.tolist())
-                own["prompt"] = with_opening(row, episode.opening)["prompt"]
-                own["messages"] = response.messages
-                own["spans"] = [{"text": text, "trained": is_own} for text, is_own in spans]
-            advantage = (
-                {} if group.advantages is None else {"advantage": float(group.advantages[member])}
-            )
-            records.append(common | own | advantage)
+                record["prompt"] = with_opening(row, episode.opening)["prompt"]
+                record["messages"] = response.messages
+                record["spans"] = [{"text": text, "trained": trained} for text, trained in spans]
+            if group.advantages is not None:
+                record["advantage"] = float(group.advantages[index])
+            records.append(record)
     return records
 
 
-# Sends a run's metrics to Weights & Biases.
-
-
 def import_wandb() -> Any:
+    """Imports Weights & Biases, or raises an error that names its install command."""
     return import_extra("wandb", "wandb.project")
 
 
@@ -157,27 +165,30 @@ def import_wandb() -> Any:
 def wandb_logger(
     folder: RunFolder, history: Sequence[Metrics]
 ) -> Iterator[Callable[[Metrics], None]]:
-    """A resume continues the W&B run. That can't take a step back, so a repeated one isn't sent."""
-    config, file = folder.config(), folder.path / "wandb.json"
-    wandb, name, project = (
-        import_wandb(),
-        PurePath(config["workdir"]).name,
-        config["wandb"]["project"],
-    )
-    known = hub.read_json(file) if file.exists() else {}
-    if known.get("project") != project or not folder.checkpoints.steps():
-        known = {"project": project, "id": uuid.uuid4().hex[:12], "next_step": 0}
+    """Opens a Weights & Biases run, sends it what it lacks of `history`, and yields a logger.
+
+    A resume continues the same W&B run, whose id is in wandb.json. W&B can't take a step back, so
+    a step that runs again isn't sent again.
+    """
+    config = folder.config()
+    wandb = import_wandb()
+    name = PurePath(config["workdir"]).name
+    project = config["wandb"]["project"]
+    state_file = folder.path / "wandb.json"
+    state = hub.read_json(state_file) if state_file.exists() else {}
+    if state.get("project") != project or not folder.checkpoints.steps():
+        state = {"project": project, "id": uuid.uuid4().hex[:12], "next_step": 0}
     try:
         run = wandb.init(
             project=project,
-            id=known["id"],
+            id=state["id"],
             resume="allow",
             allow_val_change=True,
             name=name,
             group=name,
             config=config,
             reinit="create_new",
-            # The metadata has the command line, and with it any key that a flag holds.
+            # The metadata has the command line, and with it any API key that a flag holds.
             settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
     except wandb.Error as error:
@@ -185,14 +196,16 @@ def wandb_logger(
             f"Weights & Biases didn't start: {error} Run `wandb login`, or set WANDB_MODE=offline."
         ) from error
 
-    if not run.offline:  # The server knows what has reached it.
-        known["next_step"] = run.step
+    if not run.offline:  # The server knows which steps have reached it.
+        state["next_step"] = run.step
 
     def log(metrics: Metrics) -> None:
-        if (step := metrics["step"]) >= known["next_step"]:
-            run.log({name: x for name, x in metrics.items() if x is not None}, step, commit=True)
-            known["next_step"] = step + 1
-            replace_file(file, json.dumps(known))
+        step = metrics["step"]
+        if step >= state["next_step"]:
+            defined = {metric: value for metric, value in metrics.items() if value is not None}
+            run.log(defined, step, commit=True)
+            state["next_step"] = step + 1
+            replace_file(state_file, json.dumps(state))
 
     try:
         for metrics in history:

@@ -1,4 +1,9 @@
-"""Puts the report together, and writes it."""
+"""`rljax report`: one HTML page that shows and compares runs.
+
+This file builds the page's table of final scores, its labels and its warnings, and fills in the
+template report.html. `report_data` reads the runs' folders, and `report_charts` draws the curves.
+A sweep is a set of runs that differ only in their seed.
+"""
 
 import base64
 import hashlib
@@ -6,7 +11,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -14,14 +19,12 @@ from rljax.checkpoints import files
 from rljax.config.fields import ESTIMATORS, PLUG_INS
 from rljax.errors import RljaxError, from_python
 from rljax.plugins import is_accuracy_or_pass_at_k
-from rljax.training import report_charts, report_data
-from rljax.training.alarms import MANY_CUT_OFF, RECENT_STEPS, running_to_the_limit, stall_reason
-from rljax.training.report_charts import metric_names
-from rljax.training.report_data import Record, Sweep, differences
+from rljax.training import alarms, report_charts, report_data
+from rljax.training.alarms import HIGH_TRUNCATED_FRACTION, RECENT_STEPS
+from rljax.training.report_data import Record, Sweep
 
-# The report's table of final scores.
-
-_COLUMNS = {
+# The columns of the table of final scores, in order: a pattern of metric names, and its heading.
+_SCORE_COLUMNS = {
     r"eval_accuracy": "held-out accuracy",
     r"(.+)/eval_accuracy": r"\1",
     r"eval_pass_at_(?!1$)(\d+)": r"pass@\1",
@@ -35,225 +38,20 @@ _COLUMNS = {
     r"reward": "training reward",
 }
 
-
-def score_table(sweeps: Sequence[Sweep]) -> tuple[list[str], list[list[str]]]:
-    """Returns the headings, and a row for each sweep."""
-    names = metric_names(sweeps)
-    columns = {
-        name: found.expand(heading)
-        for pattern, heading in _COLUMNS.items()
-        for name in names
-        if (found := re.fullmatch(pattern, name)) and any(sweep.final(name) for sweep in sweeps)
-    }
-    return list(columns.values()), [[_cell(sweep, name) for name in columns] for sweep in sweeps]
-
-
-def _cell(sweep: Sweep, metric: str) -> str:
-    final = sweep.final(metric)
-    if not final:
-        return "–"
-    steps, spread = final
-    numbers = [spread.mean] if spread.std is None else [spread.mean, spread.std]
-    if is_accuracy_or_pass_at_k(metric):
-        text = " ± ".join(f"{100 * number:.1f}" for number in numbers) + "%"
-    else:
-        digits = 1 if metric.endswith("length") else 3
-        text = " ± ".join(f"{number:.{digits}f}" for number in numbers)
-    ends = [sweep.runs[0].series(f"{metric}_{end}").get(steps[0]) for end in ("low", "high")]
-    if spread.std is None and None not in ends:
-        text += f" ({ends[0]:.1%} to {ends[1]:.1%})"
-    if steps != [sweep.last_step]:
-        text += ", at step " + " and ".join(str(sweep.steps_before + step) for step in steps)
-    return text
-
-
-# The labels that tell a report's sweeps apart.
-
+# How a saved config shows an object that was passed in from Python, such as a plug-in.
 _PYTHON_OBJECT = re.compile(from_python("(.*)"), re.DOTALL)
-_LONGEST_OBJECT = 80
+_LONGEST_OBJECT_IN_LABEL = 80
 
-
-def sweep_labels(sweeps: Sequence[Sweep]) -> list[str]:
-    """Returns a label for each sweep: its folders, and what their names can't be trusted to say."""
-    fields = list(differences(sweeps))
-    labels = []
-    for sweep in sweeps:
-        others = [run for other in sweeps if other is not sweep for run in other.runs]
-        label = _folders(sweep, others)
-        if notes := list(_notes(sweep.runs[0], others, fields)):
-            label += f" ({'; '.join(notes)})"
-        labels.append(label)
-    return labels
-
-
-def _folders(sweep: Sweep, others: Sequence[Record]) -> str:
-    """Returns the sweep's pattern, or a list of its runs if the pattern would fit another run."""
-    pattern = ".*".join(map(re.escape, sweep.name.split("*")))
-    if sweep.name.strip("*") and not any(re.fullmatch(pattern, run.name) for run in others):
-        return sweep.name
-    return ", ".join(run.name for run in sweep.runs)
-
-
-def _notes(run: Record, others: Sequence[Record], differing_fields: Sequence[str]) -> Iterator[str]:
-    for field in differing_fields:
-        if found := _PYTHON_OBJECT.fullmatch(str(run.config.get(field))):
-            text = found[1]
-            yield text if len(text) <= _LONGEST_OBJECT else f"{text[:_LONGEST_OBJECT]}…"
-    # Where the configs name the same rewards and plug-ins, only the digests tell runs apart.
-    namesakes = [
-        other for other in others if other.code != run.code and _method(other) == _method(run)
-    ]
-    if any(other.python == run.python for other in namesakes):
-        yield f"code {hashlib.sha256(run.code.encode()).hexdigest()[:6]}"
-    if any(other.python != run.python for other in namesakes):
-        yield f"under {run.python or 'an unknown Python'}"
-    if run.changes:
-        steps = dict.fromkeys(str(change.step) for change in run.changes)
-        yield f"changed after step {' and '.join(steps)}"
-
-
-def _method(run: Record) -> list[object]:
-    """Returns the values of the fields that name a run's rewards and plug-ins."""
-    return [run.config.get(field) for field in (*PLUG_INS.values(), "rewards")]
-
-
-# Plain warnings about a run that looks healthy and isn't.
-
-_ENTROPY_KEPT = 0.2
-_FLAT_SHARE = 0.75
-_MANY_UNSCORED = 0.1
-_MOSTLY_LOOPS = 0.5
+# The thresholds of the warnings.
+_LOW_ENTROPY_RATIO = 0.2  # Of the entropy at the start.
+_HIGH_FLAT_FRACTION = 0.75
+_HIGH_UNSCORED_FRACTION = 0.1
+_HIGH_REPEAT_RATIO = 0.5
+_HIGH_FLOAT32_GAP = 0.01
+_HIGH_BFLOAT16_GAP = 0.5
 _LEAST_TREND = 0.1  # A smaller change, as a share of the first value, may be noise.
-_FLOAT32_GAP = 0.01
-_BFLOAT16_GAP = 0.5
 
-
-def warnings_about(record: Record) -> Iterator[str]:
-    for check in (_entropy_collapse, _flat_groups, _truncation, _unscored, _sampler_mismatch):
-        if text := check(record):
-            yield text
-
-
-def _entropy_collapse(record: Record) -> str:
-    start = fmean(_values(record, "entropy")[:RECENT_STEPS])
-    entropy = _recent(record, "entropy")
-    if entropy >= _ENTROPY_KEPT * start:
-        return ""
-    return (
-        f"Entropy collapse: it fell from {start:.2f} to {entropy:.2f}, so the model explores "
-        f"little. Lower optimizer.learning_rate{_or_set(record, 'loss.mask_mastered')}."
-    )
-
-
-def _flat_groups(record: Record) -> str:
-    config = record.config
-    estimator = config.get("advantage.estimator")
-    is_users = estimator not in (None, *ESTIMATORS)
-    flat_groups_can_teach = (
-        estimator in ("reinforce_pp", "gae")
-        or config.get("rollout.group_size") == 1
-        or config.get("teacher.name")
-        or (is_users and not config.get("rollout.dynamic_sampling"))
-    )
-    share = _recent(record, "flat_fraction")
-    counted = "groups"
-    if flat_groups_can_teach and record.series("signal_fraction"):
-        share = 1 - _recent(record, "signal_fraction")
-        counted = "responses"
-    if share <= _FLAT_SHARE:
-        return ""
-    last = record.history[-1]
-    advice = f"Raise rollout.group_size{_or_set(record, 'rollout.dynamic_sampling')}."
-    if last.get("signal_fraction", 1 - last.get("flat_fraction", 0)) == 0:
-        advice = f"In the last step, {stall_reason(last)}"
-    return f"Flat groups: {share:.0%} of recent {counted} have no signal. {advice}"
-
-
-def _truncation(record: Record) -> str:
-    if paid := running_to_the_limit(record.history):
-        return paid
-    share = _recent(record, "truncated_fraction")
-    if share <= MANY_CUT_OFF:
-        return ""
-    diagnosis = "."
-    if trend := _trend(record, "response_length"):
-        start, now = trend
-        cut_off = _trend(record, "truncated_fraction")
-        if now > start:
-            diagnosis = f", and they have grown from {start:.0f} to {now:.0f} tokens."
-        elif not cut_off or cut_off[1] < cut_off[0]:
-            diagnosis = (
-                f", and they have shrunk from {start:.0f} to {now:.0f} tokens, so the model may "
-                "be learning to stop early."
-            )
-    advice = "Raise rollout.max_new_tokens."
-    if _recent(record, "repeat_ratio") > _MOSTLY_LOOPS:
-        advice = "Most of those cut off end in a loop, so add the reward repetition."
-    return f"Truncation: {share:.0%} of recent responses are cut off{diagnosis} {advice}"
-
-
-def _unscored(record: Record) -> str:
-    shares = {"recent responses": _recent(record, "unscored_fraction")}
-    evaluation = record.last_evaluation()
-    if responses := evaluation.get("eval_prompts", 0) * evaluation.get("eval_k", 1):
-        shares["the last evaluation's responses"] = evaluation.get("eval_missing", 0) / responses
-    many = [f"{share:.0%} of {which}" for which, share in shares.items() if share > _MANY_UNSCORED]
-    if not many:
-        return ""
-    return (
-        f"Missing scores: {' and '.join(many)} have no main reward. Accuracy counts them as "
-        "wrong, and the mean reward leaves them out. Check that function, and any judge it asks."
-    )
-
-
-def _sampler_mismatch(record: Record) -> str:
-    gap = _recent(record, "logprob_gap")
-    which = "a recent step"
-    if record.config.get("rollout.keep_cache") and record.config.get("rollout.schedule") != "sync":
-        gap = _values(record, "logprob_gap")[0]  # Later steps attend to the keys of older weights.
-        which = "the first step"
-    if gap <= (_FLOAT32_GAP if record.is_float32 else _BFLOAT16_GAP):
-        return ""
-    advice = "Check the engine" if record.is_float32 else "Set model.dtype to float32"
-    return (
-        f"Sampler mismatch: {which}'s largest gap in log-prob is about {gap:.2g}. "
-        f"{advice}{_or_set(record, 'loss.importance_cap')}."
-    )
-
-
-def _trend(record: Record, metric: str) -> tuple[float, float] | None:
-    """Returns the metric's first and recent means, if it has clearly moved and hasn't turned."""
-    values = _values(record, metric)
-    window = min(RECENT_STEPS, len(values) // 2)
-    if window < 2:
-        return None
-    start = fmean(values[:window])
-    before = fmean(values[-2 * window : -window])
-    now = fmean(values[-window:])
-    noise = _LEAST_TREND * start
-    lately = (now - before, values[-1] - values[-window])
-    if now > start + noise and min(lately) >= -noise:
-        return start, now
-    if now < start - noise and max(lately) <= _LEAST_TREND * now:
-        return start, now
-    return None
-
-
-def _values(record: Record, metric: str) -> list[float]:
-    return list(record.series(metric).values()) or [0.0]
-
-
-def _recent(record: Record, metric: str) -> float:
-    return fmean(_values(record, metric)[-RECENT_STEPS:])
-
-
-def _or_set(record: Record, field: str) -> str:
-    return "" if record.config.get(field) else f", or set {field}"
-
-
-# Puts the report together, and writes it.
-
-_BEHIND = (
+_SEED_IS_BEHIND = (
     "A seed is behind: its sweep's curves end where it does, and the scores are each seed's last. "
     "Resume it, or leave it out."
 )
@@ -267,79 +65,322 @@ _OTHER_PYTHON = (
 )
 
 
+class _Warning(NamedTuple):
+    text: str
+    run_names: list[str]
+
+
 def write(runs: Sequence[str], output: str | None = None) -> str:
-    """Returns the page's path, which is report.html in the first run's folder by default."""
-    found = [report_data.read(run) for run in dict.fromkeys(runs)]
+    """Writes the report on the runs in these folders, and returns the page's path.
+
+    By default the page is report.html in the first run's folder.
+    """
+    records = [report_data.read(run) for run in dict.fromkeys(runs)]
     path = files.locate(output) if output else files.locate(runs[0]) / "report.html"
     if path.suffix != ".html":
         raise RljaxError(f"{output} doesn't end in .html. Name the page itself.")
     try:
         # A JSON file can hold half of a surrogate pair, and UTF-8 can't.
-        path.write_bytes(_render(found).encode(errors="backslashreplace"))
+        path.write_bytes(render(records).encode(errors="backslashreplace"))
     except OSError as error:
         raise RljaxError(f"Can't write {path} ({error}). Name another with --output.") from error
     return str(path)
 
 
-def _render(found: Sequence[report_data.Record]) -> str:
+def render(runs: Sequence[Record]) -> str:
+    """Returns the page's HTML, with the charts embedded in it."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rljax.training", "."), autoescape=True
     )
-    environment.filters |= {"text": _text, "number": _number}
-    grouped = report_data.group_into_sweeps(found)
+    environment.filters |= {"text": _format_value, "number": _format_number}
+    sweeps = report_data.group_into_sweeps(runs)
+    score_headings, score_rows = score_table(sweeps)
     return environment.get_template("report.html").render(
-        runs=found,
-        sweeps=grouped,
-        names=sweep_labels(grouped),
+        runs=runs,
+        sweeps=sweeps,
+        labels=_sweep_labels(sweeps),
         colour=report_charts.colour,
-        scores=score_table(grouped),
-        warnings=[*_comparison_warnings(grouped), *_health_warnings(grouped)],
-        differences=report_data.differences(grouped),
+        score_headings=score_headings,
+        score_rows=score_rows,
+        warnings=[*_comparison_warnings(sweeps), *_health_warnings(sweeps)],
+        differences=report_data.config_differences(sweeps),
         charts=[
-            (title, base64.b64encode(image).decode()) for title, image in report_charts.of(grouped)
+            (title, base64.b64encode(svg).decode())
+            for title, svg in report_charts.draw_charts(sweeps)
         ],
     )
 
 
-def _comparison_warnings(grouped: Sequence[report_data.Sweep]) -> list[tuple[str, list[str]]]:
-    """Returns the warnings that curves or scores don't compare, each with its runs."""
+def _format_value(value: Any) -> str:
+    """Returns a text as it is, a conversation as a line for each message, or else JSON."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and value and all(map(_is_message, value)):
+        return "\n".join(f"{message['role']}: {message['content']}" for message in value)
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+def _format_number(value: float | None) -> str:
+    return "missing" if value is None else f"{value:.3g}"
+
+
+def score_table(sweeps: Sequence[Sweep]) -> tuple[list[str], list[list[str]]]:
+    """Returns the headings of the table of final scores, and a row for each sweep."""
+    metrics = report_data.metric_names(sweeps)
+    headings = {}
+    for pattern, heading in _SCORE_COLUMNS.items():
+        for metric in metrics:
+            match = re.fullmatch(pattern, metric)
+            if match and any(sweep.final(metric) for sweep in sweeps):
+                headings[metric] = match.expand(heading)
+    rows = [[_format_final_score(sweep, metric) for metric in headings] for sweep in sweeps]
+    return list(headings.values()), rows
+
+
+def _format_final_score(sweep: Sweep, metric: str) -> str:
+    """Returns a text such as "41.0 ± 2.5%", or "41.0% (37.9% to 44.1%)" for a single seed."""
+    final = sweep.final(metric)
+    if not final:
+        return "–"
+    steps, spread = final
+    numbers = [spread.mean] if spread.std is None else [spread.mean, spread.std]
+    if is_accuracy_or_pass_at_k(metric):
+        text = " ± ".join(f"{100 * number:.1f}" for number in numbers) + "%"
+    else:
+        digits = 1 if metric.endswith("length") else 3
+        text = " ± ".join(f"{number:.{digits}f}" for number in numbers)
+    low = sweep.runs[0].series(f"{metric}_low").get(steps[0])
+    high = sweep.runs[0].series(f"{metric}_high").get(steps[0])
+    if spread.std is None and low is not None and high is not None:
+        text += f" ({low:.1%} to {high:.1%})"
+    if steps != [sweep.last_step]:
+        text += ", at step " + " and ".join(str(sweep.steps_before + step) for step in steps)
+    return text
+
+
+def _sweep_labels(sweeps: Sequence[Sweep]) -> list[str]:
+    """Returns a label for each sweep: its folders, and any difference that their names may hide."""
+    differing_fields = list(report_data.config_differences(sweeps))
+    labels = []
+    for sweep in sweeps:
+        other_runs = [run for other in sweeps if other is not sweep for run in other.runs]
+        label = _folder_names(sweep, other_runs)
+        if notes := list(_label_notes(sweep.runs[0], other_runs, differing_fields)):
+            label += f" ({'; '.join(notes)})"
+        labels.append(label)
+    return labels
+
+
+def _folder_names(sweep: Sweep, other_runs: Sequence[Record]) -> str:
+    """Returns the sweep's glob, or a list of its runs if the glob would match another run."""
+    pattern = ".*".join(map(re.escape, sweep.name.split("*")))
+    if sweep.name.strip("*") and not any(re.fullmatch(pattern, run.name) for run in other_runs):
+        return sweep.name
+    return ", ".join(run.name for run in sweep.runs)
+
+
+def _label_notes(
+    run: Record, other_runs: Sequence[Record], differing_fields: Sequence[str]
+) -> Iterator[str]:
+    """Yields what sets a run apart: its Python objects, its code, or changes made on a resume."""
+    for field in differing_fields:
+        if match := _PYTHON_OBJECT.fullmatch(str(run.config.get(field))):
+            text = match[1]
+            is_long = len(text) > _LONGEST_OBJECT_IN_LABEL
+            yield f"{text[:_LONGEST_OBJECT_IN_LABEL]}…" if is_long else text
+    # Where the configs name the same rewards and plug-ins, only the digests tell runs apart.
+    with_other_code = [
+        other
+        for other in other_runs
+        if other.code != run.code and _function_names(other) == _function_names(run)
+    ]
+    if any(other.python == run.python for other in with_other_code):
+        yield f"code {hashlib.sha256(run.code.encode()).hexdigest()[:6]}"
+    if any(other.python != run.python for other in with_other_code):
+        yield f"under {run.python or 'an unknown Python'}"
+    if run.changes:
+        steps = dict.fromkeys(str(change.step) for change in run.changes)
+        yield f"changed after step {' and '.join(steps)}"
+
+
+def _function_names(run: Record) -> list[object]:
+    """Returns the values of the config fields that name a run's rewards and plug-ins."""
+    return [run.config.get(field) for field in (*PLUG_INS.values(), "rewards")]
+
+
+def _comparison_warnings(sweeps: Sequence[Sweep]) -> list[_Warning]:
+    """Returns the warnings that some curves or scores can't be compared."""
     warnings = []
-    for sweep in grouped:
+    for sweep in sweeps:
         if sweep.changes:
             changes = "; ".join(change.describe() for change in sweep.changes)
             text = f"The method changed on the way: {changes}. A vertical line marks each change."
-            warnings.append((text, [run.name for run in sweep.runs]))
-    evaluated = [run for sweep in grouped for run in sweep.runs if run.last_evaluation()]
+            warnings.append(_Warning(text, [run.name for run in sweep.runs]))
+    runs = [run for sweep in sweeps for run in sweep.runs]
+    evaluated = [run for run in runs if run.last_evaluation()]
     if len({run.held_out for run in evaluated}) > 1:
-        warnings.append((_OTHER_HELD_OUT, [run.name for run in evaluated]))
-    runs = [run for sweep in grouped for run in sweep.runs if run.python]
-    if len({run.python for run in runs}) > 1 and len({run.code for run in runs}) > 1:
-        warnings.append((_OTHER_PYTHON, [run.name for run in runs]))
+        warnings.append(_Warning(_OTHER_HELD_OUT, [run.name for run in evaluated]))
+    versioned = [run for run in runs if run.python]
+    if len({run.python for run in versioned}) > 1 and len({run.code for run in versioned}) > 1:
+        warnings.append(_Warning(_OTHER_PYTHON, [run.name for run in versioned]))
     return warnings
 
 
-def _health_warnings(grouped: Sequence[report_data.Sweep]) -> list[tuple[str, list[str]]]:
+def _health_warnings(sweeps: Sequence[Sweep]) -> list[_Warning]:
     """Returns each diagnosis once, with the first run's figures, and all the runs that have it."""
-    kinds: dict[str, tuple[str, list[str]]] = {}
-    for sweep in grouped:
-        ends = [run.history[-1]["step"] if run.history else 0 for run in sweep.runs]
-        for run, end in zip(sweep.runs, ends, strict=True):
-            texts = [*warnings_about(run), *[_BEHIND] * (end < max(ends))]
+    by_diagnosis: dict[str, _Warning] = {}
+    for sweep in sweeps:
+        furthest_step = max(run.last_step for run in sweep.runs)
+        for run in sweep.runs:
+            texts = list(warnings_about(run))
+            if run.last_step < furthest_step:
+                texts.append(_SEED_IS_BEHIND)
             for text in texts:
-                diagnosis = re.sub(r"\d[\d.e+-]*", "", text)
-                kinds.setdefault(diagnosis, (text, []))[1].append(run.name)
-    return list(kinds.values())
+                without_figures = re.sub(r"\d[\d.e+-]*", "", text)
+                warning = by_diagnosis.setdefault(without_figures, _Warning(text, []))
+                warning.run_names.append(run.name)
+    return list(by_diagnosis.values())
 
 
-def _text(value: Any) -> str:
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(x, dict) and "role" in x for x in value)
+def warnings_about(run: Record) -> Iterator[str]:
+    """Yields a warning, with advice, for each common way in which the run is going wrong."""
+    for check in (
+        _entropy_collapse_warning,
+        _flat_groups_warning,
+        _truncation_warning,
+        _missing_scores_warning,
+        _sampler_mismatch_warning,
     ):
-        return "\n".join(f"{message['role']}: {message['content']}" for message in value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if text := check(run):  # A check returns "" if all is well.
+            yield text
 
 
-def _number(value: float | None) -> str:
-    return "missing" if value is None else f"{value:.3g}"
+def _entropy_collapse_warning(run: Record) -> str:
+    start = fmean(_values(run, "entropy")[:RECENT_STEPS])
+    entropy = _recent_mean(run, "entropy")
+    if entropy >= _LOW_ENTROPY_RATIO * start:
+        return ""
+    return (
+        f"Entropy collapse: it fell from {start:.2f} to {entropy:.2f}, so the model explores "
+        f"little. Lower optimizer.learning_rate{_suggest_if_off(run, 'loss.mask_mastered')}."
+    )
+
+
+def _flat_groups_warning(run: Record) -> str:
+    """Warns if most groups are flat, which means that all their rewards are equal."""
+    config = run.config
+    estimator = config.get("advantage.estimator")
+    is_custom_estimator = estimator not in (None, *ESTIMATORS)
+    flat_groups_can_teach = (
+        estimator in ("reinforce_pp", "gae")
+        or config.get("rollout.group_size") == 1
+        or config.get("teacher.name")
+        or (is_custom_estimator and not config.get("rollout.dynamic_sampling"))
+    )
+    if flat_groups_can_teach and run.series("signal_fraction"):
+        share = 1 - _recent_mean(run, "signal_fraction")
+        unit = "responses"
+    else:
+        share = _recent_mean(run, "flat_fraction")
+        unit = "groups"
+    if share <= _HIGH_FLAT_FRACTION:
+        return ""
+    last = run.history[-1]
+    if last.get("signal_fraction", 1 - last.get("flat_fraction", 0)) == 0:
+        advice = f"In the last step, {alarms.stall_reason(last)}"
+    else:
+        advice = f"Raise rollout.group_size{_suggest_if_off(run, 'rollout.dynamic_sampling')}."
+    return f"Flat groups: {share:.0%} of recent {unit} have no signal. {advice}"
+
+
+def _truncation_warning(run: Record) -> str:
+    if warning := alarms.rewarded_truncation_warning(run.history):
+        return warning
+    share = _recent_mean(run, "truncated_fraction")
+    if share <= HIGH_TRUNCATED_FRACTION:
+        return ""
+    diagnosis = "."
+    if length_trend := _trend(run, "response_length"):
+        start, recent = length_trend
+        truncation_trend = _trend(run, "truncated_fraction")
+        if recent > start:
+            diagnosis = f", and they have grown from {start:.0f} to {recent:.0f} tokens."
+        elif not truncation_trend or truncation_trend[1] < truncation_trend[0]:
+            diagnosis = (
+                f", and they have shrunk from {start:.0f} to {recent:.0f} tokens, so the model may "
+                "be learning to stop early."
+            )
+    if _recent_mean(run, "repeat_ratio") > _HIGH_REPEAT_RATIO:
+        advice = "Most of those cut off end in a loop, so add the reward repetition."
+    else:
+        advice = "Raise rollout.max_new_tokens."
+    return f"Truncation: {share:.0%} of recent responses are cut off{diagnosis} {advice}"
+
+
+def _missing_scores_warning(run: Record) -> str:
+    shares = {"recent responses": _recent_mean(run, "unscored_fraction")}
+    evaluation = run.last_evaluation()
+    if responses := evaluation.get("eval_prompts", 0) * evaluation.get("eval_k", 1):
+        shares["the last evaluation's responses"] = evaluation.get("eval_missing", 0) / responses
+    too_high = [
+        f"{share:.0%} of {description}"
+        for description, share in shares.items()
+        if share > _HIGH_UNSCORED_FRACTION
+    ]
+    if not too_high:
+        return ""
+    return (
+        f"Missing scores: {' and '.join(too_high)} have no main reward. Accuracy counts them as "
+        "wrong, and the mean reward leaves them out. Check that function, and any judge it asks."
+    )
+
+
+def _sampler_mismatch_warning(run: Record) -> str:
+    """Warns if the sampler's log-probs differ from the learner's by more than rounding explains."""
+    if run.config.get("rollout.keep_cache") and run.config.get("rollout.schedule") != "sync":
+        gap = _values(run, "logprob_gap")[0]  # Later steps attend to the keys of older weights.
+        step = "the first step"
+    else:
+        gap = _recent_mean(run, "logprob_gap")
+        step = "a recent step"
+    if gap <= (_HIGH_FLOAT32_GAP if run.is_float32 else _HIGH_BFLOAT16_GAP):
+        return ""
+    advice = "Check the engine" if run.is_float32 else "Set model.dtype to float32"
+    return (
+        f"Sampler mismatch: {step}'s largest gap in log-prob is about {gap:.2g}. "
+        f"{advice}{_suggest_if_off(run, 'loss.importance_cap')}."
+    )
+
+
+def _trend(run: Record, metric: str) -> tuple[float, float] | None:
+    """Returns the metric's first and recent means, if it has clearly moved and hasn't turned."""
+    values = _values(run, metric)
+    window = min(RECENT_STEPS, len(values) // 2)
+    if window < 2:
+        return None
+    start = fmean(values[:window])
+    previous = fmean(values[-2 * window : -window])
+    recent = fmean(values[-window:])
+    noise = _LEAST_TREND * start
+    latest_changes = (recent - previous, values[-1] - values[-window])
+    is_rising = recent > start + noise and min(latest_changes) >= -noise
+    is_falling = recent < start - noise and max(latest_changes) <= _LEAST_TREND * recent
+    return (start, recent) if is_rising or is_falling else None
+
+
+def _values(run: Record, metric: str) -> list[float]:
+    """Returns the metric's values in order, or a single 0 if it was never logged."""
+    return list(run.series(metric).values()) or [0.0]
+
+
+def _recent_mean(run: Record, metric: str) -> float:
+    return fmean(_values(run, metric)[-RECENT_STEPS:])
+
+
+def _suggest_if_off(run: Record, field: str) -> str:
+    """Returns a clause that suggests setting a config field, unless the run has it on already."""
+    return "" if run.config.get(field) else f", or set {field}"

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. A sweep has a colour, and each of a chart's metrics a line style."""
+"""Draws the report's charts as SVG. Each sweep has a colour, and each metric a line style."""
 
 import io
 import re
@@ -10,8 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from rljax.training.report_data import Spread, Sweep
+from rljax.training.report_data import Spread, Sweep, metric_names
 
+Chart = tuple[str, bytes]  # A title and an SVG file.
+
+# Each chart's title, and its metrics with their labels in the legend.
 _CHARTS = {
     "Training accuracy": {"accuracy": ""},
     "Reward": {"reward": ""},
@@ -34,118 +37,139 @@ _CHARTS = {
     "Clipping, share of tokens": {"clip_high_fraction": "upper", "clip_low_fraction": "lower"},
     "Flat and truncated shares": {"flat_fraction": "groups", "truncated_fraction": "responses"},
     "Bubble, share of slots idle": {"bubble_ratio": ""},
-    "Time by phase, seconds": {f"{n}_seconds": n for n in ("rollout", "update", "reward")},
+    "Time by phase, seconds": {
+        "rollout_seconds": "rollout",
+        "update_seconds": "update",
+        "reward_seconds": "reward",
+    },
     "Largest sampler-learner gap": {"logprob_gap": ""},
 }
-_STYLES: tuple[Literal["-", "--", ":"], ...] = ("-", "--", ":")
-_MOST_MARKERS = 20
+_LINE_STYLES: tuple[Literal["-", "--", ":"], ...] = ("-", "--", ":")
+_MOST_MARKERS = 20  # A curve of more points is drawn as a plain line.
 _COLOURS = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
 
 
-def colour(index: int) -> str:
-    return colors.to_hex(_COLOURS[index % len(_COLOURS)])
-
-
-def metric_names(sweeps: Sequence[Sweep]) -> list[str]:
-    lines = (line for sweep in sweeps for run in sweep.runs for line in run.history)
-    return list(dict.fromkeys(name for line in lines for name, x in line.items() if x is not None))
-
-
-def of(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, bytes]]:
-    """Each chart that has something to show, with its title."""
-    names = metric_names(sweeps)
-    yield from _held_out_charts(sweeps, names)
-    yield from _pass_at_k_charts(sweeps, names)
+def draw_charts(sweeps: Sequence[Sweep]) -> Iterator[Chart]:
+    """Yields each chart that has something to show, starting with the held-out scores."""
+    logged = metric_names(sweeps)
+    yield from _held_out_charts(sweeps, logged)
+    yield from _pass_at_k_charts(sweeps, logged)
     charts = dict(_CHARTS)
-    for name in names:
-        if found := re.fullmatch(r"(.+/)?rewards/(.+)", name):
-            held_out = f"{found[1] or ''}eval_rewards/{found[2]}"
-            charts[f"Reward: {found[1] or ''}{found[2]}"] = {name: "training", held_out: "held out"}
-    charts |= {x: {x: ""} for sweep in sweeps for run in sweep.runs for x in run.users_metrics}
-    for title, metrics in charts.items():
-        if logged := {name: label for name, label in metrics.items() if name in names}:
-            yield title, _by_step(sweeps, logged)
+    for metric in logged:
+        if match := re.fullmatch(r"(.+/|)rewards/(.+)", metric):
+            prefix, reward = match.groups()
+            held_out = f"{prefix}eval_rewards/{reward}"
+            charts[f"Reward: {prefix}{reward}"] = {metric: "training", held_out: "held out"}
+    for sweep in sweeps:
+        for run in sweep.runs:
+            charts |= {metric: {metric: ""} for metric in run.custom_metrics}
+    for title, labels in charts.items():
+        if shown := {metric: label for metric, label in labels.items() if metric in logged}:
+            yield title, _plot_by_step(sweeps, shown)
 
 
-def _held_out_charts(sweeps: Sequence[Sweep], names: list[str]) -> Iterator[tuple[str, bytes]]:
+def colour(sweep_index: int) -> str:
+    """Returns a sweep's colour, as "#rrggbb"."""
+    return colors.to_hex(_COLOURS[sweep_index % len(_COLOURS)])
+
+
+def _held_out_charts(sweeps: Sequence[Sweep], logged: list[str]) -> Iterator[Chart]:
+    """Yields the accuracy, the reward and the loss on each task and held-out set."""
     for score in ("accuracy", "reward", "loss"):
-        for name in names:
-            found = re.fullmatch(rf"(.+/|)eval_{score}", name)
+        for metric in logged:
+            match = re.fullmatch(rf"(.+/|)eval_{score}", metric)
             # The loss over all the held-out rows is drawn beside the training loss.
-            if found and name != "eval_loss" and any(sweep.series(name) for sweep in sweeps):
-                yield _titled(f"Held-out {score}", found[1]), _by_step(sweeps, {name: ""})
+            if match and metric != "eval_loss" and any(sweep.series(metric) for sweep in sweeps):
+                yield _title(f"Held-out {score}", match[1]), _plot_by_step(sweeps, {metric: ""})
 
 
-def _pass_at_k_charts(sweeps: Sequence[Sweep], names: list[str]) -> Iterator[tuple[str, bytes]]:
+def _pass_at_k_charts(sweeps: Sequence[Sweep], logged: list[str]) -> Iterator[Chart]:
     """Yields two charts for each held-out set: one k by step, and the last evaluation by k."""
     runs = [run for sweep in sweeps for run in sweep.runs]
     sample_counts = {int(count) for run in runs for count in run.series("eval_k").values()}
-    fewest = min(sample_counts - {1}, default=1)
-    # A curve is of one k. Where the number of samples varies, it is a power of two that all have.
-    curve_k = fewest if len(sample_counts) == 1 else 2 ** (fewest.bit_length() - 1)
-    curve = "eval_pass_at_k" if len(sample_counts) == 1 else f"eval_pass_at_{curve_k}"
-    ks_by_set: dict[str, list[int]] = {}
-    for name in names:
-        if found := re.fullmatch(r"(.+/|)eval_pass_at_(k|\d+)", name):
-            ks = ks_by_set.setdefault(found[1], [])
-            if found[2] != "k":
-                ks.append(int(found[2]))
-    for prefix, ks in ks_by_set.items():
-        if curve_k > 1 and prefix + curve in names:
-            title = _titled(f"Held-out pass@{curve_k}", prefix)
-            yield title, _by_step(sweeps, {prefix + curve: ""})
+    fewest_samples = min(sample_counts - {1}, default=1)
+    if len(sample_counts) == 1:
+        curve_k = fewest_samples
+        curve_metric = "eval_pass_at_k"
+    else:
+        # A curve must have the same k throughout, so it takes a power of two that all have.
+        curve_k = 2 ** (fewest_samples.bit_length() - 1)
+        curve_metric = f"eval_pass_at_{curve_k}"
+
+    ks_by_prefix: dict[str, list[int]] = {}
+    for metric in logged:
+        if match := re.fullmatch(r"(.+/|)eval_pass_at_(k|\d+)", metric):
+            prefix, k = match.groups()
+            ks = ks_by_prefix.setdefault(prefix, [])
+            if k != "k":
+                ks.append(int(k))
+    for prefix, ks in ks_by_prefix.items():
+        if curve_k > 1 and prefix + curve_metric in logged:
+            title = _title(f"Held-out pass@{curve_k}", prefix)
+            yield title, _plot_by_step(sweeps, {prefix + curve_metric: ""})
         if len(ks) > 1:
-            yield _titled("Final held-out pass@k", prefix), _by_k(sweeps, prefix, sorted(ks))
+            yield _title("Final held-out pass@k", prefix), _plot_by_k(sweeps, prefix, sorted(ks))
 
 
-def _titled(title: str, prefix: str) -> str:
-    return f"{title}: {prefix.removesuffix('/')}" if prefix else title
+def _title(subject: str, prefix: str) -> str:
+    return f"{subject}: {prefix.removesuffix('/')}" if prefix else subject
 
 
-def _by_step(sweeps: Sequence[Sweep], metrics: dict[str, str]) -> bytes:
-    figure, axes = _new("step")
+def _plot_by_step(sweeps: Sequence[Sweep], labels: dict[str, str]) -> bytes:
+    """Plots the metrics that `labels` names, with a vertical line where a run's method changed."""
+    figure, axes = _new_figure("step")
+    styles = _LINE_STYLES[: len(labels)]
     for index, sweep in enumerate(sweeps):
-        for metric, style in zip(metrics, _STYLES, strict=False):
-            series = {sweep.steps_before + step: x for step, x in sweep.series(metric).items()}
-            _line(axes, series, index, style)
+        for metric, style in zip(labels, styles, strict=True):
+            series = sweep.series(metric)
+            points = {sweep.steps_before + step: spread for step, spread in series.items()}
+            _draw_curve(axes, points, colour(index), style)
         for change in sweep.changes:
             step = sweep.steps_before + change.step
             axes.axvline(step, color=colour(index), linestyle=":", linewidth=1)
-    if len(metrics) > 1:
-        keys = [Line2D([], [], linestyle=style, color="grey") for style in _STYLES[: len(metrics)]]
-        figure.legend(keys, metrics.values(), loc="outside upper right", ncols=3, frameon=False)
+    if len(labels) > 1:
+        handles = [Line2D([], [], linestyle=style, color="grey") for style in styles]
+        figure.legend(handles, labels.values(), loc="outside upper right", ncols=3, frameon=False)
     axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
     return _as_svg(figure)
 
 
-def _by_k(sweeps: Sequence[Sweep], prefix: str, ks: list[int]) -> bytes:
-    figure, axes = _new("k")
+def _plot_by_k(sweeps: Sequence[Sweep], prefix: str, ks: list[int]) -> bytes:
+    """Plots the last evaluation's pass@k against k."""
+    figure, axes = _new_figure("k")
     for index, sweep in enumerate(sweeps):
-        finals = {k: sweep.final(f"{prefix}eval_pass_at_{k}") for k in ks}
-        _line(axes, {k: final[1] for k, final in finals.items() if final}, index, "-")
+        points = {}
+        for k in ks:
+            if final := sweep.final(f"{prefix}eval_pass_at_{k}"):
+                _, points[k] = final
+        _draw_curve(axes, points, colour(index), "-")
     axes.set_xscale("log", base=2)
     axes.set_xticks(ks, list(map(str, ks)))
     return _as_svg(figure)
 
 
-def _new(label: str) -> tuple[Figure, Axes]:
+def _new_figure(x_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(4.2, 2.6), layout="constrained")
     axes = figure.subplots()
-    axes.set_xlabel(label)
+    axes.set_xlabel(x_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
     return figure, axes
 
 
-def _line(axes: Axes, series: dict[int, Spread], index: int, style: str) -> None:
-    marker = "." if len(series) <= _MOST_MARKERS else ""
-    means = [x.mean for x in series.values()]
-    axes.plot(list(series), means, linestyle=style, marker=marker, color=colour(index))
-    if any(x.std for x in series.values()):
-        low, high = [x.low for x in series.values()], [x.high for x in series.values()]
-        axes.fill_between(list(series), low, high, color=colour(index), alpha=0.15, linewidth=0)
+def _draw_curve(axes: Axes, points: dict[int, Spread], line_colour: str, style: str) -> None:
+    """Draws the mean over the seeds, in a band from the lowest seed to the highest."""
+    spreads = points.values()
+    marker = "." if len(points) <= _MOST_MARKERS else ""
+    means = [spread.mean for spread in spreads]
+    axes.plot(list(points), means, linestyle=style, marker=marker, color=line_colour)
+    if any(spread.std for spread in spreads):
+        lows = [spread.low for spread in spreads]
+        highs = [spread.high for spread in spreads]
+        axes.fill_between(list(points), lows, highs, color=line_colour, alpha=0.15, linewidth=0)
 
 
 def _as_svg(figure: Figure) -> bytes:
-    figure.savefig(image := io.BytesIO(), format="svg")
-    return image.getvalue()
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg")
+    return svg.getvalue()
