@@ -1,6 +1,10 @@
-"""A plug-in's state as JSON, and back bit for bit. Nothing is pickled.
+"""Converts a plug-in's state to JSON for a checkpoint, and back again bit for bit.
 
-`like` is the state as it began. It supplies the classes that aren't Python's own.
+Nothing is pickled, so reading a run folder runs no code. Orbax can't do this job, since a state may
+hold sets, deques and dicts with keys of any type, and may change its structure between steps.
+
+`like` is the state as it began. It supplies what JSON can't name: the classes of pytrees, and the
+factories of defaultdicts.
 """
 
 import base64
@@ -17,23 +21,23 @@ import numpy as np
 from rljax import redaction
 from rljax.errors import RljaxError
 
-# A plug-in's state as JSON, and back bit for bit. Nothing is pickled.
-#
-# `like` is the state as it began. It supplies the classes that aren't Python's own.
-
-_COLLECTIONS: dict[str, Any] = {x.__name__: x for x in (list, tuple, set, frozenset)}
-_MAPPINGS: dict[str, Any] = {x.__name__: x for x in (dict, Counter, OrderedDict)}
-_FACTORIES: dict[str, Any] = {x.__name__: x for x in (int, float, list, dict, set)}
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, Counter, OrderedDict)}
+_FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, list, dict, set)}
+# In characters of JSON. Searching longer attributes for secrets at every step would be slow.
+_LONGEST_SEARCHED = 10_000
 
 
 def encode(value: Any, like: Any, owner: str, path: str = "state") -> Any:
-    def inner(item: Any, key: Any) -> Any:
-        return encode(item, _at(like, key), owner, f"{path}[{key!r}]")
+    """Returns `value` as JSON. `owner` and `path` name it in the error if it can't be saved."""
+
+    def encode_item(item: Any, key: Any) -> Any:
+        return encode(item, _item_at(like, key), owner, f"{path}[{key!r}]")
 
     kind = type(value).__name__
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return {
-            "key": inner(jax.random.key_data(value), 0),
+            "key": encode_item(jax.random.key_data(value), 0),
             "impl": str(jax.random.key_impl(value)),
         }
     if isinstance(value, np.ndarray | np.generic | jax.Array) and _is_numeric(value.dtype):
@@ -43,15 +47,20 @@ def encode(value: Any, like: Any, owner: str, path: str = "state") -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if type(value) in (*_COLLECTIONS.values(), deque):
-        items = [inner(item, index) for index, item in enumerate(value)]
+        items = [encode_item(item, index) for index, item in enumerate(value)]
         return {"items": items, "kind": kind, "most": getattr(value, "maxlen", None)}
+
     factory = getattr(value, "default_factory", None)
-    has_factory = factory in _FACTORIES.values() or isinstance(like, defaultdict)
-    if type(value) in _MAPPINGS.values() or (type(value) is defaultdict and has_factory):
-        pairs = [(encode(key, None, owner, path), inner(x, key)) for key, x in value.items()]
+    knows_factory = factory in _FACTORIES.values() or isinstance(like, defaultdict)
+    if type(value) in _MAPPINGS.values() or (type(value) is defaultdict and knows_factory):
+        pairs = [
+            (encode(key, None, owner, path), encode_item(item, key)) for key, item in value.items()
+        ]
         return {"pairs": pairs, "kind": kind, "factory": getattr(factory, "__name__", None)}
+
     leaves, structure = jax.tree.flatten(value)
-    if any(leaf is value for leaf in leaves) or isinstance(value, dict):
+    is_pytree = not any(leaf is value for leaf in leaves)
+    if not is_pytree or isinstance(value, dict):
         found = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {kind}"
         raise RljaxError(
             f"{owner} has {found} in its state, at {path}, which can't be saved. Use numbers, "
@@ -66,6 +75,7 @@ def encode(value: Any, like: Any, owner: str, path: str = "state") -> Any:
 
 
 def decode(saved: Any, like: Any) -> Any:
+    """Rebuilds the value that `encode` turned into `saved`."""
     if not isinstance(saved, dict):
         return saved
     if "key" in saved:
@@ -75,105 +85,108 @@ def decode(saved: Any, like: Any) -> Any:
         array = flat.reshape(saved["shape"]).copy()
         if saved["kind"] == "jax":
             return jnp.asarray(array)
-        return array if saved["kind"] == "ndarray" else array[()]
+        return array if saved["kind"] == "ndarray" else array[()]  # The latter is a NumPy scalar.
     if "items" in saved:
-        items = [decode(item, _at(like, index)) for index, item in enumerate(saved["items"])]
-        return (
-            deque(items, saved["most"])
-            if saved["kind"] == "deque"
-            else _COLLECTIONS[saved["kind"]](items)
-        )
+        items = [decode(item, _item_at(like, index)) for index, item in enumerate(saved["items"])]
+        if saved["kind"] == "deque":
+            return deque(items, saved["most"])
+        return _COLLECTIONS[saved["kind"]](items)
     if "pairs" in saved:
-        keyed = ((decode(key, None), x) for key, x in saved["pairs"])
-        values = {key: decode(x, _at(like, key)) for key, x in keyed}
+        values = {}
+        for saved_key, item in saved["pairs"]:
+            key = decode(saved_key, None)
+            values[key] = decode(item, _item_at(like, key))
         if saved["kind"] in _MAPPINGS:
             return _MAPPINGS[saved["kind"]](values)
         return defaultdict(_FACTORIES.get(saved["factory"]) or like.default_factory, values)
     if like is None:
         raise RljaxError("The saved state holds a pytree. Pass one of its structure as `like`.")
-    return jax.tree.unflatten(jax.tree.structure(like), [decode(x, None) for x in saved["leaves"]])
+    leaves = [decode(leaf, None) for leaf in saved["leaves"]]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def into(old: Any, new: Any) -> Any:
-    """`new`, in the containers of `old` where it fits, so that other names for those still hold."""
+def copy_into(old: Any, new: Any) -> Any:
+    """Copies `new` into the containers of `old`, and returns `old`, or `new` if it doesn't fit.
+
+    A plug-in may hold other references to those containers, which then see the restored values.
+    """
     if type(old) is not type(new):
         return new
-    if (
-        isinstance(old, np.ndarray)
-        and old.flags.writeable
-        and (old.shape, old.dtype) == (new.shape, new.dtype)
-    ):
+    if isinstance(old, np.ndarray):
+        if not old.flags.writeable or old.shape != new.shape or old.dtype != new.dtype:
+            return new
         old[...] = new
-    elif isinstance(old, dict | set):
-        values: Any = (
-            {key: into(old.get(key), x) for key, x in new.items()} if isinstance(old, dict) else new
-        )
+    elif isinstance(old, dict):
+        values = {key: copy_into(old.get(key), item) for key, item in new.items()}
         old.clear()
         old.update(values)
-    elif isinstance(old, list | deque):
-        values = [into(_at(old, index), x) for index, x in enumerate(new)]
+    elif isinstance(old, set):
         old.clear()
-        old.extend(values)
+        old.update(new)
+    elif isinstance(old, list | deque):
+        items = [copy_into(_item_at(old, index), item) for index, item in enumerate(new)]
+        old.clear()
+        old.extend(items)
     else:
         return new
     return old
+
+
+class AttributeTracker:
+    """Checkpoints the attributes that a plug-in object changes on itself, outside its `state`.
+
+    It tracks only the attributes that `encode` can save.
+
+    Args:
+        ignored: objects that are too large to compare at every step, such as the rows.
+    """
+
+    def __init__(self, instance: Any, ignored: Collection[Any] = ()) -> None:
+        self._instance = instance
+        self._ignored_ids = {id(value) for value in ignored}
+        self._initial = self._as_json_texts()
+
+    def changed(self) -> dict[str, Any]:
+        """Returns, as JSON, the attributes that are new or differ from when tracking began."""
+        return {
+            name: json.loads(text)
+            for name, text in self._as_json_texts().items()
+            if text != self._initial.get(name) and not self._holds_secret(name, text)
+        }
+
+    def restore(self, changed: dict[str, Any]) -> None:
+        """Puts the object back as it was when `changed` was taken."""
+        for name in self.changed().keys() | changed.keys():
+            if name not in changed and name not in self._initial:
+                delattr(self._instance, name)
+                continue
+            saved = changed[name] if name in changed else json.loads(self._initial[name])
+            current = getattr(self._instance, name, None)
+            setattr(self._instance, name, copy_into(current, decode(saved, None)))
+
+    def _holds_secret(self, name: str, text: str) -> bool:
+        """Says whether an attribute holds a secret, such as an API key, which is never saved."""
+        if len(text) > _LONGEST_SEARCHED:
+            return False
+        return redaction.REDACTED in repr(redaction.redacted(getattr(self._instance, name), name))
+
+    def _as_json_texts(self) -> dict[str, str]:
+        texts = {}
+        for name, value in getattr(self._instance, "__dict__", {}).items():
+            if name != "state" and id(value) not in self._ignored_ids:
+                with contextlib.suppress(RljaxError):  # A function, a client or an open file.
+                    texts[name] = json.dumps(encode(value, None, ""))
+        return texts
 
 
 def _is_numeric(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
 
 
-def _at(like: Any, key: Any) -> Any:
-    if isinstance(like, dict):
-        return like.get(key)
-    return like[key] if isinstance(like, list | tuple) and key in range(len(like)) else None
-
-
-# Checkpoints what an object plug-in changes on itself, outside its `state`.
-
-_LONGEST_WITH_A_KEY = 10_000  # Characters of JSON. Searching more at every step would be slow.
-
-
-class Attributes:
-    """Tracks the attributes that are made of what `plain_state` can hold.
-
-    Args:
-        ignored: objects that are too large to compare at every step, such as the rows.
-    """
-
-    def __init__(self, part: Any, ignored: Collection[Any] = ()) -> None:
-        self._part = part
-        self._ignored = {id(value) for value in ignored}
-        self._first = self._encoded()
-
-    def changed(self) -> dict[str, Any]:
-        """Returns, as JSON, the attributes that are new or differ from when tracking began."""
-        return {
-            name: json.loads(text)
-            for name, text in self._encoded().items()
-            if text != self._first.get(name) and not self._holds_secret(name, text)
-        }
-
-    def restore(self, changed: dict[str, Any]) -> None:
-        """Puts the object back as it was when `changed` was taken."""
-        for name in self.changed().keys() | changed.keys():
-            if name not in changed and name not in self._first:
-                delattr(self._part, name)
-                continue
-            saved = changed[name] if name in changed else json.loads(self._first[name])
-            value = decode(saved, None)
-            setattr(self._part, name, into(getattr(self._part, name, None), value))
-
-    def _holds_secret(self, name: str, text: str) -> bool:
-        """A key is never saved, so a resume leaves the plug-in to fetch today's."""
-        if len(text) > _LONGEST_WITH_A_KEY:
-            return False
-        return redaction.REDACTED in repr(redaction.redacted(getattr(self._part, name), name))
-
-    def _encoded(self) -> dict[str, str]:
-        encoded = {}
-        for name, value in getattr(self._part, "__dict__", {}).items():
-            if name != "state" and id(value) not in self._ignored:
-                with contextlib.suppress(RljaxError):  # A function, a client or an open file.
-                    encoded[name] = json.dumps(encode(value, None, ""))
-        return encoded
+def _item_at(container: Any, key: Any) -> Any:
+    """Returns `container[key]` of a dict, a list or a tuple, or None if there is no such item."""
+    if isinstance(container, dict):
+        return container.get(key)
+    if isinstance(container, list | tuple) and key in range(len(container)):
+        return container[key]
+    return None

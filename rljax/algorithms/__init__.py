@@ -1,1 +1,1 @@
-"""What recipes name, written as plug-ins, and the steps from scores to advantages."""
+"""The built-in estimators and losses, as plug-ins, and the path from scores to advantages."""

@@ -1,6 +1,9 @@
-"""The estimators that `advantage.estimator` names. A user's own is written in the same way.
+"""The advantage estimators that `advantage.estimator` names. A user's is written in the same way.
 
-Those on each reward also return the components that they summed, for the η diagnostics.
+These wrap the pure functions of `rljax.advantages`, which have the formulas. An estimator gets the
+arguments that it names: `rewards` [P, G], `reward_vectors` [P, G, R], `weights` [P, R], per-token
+arrays [P, G, T] and config fields, for P prompts with G responses and R rewards. The estimators
+that read each reward also return the components that they summed, for the η diagnostics.
 """
 
 from functools import partial
@@ -13,23 +16,22 @@ from rljax import advantages
 from rljax.advantages import moments
 from rljax.advantages.decorrelation import WhiteningState
 
-Result = tuple[jax.Array, dict[str, jax.Array]]
+Result = tuple[jax.Array, dict[str, jax.Array]]  # The advantages, and named arrays beside them.
 
-_MAQ, _WHITENING = ("maq_beta", "recenter"), ("whitening_alpha", "whitening_warmup")
-
-
-def _combined(scores: jax.Array, weights: jax.Array) -> Result:
-    return advantages.combine(scores, weights), {"components": scores * weights[:, None]}
+_MAQ_SETTINGS = ("maq_beta", "recenter")
+_WHITENING_SETTINGS = ("whitening_alpha", "whitening_warmup")
 
 
 @jax.jit
 def gdpo(reward_vectors: jax.Array, weights: jax.Array) -> Result:
-    return _combined(advantages.z_scores(reward_vectors), weights)
+    """Sums each reward's z-score in its group, and standardises the sum (arXiv 2601.05242)."""
+    return _combine(advantages.z_scores(reward_vectors), weights)
 
 
-@partial(jax.jit, static_argnames=_MAQ)
+@partial(jax.jit, static_argnames=_MAQ_SETTINGS)
 def maq(reward_vectors: jax.Array, weights: jax.Array, maq_beta: float, recenter: bool) -> Result:
-    return _combined(advantages.maq(reward_vectors, beta=maq_beta, recenter=recenter), weights)
+    """Computes GDPO with magnitude-aware quantiles in place of z-scores (arXiv 2605.13641)."""
+    return _combine(advantages.maq(reward_vectors, beta=maq_beta, recenter=recenter), weights)
 
 
 @jax.jit
@@ -41,29 +43,38 @@ def gae(
     lam: float,
     adaptive_lam: float | None = None,
 ) -> Result:
-    """The reward falls on the last written token. `adaptive_lam` is VAPO's α (arXiv 2504.05118)."""
+    """Computes each token's advantage by GAE, standardised over the batch, and a critic's returns.
+
+    The reward falls on the last token that the model wrote. `adaptive_lam` is VAPO's α
+    (arXiv 2504.05118): the advantages, but not the returns, then use λ = 1 − 1 / (α · length).
+    """
     shape = mask.shape
-    values, mask = values.reshape(-1, shape[-1]), mask.reshape(-1, shape[-1])
+    values = values.reshape(-1, shape[-1])
+    mask = mask.reshape(-1, shape[-1])
     lengths = mask.sum(axis=1)
     is_last = mask & (jnp.cumsum(mask, axis=1) == lengths[:, None])
-    rewards = jnp.where(is_last, rewards.reshape(-1, 1), 0.0)
-    gains, returns = advantages.gae(rewards, values, mask, gamma=gamma, lam=lam)
+    token_rewards = jnp.where(is_last, rewards.reshape(-1, 1), 0.0)
+    estimates, returns = advantages.gae(token_rewards, values, mask, gamma=gamma, lam=lam)
     if adaptive_lam is not None:
-        by_length = jnp.clip(1 - 1 / (adaptive_lam * lengths), 0, 1)
-        gains, _ = advantages.gae(rewards, values, mask, gamma=gamma, lam=by_length)
-    gains = moments.standardize(jnp.where(mask, gains, jnp.nan), None)
-    return gains.reshape(shape), {"returns": returns.reshape(shape)}
+        lam_by_length = jnp.clip(1 - 1 / (adaptive_lam * lengths), 0, 1)
+        estimates, _ = advantages.gae(token_rewards, values, mask, gamma=gamma, lam=lam_by_length)
+    estimates = moments.standardize(jnp.where(mask, estimates, jnp.nan), None)
+    return estimates.reshape(shape), {"returns": returns.reshape(shape)}
 
 
 class _Whitening:
+    """The base of estimators whose state is a running covariance of the rewards' scores."""
+
     @staticmethod
     def init(reward_vectors: jax.Array) -> WhiteningState:
         return advantages.init_whitening(reward_vectors.shape[-1])
 
 
 class WhitenedGdpo(_Whitening):
+    """GDPO, with the z-scores whitened before they are summed (arXiv 2605.13641)."""
+
     @staticmethod
-    @partial(jax.jit, static_argnames=_WHITENING)
+    @partial(jax.jit, static_argnames=_WHITENING_SETTINGS)
     def update(
         state: WhiteningState,
         reward_vectors: jax.Array,
@@ -75,12 +86,14 @@ class WhitenedGdpo(_Whitening):
         scores, state = advantages.whiten(
             state, scores, alpha=whitening_alpha, warmup=whitening_warmup
         )
-        return _combined(scores, weights), state
+        return _combine(scores, weights), state
 
 
 class Rdpo(_Whitening):
+    """RDPO: magnitude-aware quantiles, whitened before they are summed (arXiv 2605.13641)."""
+
     @staticmethod
-    @partial(jax.jit, static_argnames=_MAQ + _WHITENING)
+    @partial(jax.jit, static_argnames=_MAQ_SETTINGS + _WHITENING_SETTINGS)
     def update(
         state: WhiteningState,
         reward_vectors: jax.Array,
@@ -94,7 +107,12 @@ class Rdpo(_Whitening):
         scores, state = advantages.whiten(
             state, scores, alpha=whitening_alpha, warmup=whitening_warmup
         )
-        return _combined(scores, weights), state
+        return _combine(scores, weights), state
+
+
+def _combine(scores: jax.Array, weights: jax.Array) -> Result:
+    """Returns the standardised weighted sum of [P, G, R] scores, with the terms of the sum."""
+    return advantages.combine(scores, weights), {"components": scores * weights[:, None]}
 
 
 BY_NAME: dict[str, Any] = {

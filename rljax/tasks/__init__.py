@@ -1,1 +1,1 @@
-"""A task's rows and rewards, the order of its prompts, and the scoring of its responses."""
+"""Tasks: their rows and rewards, their prompts as tokens, and the scoring of their responses."""

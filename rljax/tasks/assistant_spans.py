@@ -19,17 +19,22 @@ from rljax.tasks import rendering
 from rljax.tasks.rendering import OTHER_TEMPLATE, MarkedConversation, Place, Rendering
 
 _CACHE_SIZE = 10_000
+# A dummy turn, with which to see how the template opens and closes the assistant's.
 _QUESTION = {"role": "user", "content": "?"}
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _OPENED_TWICE = re.compile(r"</?think>\s*<think>\s*\Z")
 
 
 class Span(NamedTuple):
+    """The characters of one trained turn in a rendered text."""
+
     start: int
     end: int
 
 
 class TrainedText(NamedTuple):
+    """A rendered conversation, with a span for each trained turn."""
+
     text: str  # It ends with the last span.
     spans: list[Span]
 
@@ -54,11 +59,15 @@ class SpanFinder:
         end_tokens = [tokenizer.as_seen([token]) for token in tokenizer.end_tokens]
         self._end_token = re.compile(_any_of(text for text in end_tokens if text.strip()))
         self._special_token = re.compile(rf"\s*(?:{_any_of(tokenizer.special_tokens)})")
-        # The text between two turns recurs in most rows, so it is split between them only once.
-        self._lengths: dict[tuple[Any, ...], int] = {}
+        # How much of the gap between two turns belongs to each. Most rows have the same gaps.
+        self._gap_lengths: dict[tuple[Any, ...], int] = {}
 
     def trained_text(self, row: Row) -> TrainedText:
-        """Refuses a row whose text would lack a part, or whose spans would hold other turns."""
+        """Renders a row's conversation, and finds the spans of its trained turns.
+
+        Raises:
+            ConversationError: the text would lack a part, or a span would hold another turn.
+        """
         prompt = self._tokenizer.wording.prompt(row)
         arguments = self._tokenizer.wording.arguments(row)
         if isinstance(row["prompt"], str) and not self._tokenizer.wraps(prompt):
@@ -66,9 +75,9 @@ class SpanFinder:
             return self._after_plain_text(prompt, row["completion"])
 
         turns = [*as_turns(prompt), *row["completion"]]
-        trained = [index for index, turn in enumerate(turns) if index and is_trained(turn)]
+        trained = [index for index, turn in enumerate(turns) if index > 0 and is_trained(turn)]
         if not trained:
-            raise _nothing_to_train()
+            raise _nothing_to_train_error()
         turns = turns[: trained[-1] + 1]
         if not self._tokenizer.reads_reasoning:
             for index in trained:
@@ -85,16 +94,16 @@ class SpanFinder:
             places=list(rendered.first_places().values()),
             settings=(rendering.settings_key(arguments), *system_texts),
         )
-        if len(self._lengths) > _CACHE_SIZE:
-            self._lengths.clear()
+        if len(self._gap_lengths) > _CACHE_SIZE:
+            self._gap_lengths.clear()
         spans = {index: self._span(conversation, index) for index in trained}
         _check_spans_hold_no_other_turn(marked, rendered, spans)
         return TrainedText(rendered.text[: spans[trained[-1]].end], list(spans.values()))
 
     def _after_plain_text(self, prompt: Prompt, completion: Turns) -> TrainedText:
-        """With no chat template around the prompt, the reply follows it directly."""
+        """Appends a completion directly to a prompt that has no chat template around it."""
         if not any(map(is_trained, completion)):
-            raise _nothing_to_train()
+            raise _nothing_to_train_error()
         text = self._tokenizer.templated(prompt, {}, False)
         spans = []
         for turn in completion:
@@ -132,7 +141,7 @@ class SpanFinder:
             rendering.check_parts(marked, rendered, rendered.text)
         for number in last_thinking:
             if not rendering.is_written(marked, number, rendered):
-                raise rendering.dropped(marked, marked.parts[number], text)
+                raise rendering.dropped_part_error(marked, marked.parts[number], text)
         if last_thinking:
             start = rendered.first_places()[last_thinking[0]].start
             if _OPENED_TWICE.search(rendered.text, max(start - 100, 0), start):
@@ -146,7 +155,10 @@ class SpanFinder:
     def _with_last_content_whole(
         self, marked: MarkedConversation, arguments: Mapping[str, Any], rendered: Rendering
     ) -> Rendering:
-        """R1's template strips the thinking even of the last turn, which is there to be learnt."""
+        """Returns the rendering with the last turn's content as written, thinking included.
+
+        R1's template strips the thinking even of the last turn, where it is there to be learnt.
+        """
         answer_ends = [
             place.end
             for place in rendered.places
@@ -157,10 +169,14 @@ class SpanFinder:
             return rendered
 
         def as_sampled(turns: Turns) -> str:
-            asked = self._tokenizer.chat_text(turns[:-1], arguments, add_generation_prompt=True)
-            return asked + _without_repeated_tag(asked, turns[-1]["content"]).rstrip()
+            prompt_text = self._tokenizer.chat_text(
+                turns[:-1], arguments, add_generation_prompt=True
+            )
+            return prompt_text + _without_repeated_tag(prompt_text, turns[-1]["content"]).rstrip()
 
-        head = _aligned(rendering.located(as_sampled(marked.turns)), as_sampled(marked.original))
+        head = _aligned(
+            rendering.locate_parts(as_sampled(marked.turns)), as_sampled(marked.original)
+        )
         # The turn's calls and its closing stay as the template wrote them.
         cut = answer_ends[-1]
         shift = len(head.text) - cut
@@ -172,36 +188,42 @@ class SpanFinder:
         return Rendering(head.text + rendered.text[cut:], head.places + later_places)
 
     def _span(self, conversation: _Conversation, index: int) -> Span:
+        """Returns the span of the turn with that index.
+
+        The template writes a gap of text on each side of the turn's parts. The span has the end of
+        the first gap that follows the header, and the start of the second up to the end token.
+        """
         places = conversation.places
         parts = conversation.marked.parts
-        own = [order for order, place in enumerate(places) if parts[place.part].turn == index]
-        if not own:
-            raise _unclear_turn(conversation.text)
-        first = places[own[0]]
-        last = places[own[-1]]
-        previous = places[own[0] - 1] if own[0] else None
+        in_turn = [order for order, place in enumerate(places) if parts[place.part].turn == index]
+        if not in_turn:
+            raise _unclear_turn_error(conversation.text)
+        first = places[in_turn[0]]
+        last = places[in_turn[-1]]
+        previous = places[in_turn[0] - 1] if in_turn[0] else None
+        following = places[in_turn[-1] + 1] if in_turn[-1] + 1 < len(places) else None
         gap_start = previous.end if previous else 0
-        gap_end = places[own[-1] + 1].start if own[-1] + 1 < len(places) else len(conversation.text)
+        gap_end = following.start if following else len(conversation.text)
         turns = conversation.marked.original
 
         before = conversation.text[gap_start : first.start]
         opens_with_call = parts[first.part].kind not in (rendering.TEXT, rendering.THINKING)
         key: tuple[Any, ...] = (before, turns[index - 1]["role"], opens_with_call)
         key += conversation.settings
-        if key not in self._lengths:
+        if key not in self._gap_lengths:
             length = self._header_length(conversation, index, previous, before)
             if length is None and opens_with_call:
-                raise _unclear_turn(conversation.text)
-            self._lengths[key] = len(before) if length is None else length
-        start = gap_start + self._lengths[key]
+                raise _unclear_turn_error(conversation.text)
+            self._gap_lengths[key] = len(before) if length is None else length
+        start = gap_start + self._gap_lengths[key]
         if PREFILL_LENGTH in turns[index]:
             start = max(start, _end_of_prefill(conversation, index))
 
         after = conversation.text[last.end : gap_end]
         key = (after, index == len(turns) - 1, "tool_calls" in turns[index], *conversation.settings)
-        if key not in self._lengths:
-            self._lengths[key] = self._closing_length(conversation, index, last, after)
-        return Span(start, last.end + self._lengths[key])
+        if key not in self._gap_lengths:
+            self._gap_lengths[key] = self._closing_length(conversation, index, last, after)
+        return Span(start, last.end + self._gap_lengths[key])
 
     def _header_length(
         self, conversation: _Conversation, index: int, previous: Place | None, gap: str
@@ -209,20 +231,22 @@ class SpanFinder:
         """Returns how much of the gap before a turn's first part the model would be given."""
         earlier = conversation.marked.turns[:index]
         arguments = conversation.arguments
-        asked = self._text_after(previous, earlier, arguments, add_generation_prompt=True)
-        if asked is not None:
-            shared = _shared_length(gap, asked)
-            if shared == len(asked):
+        prompt_text = self._text_after(previous, earlier, arguments, add_generation_prompt=True)
+        if prompt_text is not None:
+            shared = _shared_length(gap, prompt_text)
+            if shared == len(prompt_text):
                 return shared
             # The generation prompt may open the thinking, which this turn may not have.
-            closed = self._text_after(previous, earlier, arguments, add_generation_prompt=False)
-            if closed is not None and shared >= _shared_length(closed, asked):
+            closed_text = self._text_after(
+                previous, earlier, arguments, add_generation_prompt=False
+            )
+            if closed_text is not None and shared >= _shared_length(closed_text, prompt_text):
                 return shared
 
         # The template closes the previous turn in another way when it is last, or refuses that.
-        asked = self._tokenizer.chat_text([_QUESTION], arguments, add_generation_prompt=True)
-        closed = self._tokenizer.chat_text([_QUESTION], arguments, add_generation_prompt=False)
-        header = asked[_shared_length(closed, asked) :]
+        prompt_text = self._tokenizer.chat_text([_QUESTION], arguments, add_generation_prompt=True)
+        closed_text = self._tokenizer.chat_text([_QUESTION], arguments, add_generation_prompt=False)
+        header = prompt_text[_shared_length(closed_text, prompt_text) :]
         role_header = rendering.THINKING_TAG.split(header)[0].rstrip()
         if not role_header or role_header not in gap:
             return None
@@ -246,7 +270,7 @@ class SpanFinder:
                 last, [_QUESTION, turns[index]], arguments, add_generation_prompt=False
             )
         if ending is None:
-            raise _unclear_turn(conversation.text)
+            raise _unclear_turn_error(conversation.text)
         shared = _shared_length(gap, ending)
         end_token = self._end_token.search(gap)
         if end_token and not gap[shared : end_token.start()].strip():
@@ -270,7 +294,7 @@ class SpanFinder:
         *,
         add_generation_prompt: bool,
     ) -> str | None:
-        """Returns what follows a part when only these turns are rendered, if that can be done."""
+        """Returns the text after a part when only these turns are rendered, or None on failure."""
         try:
             rendered = self._render(turns, arguments, add_generation_prompt=add_generation_prompt)
         except RljaxError:
@@ -283,7 +307,7 @@ class SpanFinder:
     def _render(
         self, turns: Turns, arguments: Mapping[str, Any], *, add_generation_prompt: bool
     ) -> Rendering:
-        return rendering.located(
+        return rendering.locate_parts(
             self._tokenizer.chat_text(turns, arguments, add_generation_prompt=add_generation_prompt)
         )
 
@@ -313,9 +337,9 @@ def _with_thinking_in_content(turn: Mapping[str, Any]) -> Mapping[str, Any]:
     return changed
 
 
-def _without_repeated_tag(asked: str, content: str) -> str:
+def _without_repeated_tag(prompt_text: str, content: str) -> str:
     """Returns the content without its <think>, if the generation prompt has written that."""
-    if asked.rstrip().endswith("<think>"):
+    if prompt_text.rstrip().endswith("<think>"):
         return content.lstrip().removeprefix("<think>").lstrip("\n")
     return content
 
@@ -334,7 +358,7 @@ def _aligned(rendered: Rendering, text: str) -> Rendering:
         elif place.start >= len(rendered.text) - same_end:
             places.append(Place(place.part, place.start + shift, place.end + shift))
         else:
-            raise _unclear_turn(text)
+            raise _unclear_turn_error(text)
     return Rendering(text, places)
 
 
@@ -360,6 +384,7 @@ def _end_of_prefill(conversation: _Conversation, index: int) -> int:
 def _check_spans_hold_no_other_turn(
     marked: MarkedConversation, rendered: Rendering, spans: Mapping[int, Span]
 ) -> None:
+    """Raises if the template wrote a part of one turn inside the span of another."""
     for place in rendered.places:
         part = marked.parts[place.part]
         for index, span in spans.items():
@@ -371,13 +396,13 @@ def _check_spans_hold_no_other_turn(
                 )
 
 
-def _nothing_to_train() -> ConversationError:
+def _nothing_to_train_error() -> ConversationError:
     return ConversationError(
         "there is no turn of the assistant's to train, or a flag masks every one. Remove the row."
     )
 
 
-def _unclear_turn(text: str) -> ConversationError:
+def _unclear_turn_error(text: str) -> ConversationError:
     return ConversationError(
         "rljax can't tell which of the text that the chat template writes is the assistant's. "
         f"{OTHER_TEMPLATE}. The rendered text ends with {text[-300:]!r}."

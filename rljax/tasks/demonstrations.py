@@ -1,4 +1,8 @@
-"""Conversations as tokens to imitate: those of the assistant's turns, with their end tokens."""
+"""Tokenizes conversations for SFT, and marks the trained tokens: the assistant's turns.
+
+A demonstration is split at its first trained token, into a prompt and a reply. The learner then
+gets it as a group with one response, like those that the sampler gives.
+"""
 
 import bisect
 import re
@@ -16,14 +20,23 @@ from rljax.tasks.prompts import EncodedPrompts, Reply
 from rljax.tasks.task import Task
 from rljax.trajectories import Group, Prompt, given
 
-_ROWS_AT_ONCE = 256
+_ROWS_PER_BATCH = 256  # In one call of the tokenizer.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Limits(NamedTuple):
+    """The most tokens that a demonstration may have."""
+
     prompt: int
-    reply: int  # From the first token of the assistant's to the last.
-    context: int
+    reply: int  # From the assistant's first token to its last.
+    context: int  # The prompt and the reply together.
+
+    def allows(self, prompt_tokens: int, reply_tokens: int) -> bool:
+        return (
+            prompt_tokens <= self.prompt
+            and reply_tokens <= self.reply
+            and prompt_tokens + reply_tokens <= self.context
+        )
 
 
 def encode_split(
@@ -33,40 +46,43 @@ def encode_split(
     limits: Limits,
     warn: Callable[[str], None],
 ) -> EncodedPrompts:
-    """`split` is "train" or "eval". A row over a limit is dropped and reported, never cut."""
+    """Encodes the "train" or "eval" rows of all tasks as prompts with their replies.
+
+    A row over a limit is dropped with a warning, and never cut.
+    """
+    too_long = (
+        f"over data.max_prompt_tokens, the {limits.reply} of rollout.max_new_tokens, or the "
+        f"context of {limits.context}"
+    )
     prompts = []
     replies = {}
-    for index, task in enumerate(tasks):
+    for task_index, task in enumerate(tasks):
         rows = getattr(task, split)
         source = f"data.{split}" + task.label(tasks)
         dropped = []
         encoded = _encode_rows(tokenizer.worded(task.wording), rows, source)
-        for number, (prompt, reply) in enumerate(encoded):
-            lengths = len(prompt), len(reply.token_ids), len(prompt) + len(reply.token_ids)
-            if any(length > limit for length, limit in zip(lengths, limits, strict=True)):
-                dropped.append(number + 1)
+        for row_index, (prompt_ids, reply) in enumerate(encoded):
+            if limits.allows(len(prompt_ids), len(reply.token_ids)):
+                prompts.append(Prompt(task_index, row_index, array("i", prompt_ids)))
+                replies[task_index, row_index] = reply
             else:
-                prompts.append(Prompt(index, number, array("i", prompt)))
-                replies[index, number] = reply
-        advice = (
-            f"over data.max_prompt_tokens, the {limits.reply} of rollout.max_new_tokens, or the "
-            f"context of {limits.context}"
-        )
+                dropped.append(row_index + 1)
         if dropped and len(dropped) == len(rows):
-            raise RljaxError(f"Every row of {source} is {advice}. Raise the limit.")
+            raise RljaxError(f"Every row of {source} is {too_long}. Raise the limit.")
         if dropped:
             warn(
-                f"Dropped {len(dropped)} of {len(rows)} rows of {source} for being {advice}: "
+                f"Dropped {len(dropped)} of {len(rows)} rows of {source} for being {too_long}: "
                 f"{listing(dropped)}."
             )
     return EncodedPrompts(prompts, [getattr(task, split) for task in tasks], replies)
 
 
 def group_of(encoded: EncodedPrompts, prompt: Prompt, number: int = 0) -> Group:
+    """Returns a group whose only response is the prompt's demonstrated reply."""
     reply = encoded.replies[prompt.task, prompt.row]
     response = given(reply.token_ids)
     response.written[:] = reply.written
-    response.versions[:] = -1  # No weights sampled it.
+    response.versions[:] = -1  # No weights sampled these tokens.
     return Group(number, prompt, [response], encoded.row_of(prompt), temperature=1.0)
 
 
@@ -75,17 +91,17 @@ def _encode_rows(
 ) -> Iterator[tuple[list[int], Reply]]:
     """Yields each row's tokens up to the first trained one, and the rest as its reply."""
     finder = SpanFinder(tokenizer)
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
+    for start in range(0, len(rows), _ROWS_PER_BATCH):
         batch = {}
-        for number, row in enumerate(rows[start : start + _ROWS_AT_ONCE], start + 1):
-            place = f"Row {number} of {source}"
-            with naming_row(place):
-                batch[place] = finder.trained_text(row)
-                if _SURROGATE.search(batch[place].text):
+        for number, row in enumerate(rows[start : start + _ROWS_PER_BATCH], start + 1):
+            row_name = f"Row {number} of {source}"
+            with naming_row(row_name):
+                batch[row_name] = finder.trained_text(row)
+                if _SURROGATE.search(batch[row_name].text):
                     raise ConversationError("it has half of a Unicode surrogate pair. Remove that.")
         tokenized = tokenizer.located([trained.text for trained in batch.values()])
-        for (place, trained), (ids, ends) in zip(batch.items(), tokenized, strict=True):
-            with naming_row(place):
+        for (row_name, trained), (ids, ends) in zip(batch.items(), tokenized, strict=True):
+            with naming_row(row_name):
                 _check_has_no_unknown_token(tokenizer, trained.text, ids, ends)
             yield _split_tokens(tokenizer, trained, ids, ends)
 
@@ -93,6 +109,7 @@ def _encode_rows(
 def _check_has_no_unknown_token(
     tokenizer: Tokenizer, text: str, ids: list[int], ends: list[int]
 ) -> None:
+    """Raises if the tokenizer gave its unknown token for text that doesn't spell that token."""
     if tokenizer.unknown is None or tokenizer.unknown not in ids:
         return
     spelling = tokenizer.as_seen([tokenizer.unknown])
@@ -107,7 +124,10 @@ def _check_has_no_unknown_token(
 def _split_tokens(
     tokenizer: Tokenizer, trained: TrainedText, ids: list[int], ends: list[int]
 ) -> tuple[list[int], Reply]:
-    """Trains each token that has some of a span's text. `ends` are the tokens' ends in the text."""
+    """Splits a conversation's ids into a prompt and a reply, which ends with an end token.
+
+    A token is trained if it has some of a span's text. `ends` are the tokens' ends in the text.
+    """
     written = np.zeros(len(ids), bool)
     for span in trained.spans:
         first = bisect.bisect_right(ends, span.start)
@@ -122,8 +142,8 @@ def _split_tokens(
     if not (written[-1] and ids[-1] in tokenizer.end_tokens):
         if not tokenizer.end_tokens:
             raise RljaxError("The model has no end token to learn. Set its tokenizer's eos_token.")
-        # Sampling would stop at no other, whatever the template closes a turn with.
+        # Sampling stops only at an end token, whatever the template closes a turn with.
         ids = [*ids, tokenizer.end_tokens[0] if tokenizer.eos is None else tokenizer.eos]
         written = np.append(written, True)
-    start = max(int(written.argmax()), 1)
+    start = max(int(written.argmax()), 1)  # A prompt needs at least one token.
     return ids[:start], Reply(np.array(ids[start:], np.int32), written[start:])

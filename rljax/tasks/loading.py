@@ -1,8 +1,6 @@
-"""Tasks: data with its rewards, read and checked before any weights load."""
+"""Builds a run's tasks from its config, and checks their data and rewards before weights load."""
 
-import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,93 +10,77 @@ from rljax.config.conversion import build
 from rljax.config.fields import SELECTION_METRICS, Config, DataConfig, Positive, Users
 from rljax.config.recipes import is_preset
 from rljax.data import replies, sources
-from rljax.data.rows import Columns, FaultKind
-from rljax.errors import RljaxError, check_not_from_python, unknown_name
+from rljax.data.rows import Columns, FaultKind, Row
+from rljax.errors import RljaxError, check_not_from_python, listing, unknown_name
 from rljax.importing import import_function
 from rljax.models.tokenizer import PromptFormat
-from rljax.rewards import contract
+from rljax.rewards import contract, registry
 from rljax.tasks.task import (
-    OF_ENVIRONMENTS,
-    OWN_REWARD,
+    ENVIRONMENT_ARGUMENTS,
     RUN_ARGUMENTS,
     Reward,
     RewardLoader,
     Task,
-    check_rows,
-    reads_environments,
+    takes_environments,
 )
 from rljax.tools.calling import Caller
 from rljax.tools.toolbox import Toolbox
+from rljax.trajectories import Episode
 
-# A task's training rows and its held-out sets, from whatever names them.
+# This source of data gives rows with only a seed. The environment's `reset` writes their prompts.
+_ENVIRONMENT_SOURCE = "environment"
+_ENVIRONMENT_SEEDS = {"train": range(10_000), "test": range(10_000, 10_064)}
+_ENVIRONMENT_REWARD = "environment"  # The name of the reward that `get_reward` gives.
 
-_FROM_ENVIRONMENT = "environment"  # As a source of data: prompts that are empty until the reset.
-_SEEDS = {"train": range(10_000), "test": range(10_000, 10_064)}
 
-
-def read_split(
+def load_tasks(
     config: Config,
-    columns: Columns,
-    toolbox: Toolbox | None,
-    allows_faults: bool,
-    source: Any,
-    name: str,
-    split: str,
-) -> sources.LoadedRows:
-    """Reads one split. With `allows_faults`, what a new run would refuse is only a warning."""
-    check_not_from_python(source, name)
-    if not _is_from_environment(source):
-        loaded = sources.read(source, columns, split, hashes=split == "train")
-    elif toolbox and toolbox.has_environment:
-        seeded = [{"prompt": "", "seed": seed} for seed in _SEEDS[split]]
-        loaded = sources.LoadedRows(seeded, f"{name}: the prompts are the environment's own.")
-    else:
-        raise RljaxError(f"{name} is {source!r}, but there is no environment. Set one.")
-    if toolbox:
-        toolbox.check_rows(loaded.rows, name)
-    if config.data.supervised:  # A reply to imitate may be any text.
-        faults = (fault for fault in loaded.faults if fault.kind != "answer among no options")
-        loaded = loaded._replace(faults=tuple(faults))
-    loaded = loaded.refusing([] if allows_faults else _refused_faults(toolbox))
-    rows = loaded.rows[: config.eval.prompts or None] if split == "test" else loaded.rows
-    if not config.data.supervised:
-        return loaded._replace(rows=rows)
-    rows, summary = replies.completed(rows, columns.answer, name)
-    return loaded._replace(rows=rows, summary=f"{loaded.summary}\n{summary}")
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    rewards: Any = None,
+    training: bool = True,
+    resumes: bool = False,
+    **tool_arguments: Any,
+) -> list[Task]:
+    """Returns the tasks of `config.tasks`, or the single task of `config.data` and its rewards.
 
+    Tasks that have only held-out rows come last.
 
-def _refused_faults(toolbox: Toolbox | None) -> list[FaultKind]:
-    kinds: list[FaultKind] = ["media", "doubtful reading", "answer among no options"]
-    if not (toolbox and toolbox.has_environment):  # Its reset gets every column, and may show it.
-        kinds.append("unseen column")
-    return kinds
-
-
-def _is_from_environment(source: Any) -> bool:
-    return isinstance(source, str) and source.removesuffix(sources.HELD_OUT) == _FROM_ENVIRONMENT
-
-
-def held_out_sources(train: Any, given: Any) -> dict[str, Any]:
-    """By name. A single one has the name ""."""
-    if isinstance(given, Mapping | ConfigDict):
-        if not all(isinstance(name, str) and name for name in given):
-            raise RljaxError("Each held-out set needs a name, which is text.")
-        if {"prompt", "messages", "question"} & set(given):
+    Args:
+        data: replaces `data.train`, as `eval_data` does `data.eval`, and `rewards` the config's.
+        training: if false, only the held-out rows are read.
+        resumes: if true, faults in the rows that would stop a new run are only warnings.
+        tool_arguments: `tools`, `environment_factory` or `parser`, in place of the config's.
+    """
+    overrides = _without_none(train=data, eval=eval_data, rewards=rewards)
+    loader = _TaskLoader(config, training, resumes, tool_arguments)
+    if config.tasks:
+        sets_data = config.data.train != DataConfig.train or config.data.eval
+        if overrides or sets_data or not is_preset("rewards", config.rewards):
             raise RljaxError(
-                "Held-out data is a list of rows, or a mapping from names to such lists."
+                "The config has `tasks`, so data.train, data.eval and rewards would be ignored. "
+                "Put them into a task, or empty `tasks`."
             )
-        return dict(sorted(given.items()))  # As a ConfigDict would.
-    if given is not None and not (isinstance(given, str) and not given):
-        return {"": given}
-    is_generated = sources.is_generated(train) or _is_from_environment(train)
-    return {"": train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT} if is_generated else {}
-
-
-# Tasks: data with its rewards, read and checked before any weights load.
+        tasks = [loader.load(entry, f"tasks[{index}].") for index, entry in enumerate(config.tasks)]
+        if len({task.name for task in tasks}) < len(tasks):
+            raise RljaxError("Two tasks have the same name. Give each its own `name`.")
+        if training and not any(task.train for task in tasks):
+            raise RljaxError("No task has data to train on. Set the `train` of one.")
+        tasks.sort(key=lambda task: not task.train)
+    else:
+        entry = {"train": config.data.train, "eval": config.data.eval, "rewards": config.rewards}
+        tasks = [loader.load(entry | overrides, "")]
+    if training:
+        warnings = (*tasks[0].warnings, *loader.rewards.unused_model_warnings())
+        tasks[0] = replace(tasks[0], warnings=warnings)
+    return tasks
 
 
 @dataclass(frozen=True)
 class _TaskFields:
+    """The keys that an entry of `config.tasks` may have. Most default to the run's settings."""
+
     name: str = "default"
     train: Any = None
     eval: Any = None
@@ -115,136 +97,226 @@ class _TaskFields:
     environment: Any = None
 
 
-def load_tasks(
-    config: Config,
-    *,
-    data: Any = None,
-    eval_data: Any = None,
-    rewards: Any = None,
-    training: bool = True,
-    resumes: bool = False,
-    **of_episodes: Any,
-) -> list[Task]:
-    """The keyword arguments stand in for `data.train`, `data.eval`, `rewards`, `tools` and so on.
+class _TaskLoader:
+    """Loads the tasks of one run, which share their judge, reward model and tool caller."""
 
-    Without `training`, only the held-out rows are loaded. Tasks that only evaluate come last.
-    """
-    given = {"train": data, "eval": eval_data, "rewards": rewards}
-    given = {name: value for name, value in given.items() if value is not None}
-    loader = RewardLoader(config.judge, config.reward_model, config.model.kernels)
-    caller = Caller(config.episodes)
+    def __init__(
+        self, config: Config, training: bool, resumes: bool, tool_arguments: dict[str, Any]
+    ) -> None:
+        self._config = config
+        self._training = training
+        self._resumes = resumes
+        self._tool_arguments = tool_arguments
+        self.rewards = RewardLoader(config.judge, config.reward_model, config.model.kernels)
+        self._caller = Caller(config.episodes)
 
-    def toolbox_of(fields: _TaskFields) -> Toolbox | None:
-        own = {"tools": fields.tools, "environment_factory": fields.environment}
-        own = {name: value for name, value in own.items() if value is not None}
-        return Toolbox.of(config, caller, **of_episodes | own)
-
-    def warned(first: Task, *others: Task) -> list[Task]:
-        unused = loader.warnings() if training else []
-        return [replace(first, warnings=(*first.warnings, *unused)), *others]
-
-    load = functools.partial(_load_task, config, loader, toolbox_of, training, resumes)
-    if not config.tasks:
-        stated = {"train": config.data.train, "eval": config.data.eval, "rewards": config.rewards}
-        return warned(load(stated | given, ""))
-    data_is_set = config.data.train != DataConfig.train or config.data.eval
-    if given or data_is_set or not is_preset("rewards", config.rewards):
-        raise RljaxError(
-            "The config has `tasks`, so data.train, data.eval and rewards would be ignored. "
-            "Put them into a task, or empty `tasks`."
+    def load(self, entry: Any, prefix: str) -> Task:
+        """Loads one task. `prefix` is its place in the config, or "" for a run's only task."""
+        config = self._config
+        fields = build(_TaskFields, entry, prefix)
+        train_name = f"{prefix or 'data.'}train"
+        eval_name = f"{prefix or 'data.'}eval"
+        eval_sources = _eval_sources(fields.train, fields.eval)
+        if self._training and fields.train is None and not eval_sources:
+            raise RljaxError(f"The task {fields.name!r} has no data. Set its `train`.")
+        columns = Columns.of(
+            config.data, fields.prompt_column, fields.answer_column, fields.template
         )
-    tasks = [load(task, f"tasks[{index}].") for index, task in enumerate(config.tasks)]
-    if len({task.name for task in tasks}) < len(tasks):
-        raise RljaxError("Two tasks have the same name. Give each its own `name`.")
-    if training and not any(task.train for task in tasks):
-        raise RljaxError("No task has data to train on. Set the `train` of one.")
-    return warned(*sorted(tasks, key=lambda task: not task.train))
+        task_tools = _without_none(tools=fields.tools, environment_factory=fields.environment)
+        toolbox = Toolbox.of(config, self._caller, **self._tool_arguments | task_tools)
+
+        train = sources.LoadedRows([], "")
+        if self._training and fields.train is not None:
+            train = self._read_split(
+                fields.train, train_name, "train", columns, toolbox, allows_faults=self._resumes
+            )
+        # Only an earlier release can have started a run on faulty rows, and such a run may finish.
+        allows_faults = self._resumes and bool(train.faults)
+        splits = [train]
+        eval_rows: list[Row] = []
+        eval_sets = {}
+        for set_name, source in eval_sources.items():
+            name = _eval_set_field(eval_name, set_name)
+            loaded = self._read_split(source, name, "test", columns, toolbox, allows_faults)
+            splits.append(loaded)
+            eval_sets[set_name] = range(len(eval_rows), len(eval_rows) + len(loaded.rows))
+            eval_rows += loaded.rows
+
+        rewards = self._load_rewards(fields, prefix, toolbox, splits)
+        reward_names = [reward.name for reward in rewards]
+        main_reward = fields.main_reward or config.main_reward
+        if main_reward and main_reward not in reward_names:
+            raise unknown_name("main_reward", main_reward, reward_names)
+
+        task = Task(
+            name=fields.name,
+            train=train.rows,
+            eval=eval_rows,
+            rewards=rewards,
+            weight=fields.weight,
+            full_marks=config.full_marks if fields.full_marks is None else fields.full_marks,
+            metric=self._load_selection_metric(toolbox),
+            summaries=tuple(split.summary for split in splits if split.rows),
+            warnings=tuple(warning for split in splits for warning in split.warnings),
+            fingerprint=train.fingerprint,
+            main=reward_names.index(main_reward) if main_reward else 0,
+            wording=self._prompt_format(fields, toolbox),
+            toolbox=toolbox,
+            sets=eval_sets,
+        )
+        return task if config.data.supervised else with_rewards_checked(task, train_name, eval_name)
+
+    def _read_split(
+        self,
+        source: Any,
+        name: str,
+        split: str,
+        columns: Columns,
+        toolbox: Toolbox | None,
+        allows_faults: bool,
+    ) -> sources.LoadedRows:
+        """Reads the "train" or "test" rows of a source, which messages call `name`.
+
+        With `allows_faults`, the faults that would stop a new run are only warnings.
+        """
+        config = self._config
+        check_not_from_python(source, name)
+        if not _is_environment_source(source):
+            loaded = sources.read(source, columns, split, hashes=split == "train")
+        elif _has_environment(toolbox):
+            seeded = [{"prompt": "", "seed": seed} for seed in _ENVIRONMENT_SEEDS[split]]
+            loaded = sources.LoadedRows(seeded, f"{name}: the prompts are the environment's own.")
+        else:
+            raise RljaxError(f"{name} is {source!r}, but there is no environment. Set one.")
+        if toolbox:
+            toolbox.check_rows(loaded.rows, name)
+
+        if config.data.supervised:  # A reply to imitate may be any text.
+            faults = (fault for fault in loaded.faults if fault.kind != "answer among no options")
+            loaded = loaded._replace(faults=tuple(faults))
+        loaded = loaded.refusing([] if allows_faults else _refused_faults(toolbox))
+
+        rows = loaded.rows
+        if split == "test" and config.eval.prompts:
+            rows = rows[: config.eval.prompts]
+        if not config.data.supervised:
+            return loaded._replace(rows=rows)
+        rows, summary = replies.completed(rows, columns.answer, name)
+        return loaded._replace(rows=rows, summary=f"{loaded.summary}\n{summary}")
+
+    def _load_rewards(
+        self,
+        fields: _TaskFields,
+        prefix: str,
+        toolbox: Toolbox | None,
+        splits: Sequence[sources.LoadedRows],
+    ) -> tuple[Reward, ...]:
+        """Loads the rewards that a task names, followed by its environment's, if that has one."""
+        entries = fields.rewards
+        if entries is None:
+            entries = Config.rewards if self._config.rewards else ""
+        rewards = self.rewards.load(entries, f"{prefix}rewards.")
+
+        if toolbox and toolbox.has_environment:
+            rewards = tuple(
+                replace(reward, function=_in_process_if_needed(reward.function))
+                for reward in rewards
+            )
+            if toolbox.has_reward:
+                is_default = fields.rewards is None or fields.rewards == Config.rewards
+                rows = (row for split in splits for row in split.rows)
+                if is_default and all(row.get("answer") is None for row in rows):
+                    rewards = ()  # The default reward would have no answer to compare with.
+                if any(reward.name == _ENVIRONMENT_REWARD for reward in rewards):
+                    raise RljaxError(
+                        f"The reward {_ENVIRONMENT_REWARD!r} is get_reward's. Rename the other one."
+                    )
+                rewards = (*rewards, Reward(_ENVIRONMENT_REWARD, _environment_reward))
+        _check_has_signal(self._config, rewards, self._training)
+        return rewards
+
+    def _load_selection_metric(self, toolbox: Toolbox | None) -> Any:
+        """Returns the user's function that `selection.metric` names, or None."""
+        name = self._config.selection.metric
+        if not self._training or name in ("", *SELECTION_METRICS):
+            return None
+        metric = import_function(name)
+        return _in_process_if_needed(metric) if _has_environment(toolbox) else metric
+
+    def _prompt_format(self, fields: _TaskFields, toolbox: Toolbox | None) -> PromptFormat:
+        """Returns the task's prompt settings, with the run's for those that the task leaves out."""
+        data = self._config.data
+        system_prompt = data.system_prompt if fields.system_prompt is None else fields.system_prompt
+        return PromptFormat(
+            system_prompt=system_prompt,
+            template=data.template if fields.template is None else fields.template,
+            template_kwargs=self._config.model.template_kwargs | fields.template_kwargs,
+            tools=toolbox.schemas_for if toolbox else None,
+        )
 
 
-def _load_task(
-    config: Config,
-    loader: RewardLoader,
-    toolbox_of: Callable[[_TaskFields], Toolbox | None],
-    training: bool,
-    resumes: bool,
-    values: Any,
-    prefix: str,
+def with_rewards_checked(
+    task: Task, train_name: str = "data.train", eval_name: str = "data.eval"
 ) -> Task:
-    fields = build(_TaskFields, values, prefix)
-    train_name, eval_name = (f"{prefix or 'data.'}{split}" for split in ("train", "eval"))
-    held_out = held_out_sources(fields.train, fields.eval)
-    if training and fields.train is None and not held_out:
-        raise RljaxError(f"The task {fields.name!r} has no data. Set its `train`.")
-    columns = Columns.of(config.data, fields.prompt_column, fields.answer_column, fields.template)
-    toolbox, metric = toolbox_of(fields), config.selection.metric
-    read = functools.partial(read_split, config, columns, toolbox)
-    is_trained = training and fields.train is not None
-    train = sources.LoadedRows([], "")
-    if is_trained:
-        train = read(resumes, fields.train, train_name, "train")
-    # Only an earlier release can have started a run on faulty rows, and such a run may finish.
-    allows_faults = resumes and bool(train.faults)
-    sets = {
-        name: read(allows_faults, source, f"{eval_name}.{name}".rstrip("."), "test")
-        for name, source in held_out.items()
-    }
-    parts, ends = [train, *sets.values()], itertools.accumulate(len(x.rows) for x in sets.values())
-    usual = Config.rewards if config.rewards else ""
-    rewards = loader.load(usual if fields.rewards is None else fields.rewards, f"{prefix}rewards.")
-    if toolbox and toolbox.has_environment:
-        has_answers = any(row.get("answer") is not None for x in parts for row in x.rows)
-        is_usual = fields.rewards is None or fields.rewards == Config.rewards
-        own = [OWN_REWARD] * toolbox.has_reward
-        rewards = _beside_environments([] if own and is_usual and not has_answers else rewards, own)
-    _check_has_signal(config, rewards, training)
-    names = [reward.name for reward in rewards]
-    if (main := fields.main_reward or config.main_reward) and main not in names:
-        raise unknown_name("main_reward", main, names)
-    task = Task(
-        name=fields.name,
-        train=train.rows,
-        eval=[row for loaded in sets.values() for row in loaded.rows],
-        rewards=rewards,
-        weight=fields.weight,
-        full_marks=config.full_marks if fields.full_marks is None else fields.full_marks,
-        metric=import_function(metric)
-        if training and metric not in ("", *SELECTION_METRICS)
-        else None,
-        summaries=tuple(part.summary for part in parts if part.rows),
-        warnings=tuple(warning for part in parts for warning in part.warnings),
-        fingerprint=train.fingerprint,
-        main=names.index(main) if main else 0,
-        wording=PromptFormat(
-            config.data.system_prompt if fields.system_prompt is None else fields.system_prompt,
-            config.data.template if fields.template is None else fields.template,
-            config.model.template_kwargs | fields.template_kwargs,
-            toolbox.schemas_for if toolbox else None,
-        ),
-        toolbox=toolbox,
-        sets={
-            name: range(end - len(sets[name].rows), end)
-            for name, end in zip(sets, ends, strict=True)
-        },
-    )
-    if task.metric and task.has_environment and reads_environments(task.metric):
-        task = replace(task, metric=contract.in_process(task.metric))
-    return task if config.data.supervised else with_rewards_checked(task, train_name, eval_name)
+    """Raises unless a task's rewards can read its rows, and notes those that evaluations skip.
+
+    An evaluation needs only the main reward. Another reward that can't read the held-out rows is
+    left out of evaluations, with a warning.
+    """
+    run_arguments = list(RUN_ARGUMENTS)
+    if task.has_environment:
+        run_arguments += ENVIRONMENT_ARGUMENTS
+    all_arguments = [*run_arguments, *task.columns]
+    if task.train:
+        for reward in task.rewards:
+            contract.check_arguments(reward.name, reward.function, all_arguments)
+            _check_rows(reward, task.train, train_name)
+
+    skipped = {}
+    for set_name, indices in task.sets.items():
+        rows = task.eval[indices.start : indices.stop]
+        for index, reward in enumerate(task.rewards):
+            if index == task.main:
+                arguments = all_arguments
+            elif index in task.main_candidates:
+                # It may replace the main reward, so it must score the sets that have its columns.
+                arguments = [*run_arguments, *_column_names(task.eval)]
+            else:
+                arguments = [*run_arguments, *_column_names(rows)]
+            try:
+                contract.check_arguments(reward.name, reward.function, arguments)
+                _check_rows(reward, rows, _eval_set_field(eval_name, set_name))
+            except RljaxError as error:
+                if index == task.main:
+                    raise
+                skipped[reward.name] = f"Evaluations leave out a reward. {error}"
+
+    if task.metric and task.train:
+        contract.check_arguments("selection.metric", task.metric, all_arguments)
+    warnings = (*task.warnings, *skipped.values())
+    return replace(task, unevaluated=frozenset(skipped), warnings=warnings)
 
 
-def _beside_environments(rewards: Sequence[Reward], own: list[Reward]) -> tuple[Reward, ...]:
-    """An environment can't be sent to a worker, so a function that takes it runs here."""
-    if own and own[0].name in (reward.name for reward in rewards):
-        raise RljaxError(f"The reward {own[0].name!r} is get_reward's. Rename the other one.")
-    here = (
-        replace(x, function=contract.in_process(x.function))
-        if reads_environments(x.function)
-        else x
-        for x in rewards
-    )
-    return (*here, *own)
+def _check_rows(reward: Reward, rows: Sequence[Row], source: str) -> None:
+    """Raises if a built-in reward can't use some rows, which would otherwise show hours later."""
+    check = registry.row_check(reward.function)
+    if not check:
+        return
+    errors: dict[int, RljaxError] = {}
+    for number, row in enumerate(rows, 1):
+        try:
+            check(row)
+        except RljaxError as error:
+            errors[number] = error
+    if errors:
+        raise RljaxError(
+            f"The reward {reward.name!r} can't use {listing(list(errors))} of {source}. "
+            f"{errors[min(errors)]}"
+        )
 
 
 def _check_has_signal(config: Config, rewards: Sequence[Reward], training: bool) -> None:
+    """Raises if a task has no weighted reward and no teacher, or a setting needs such a reward."""
     if not rewards and not training:
         raise RljaxError("There is no reward to score responses by. Set rewards, such as math.")
     if any(reward.weight for reward in rewards):
@@ -262,33 +334,65 @@ def _check_has_signal(config: Config, rewards: Sequence[Reward], training: bool)
         raise RljaxError(f"{fault}, so a critic has nothing to predict. Unset critic.enabled.")
 
 
-def with_rewards_checked(
-    task: Task, train_name: str = "data.train", eval_name: str = "data.eval"
-) -> Task:
-    """Evaluation needs only the main reward, so it leaves out another that can't read its rows."""
-    given = [*RUN_ARGUMENTS, *OF_ENVIRONMENTS * task.has_environment]
-    available, left_out = [*given, *task.columns], {}
-    for reward in task.rewards if task.train else ():
-        contract.check_arguments(reward.name, reward.function, available)
-        check_rows(reward, task.train, train_name)
-    for (name, places), (index, reward) in itertools.product(
-        task.sets.items(), enumerate(task.rewards)
-    ):
-        rows = task.eval[places.start : places.stop]
-        # A reward that may take the main one's place must score the sets that have its columns.
-        column_rows = task.eval if index in task.main_candidates else rows
-        held_out = [*given, *{column for row in column_rows for column in row}]
-        try:
-            contract.check_arguments(
-                reward.name, reward.function, available if index == task.main else held_out
+def _eval_sources(train: Any, held_out: Any) -> dict[str, Any]:
+    """Returns the source of each held-out set by name. A single set has the name "".
+
+    If no held-out data is given and the training rows are generated, so are the held-out rows.
+    """
+    if isinstance(held_out, Mapping | ConfigDict):
+        if not all(isinstance(name, str) and name for name in held_out):
+            raise RljaxError("Each held-out set needs a name, which is text.")
+        if {"prompt", "messages", "question"} & set(held_out):
+            raise RljaxError(
+                "Held-out data is a list of rows, or a mapping from names to such lists."
             )
-            check_rows(reward, rows, f"{eval_name}.{name}".rstrip("."))
-        except RljaxError as fault:
-            if index == task.main:
-                raise
-            left_out[reward.name] = f"Evaluations leave out a reward. {fault}"
-    if task.metric and task.train:
-        contract.check_arguments("selection.metric", task.metric, available)
-    return replace(
-        task, unevaluated=frozenset(left_out), warnings=(*task.warnings, *left_out.values())
-    )
+        return dict(sorted(held_out.items()))  # A ConfigDict sorts them, so a dict does too.
+    is_unset = held_out is None or (isinstance(held_out, str) and not held_out)
+    if not is_unset:
+        return {"": held_out}
+    if sources.is_generated(train) or _is_environment_source(train):
+        return {"": train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT}
+    return {}
+
+
+def _eval_set_field(eval_name: str, set_name: str) -> str:
+    """Returns a held-out set's place in the config, such as "data.eval" or "data.eval.aime"."""
+    return f"{eval_name}.{set_name}".rstrip(".")
+
+
+def _refused_faults(toolbox: Toolbox | None) -> list[FaultKind]:
+    """Returns the kinds of fault in the rows that stop a new run."""
+    kinds: list[FaultKind] = ["media", "doubtful reading", "answer among no options"]
+    if not _has_environment(toolbox):  # An environment's reset gets every column, and may show it.
+        kinds.append("unseen column")
+    return kinds
+
+
+@contract.in_process
+def _environment_reward(episodes: Sequence[Episode]) -> list[float | None]:
+    """Returns what the environment's `get_reward` gave as each episode ended."""
+    for episode in episodes:
+        if episode.reward_error:
+            raise RuntimeError(episode.reward_error)
+    return [episode.reward for episode in episodes]
+
+
+def _in_process_if_needed(function: Any) -> Any:
+    """Keeps a function that takes `environments` in this process: they can't go to a worker."""
+    return contract.in_process(function) if takes_environments(function) else function
+
+
+def _is_environment_source(source: Any) -> bool:
+    return isinstance(source, str) and source.removesuffix(sources.HELD_OUT) == _ENVIRONMENT_SOURCE
+
+
+def _has_environment(toolbox: Toolbox | None) -> bool:
+    return bool(toolbox and toolbox.has_environment)
+
+
+def _column_names(rows: Sequence[Row]) -> set[str]:
+    return {name for row in rows for name in row}
+
+
+def _without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

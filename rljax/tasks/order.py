@@ -1,4 +1,4 @@
-"""The order in which a run draws its prompts: tasks by weight, and rows by a curriculum."""
+"""The order in which a run draws its prompts: tasks by their weights, and rows by a curriculum."""
 
 import bisect
 import copy
@@ -12,18 +12,82 @@ import numpy as np
 from rljax import plugin_state
 from rljax.data.rows import Row
 from rljax.errors import RljaxError
-from rljax.plugin_state import Attributes
+from rljax.plugin_state import AttributeTracker
 from rljax.plugins import Extra, Plugin, Setting, warnings_of
 from rljax.tasks.prompts import EncodedPrompts
 from rljax.trajectories import Group, Prompt
 
-_MADE_WITH = ("rows", "seed", "task")
-_PICKS_WITH = ("number", "rng", "step")
-_OBSERVES = ("index", "rewards", "correct", "group", "step")
+# The arguments that a curriculum's constructor and methods may name.
+_CONSTRUCTOR_ARGUMENTS = ("rows", "seed", "task")
+_PICK_ARGUMENTS = ("number", "rng", "step")
+_OBSERVE_ARGUMENTS = ("index", "rewards", "correct", "group", "step")
+
+
+class PromptStream:
+    """An endless stream of training prompts, whose position can be checkpointed.
+
+    Args:
+        prompts: the prompts of `encoded`, by task and in the order of their rows.
+        weights: each task's weight in the mixture.
+        curricula: each task's curriculum, which picks among that task's prompts.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[Prompt]],
+        encoded: EncodedPrompts,
+        weights: Sequence[float],
+        curricula: Sequence["Curriculum"],
+    ) -> None:
+        self._prompts = prompts
+        self._rows = encoded.rows
+        self._weights = weights
+        self._curricula = curricula
+        self._drawn = [0] * len(prompts)  # How many prompts each task has given.
+        self.longest = encoded.longest
+        self.scripts = encoded.scripts
+
+    def draw(self, number: int, step: int) -> Prompt:
+        """Returns the next prompt. The group's `number` is unused, as each task keeps a count."""
+        task = next_task(self._drawn, self._weights)
+        index = self._curricula[task].pick(self._drawn[task], step)
+        self._drawn[task] += 1
+        return self._prompts[task][index]
+
+    def row_of(self, prompt: Prompt) -> Row:
+        """Returns the row of data that a prompt was made from."""
+        return self._rows[prompt.task][prompt.row]
+
+    def observe(self, group: Group, rewards: np.ndarray, correct: np.ndarray, step: int) -> None:
+        """Tells the curriculum of a group's task how the group's [G] responses scored."""
+        task = group.prompt.task
+        # The curriculum's indices skip the rows that were dropped for their length.
+        index = bisect.bisect_left(
+            self._prompts[task], group.prompt.row, key=lambda prompt: prompt.row
+        )
+        self._curricula[task].observe(
+            index=index, group=group, step=step, rewards=rewards.copy(), correct=correct.copy()
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Returns the stream's position and the curricula's states, as JSON for a checkpoint."""
+        return {
+            "drawn": list(self._drawn),
+            "curricula": [curriculum.state() for curriculum in self._curricula],
+            "attributes": [curriculum.attributes.changed() for curriculum in self._curricula],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Restores what `state` returned."""
+        self._drawn = list(state["drawn"])
+        for curriculum, saved in zip(self._curricula, state["curricula"], strict=True):
+            curriculum.restore(saved)
+        for curriculum, changed in zip(self._curricula, state.get("attributes", ()), strict=False):
+            curriculum.attributes.restore(changed)
 
 
 def next_task(drawn: Sequence[int], weights: Sequence[float]) -> int:
-    """The one that is furthest behind its share, so even a small step is a fair mix."""
+    """Returns the task that is furthest behind its share, so even a small batch is a fair mix."""
     return int(np.argmin((np.array(drawn) + 0.5) / weights))
 
 
@@ -31,20 +95,34 @@ class Epochs:
     """The default curriculum: every row once, and then again in a new order."""
 
     def __init__(self, rows: Sequence[Row], seed: int, task: int, shuffle: bool) -> None:
-        self._size, self._key, self._shuffle = len(rows), [seed % 2**32, task], shuffle
-        self._epoch, self._order = -1, np.empty(0, int)
+        self._size = len(rows)
+        self._seeds = [seed % 2**32, task]
+        self._shuffle = shuffle
+        self._epoch = -1
+        self._order = np.empty(0, int)  # The permutation of that epoch.
 
     def pick(self, number: int) -> int:
+        """Returns the index of the row for the task's draw with this number, counted from 0."""
         epoch, index = divmod(number, self._size)
-        if self._shuffle and epoch != self._epoch:
+        if not self._shuffle:
+            return index
+        if epoch != self._epoch:
             # RandomState's numbers are frozen across NumPy versions, so any version can resume.
-            generator = np.random.RandomState([*self._key, epoch])
-            self._epoch, self._order = epoch, generator.permutation(self._size)
-        return self._order[index] if self._shuffle else index
+            self._order = np.random.RandomState([*self._seeds, epoch]).permutation(self._size)
+            self._epoch = epoch
+        return self._order[index]
 
 
 class Curriculum:
-    """The contract of a curriculum plug-in, for one task. Making one tries a pick."""
+    """A curriculum plug-in for one task, with its state.
+
+    The constructor tries one pick and undoes it, so that a mistake shows before any rollout.
+
+    Args:
+        label: how messages name the plug-in.
+        part: an object with a method `pick`, or a class or a function that makes one.
+        task: the task's index.
+    """
 
     def __init__(
         self,
@@ -56,35 +134,51 @@ class Curriculum:
         rows: Sequence[Row],
         seed: int,
     ) -> None:
-        self._label, self._size, self._key, plugins = label, len(rows), [seed, task], []
-        if isinstance(part, type) or (callable(part) and not hasattr(part, "pick")):
-            plugins.append(Plugin(label, part, _MADE_WITH, extra, settings))
-            part = plugins[0](rows=rows, seed=seed, task=task)
-        if not hasattr(part, "pick"):
+        self._label = label
+        self._size = len(rows)
+        self._seeds = [seed, task]
+
+        plugins = []
+        instance = part
+        is_factory = isinstance(part, type) or (callable(part) and not hasattr(part, "pick"))
+        if is_factory:
+            factory = Plugin(label, part, _CONSTRUCTOR_ARGUMENTS, extra, settings)
+            plugins.append(factory)
+            instance = factory(rows=rows, seed=seed, task=task)
+        if not hasattr(instance, "pick"):
             raise RljaxError(
                 f"{label} needs a method `pick`, which returns the index of the next row. "
                 "It may also have a method `observe` and an attribute `state`."
             )
-        self._pick = Plugin(f"{label}, in pick,", part.pick, _PICKS_WITH, extra, settings)
-        observe = getattr(part, "observe", lambda: None)
-        self._observe = Plugin(f"{label}, in observe,", observe, _OBSERVES, extra, settings)
+        self._instance = instance
+        self._pick = Plugin(f"{label}, in pick,", instance.pick, _PICK_ARGUMENTS, extra, settings)
+        observe = getattr(instance, "observe", lambda: None)
+        self._observe = Plugin(
+            f"{label}, in observe,", observe, _OBSERVE_ARGUMENTS, extra, settings
+        )
+        self._initial_state = copy.deepcopy(getattr(instance, "state", None))
+        # The attributes of Epochs are only a cache, so they aren't saved.
+        tracked = None if isinstance(instance, Epochs) else instance
+        self.attributes = AttributeTracker(tracked, ignored=[rows])
+
         self.warnings = warnings_of(settings, *plugins, self._pick, self._observe)
-        self._part, self._first = part, copy.deepcopy(getattr(part, "state", None))
-        self.attributes = Attributes(None if isinstance(part, Epochs) else part, ignored=[rows])
-        for name in _misnamed_observers(part):
-            fault = f"{label} has an `{name}`, which is never called. Name it `observe`."
-            if plugins:  # The run made the object, so the user's own code can't call it either.
-                raise RljaxError(fault)
-            self.warnings.append(fault)
-        first = self.state()
+        for name in _misnamed_observers(instance):
+            message = f"{label} has an `{name}`, which is never called. Name it `observe`."
+            if is_factory:  # The run made the object, so the user's code can't call it either.
+                raise RljaxError(message)
+            self.warnings.append(message)
+
+        state = self.state()
         self.pick(0, 1)
-        self.restore(first)
+        self.restore(state)
         self.attributes.restore({})
 
     def pick(self, number: int, step: int) -> int:
-        rng = np.random.default_rng([*self._key, number]) if "rng" in self._pick.names else None
+        """Returns the index of the row for the task's draw with this number, counted from 0."""
+        rng = np.random.default_rng([*self._seeds, number]) if "rng" in self._pick.names else None
         index = self._pick(number=number, rng=rng, step=step)
-        index = index.item() if getattr(index, "shape", None) == () else index
+        if getattr(index, "shape", None) == ():
+            index = index.item()
         if not isinstance(index, numbers.Integral) or index not in range(self._size):
             raise RljaxError(
                 f"{self._label} must pick the index of one row, from 0 to {self._size - 1}, "
@@ -92,67 +186,26 @@ class Curriculum:
             )
         return int(index)
 
-    def observe(self, **scored: Any) -> None:
-        self._observe(**scored)
+    def observe(self, **arguments: Any) -> None:
+        """Passes a group's results to the plug-in's `observe`, if it has one."""
+        self._observe(**arguments)
 
     def state(self) -> Any:
-        return plugin_state.encode(getattr(self._part, "state", None), self._first, self._label)
+        """Returns the plug-in's attribute `state` as JSON."""
+        state = getattr(self._instance, "state", None)
+        return plugin_state.encode(state, self._initial_state, self._label)
 
     def restore(self, saved: Any) -> None:
-        if hasattr(self._part, "state"):
-            self._part.state = plugin_state.into(
-                self._part.state, plugin_state.decode(saved, self._first)
-            )
+        """Restores what `state` returned."""
+        if hasattr(self._instance, "state"):
+            restored = plugin_state.decode(saved, self._initial_state)
+            self._instance.state = plugin_state.copy_into(self._instance.state, restored)
 
 
-def _misnamed_observers(part: Any) -> list[str]:
+def _misnamed_observers(instance: Any) -> list[str]:
     """Returns the methods that look meant as `observe`, and that no other method calls."""
-    if hasattr(part, "observe"):
+    if hasattr(instance, "observe"):
         return []
-    methods = dict(inspect.getmembers(part, inspect.ismethod))
-    called = {name for x in methods.values() for name in x.__code__.co_names}
+    methods = dict(inspect.getmembers(instance, inspect.ismethod))
+    called = {name for method in methods.values() for name in method.__code__.co_names}
     return [name for name in methods.keys() - called if name.startswith(("update", "observ"))]
-
-
-class PromptStream:
-    """Endless prompts. `prompts` are those of `encoded` by task, each with its row's index."""
-
-    def __init__(
-        self,
-        prompts: Sequence[Sequence[Prompt]],
-        encoded: EncodedPrompts,
-        weights: Sequence[float],
-        curricula: Sequence[Curriculum],
-    ) -> None:
-        self._prompts, self._rows, self._weights = prompts, encoded.rows, weights
-        self._curricula, self._drawn = curricula, [0] * len(prompts)
-        self.longest, self.scripts = encoded.longest, encoded.scripts
-
-    def draw(self, number: int, step: int) -> Prompt:
-        task = next_task(self._drawn, self._weights)
-        index = self._curricula[task].pick(self._drawn[task], step)
-        self._drawn[task] += 1
-        return self._prompts[task][index]
-
-    def row_of(self, prompt: Prompt) -> Row:
-        return self._rows[prompt.task][prompt.row]
-
-    def observe(self, group: Group, rewards: np.ndarray, correct: np.ndarray, step: int) -> None:
-        task, row, _ = group.prompt
-        index = bisect.bisect_left(self._prompts[task], row, key=lambda prompt: prompt.row)
-        scores = {"rewards": rewards.copy(), "correct": correct.copy()}
-        self._curricula[task].observe(index=index, group=group, step=step, **scores)
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "drawn": list(self._drawn),
-            "curricula": [curriculum.state() for curriculum in self._curricula],
-            "attributes": [curriculum.attributes.changed() for curriculum in self._curricula],
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._drawn = list(state["drawn"])
-        for curriculum, saved in zip(self._curricula, state["curricula"], strict=True):
-            curriculum.restore(saved)
-        for curriculum, changed in zip(self._curricula, state.get("attributes", ()), strict=False):
-            curriculum.attributes.restore(changed)

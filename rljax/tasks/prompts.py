@@ -1,4 +1,7 @@
-"""Rows as tokenized prompts, which fit the model."""
+"""Tokenizes rows into prompts, and checks that they fit the model.
+
+`encode_split` encodes a run's tasks, and `encode_prompts` the rows that a user passes in Python.
+"""
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -19,81 +22,35 @@ from rljax.tools.episodes import EpisodeProtocol, TaskProtocols
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Prompt
 
-_ENCODE_ROWS = 4096
-_ROOM_UNIT = 64
+_ROWS_PER_BATCH = 4096  # In one call of the tokenizer.
+_RESERVE_MULTIPLE = 64  # The tokens reserved for an environment's text are rounded up to this.
 
 
 class Reply(NamedTuple):
+    """What follows a prompt in SFT: the tokens from the first trained one to the last."""
+
     token_ids: np.ndarray
-    written: np.ndarray
+    written: np.ndarray  # True for the assistant's tokens, which are trained.
 
 
 class EncodedPrompts(NamedTuple):
+    """The tokenized prompts of one split, with the rows that they came from."""
+
     prompts: list[Prompt]
-    rows: Sequence[Sequence[Row]]  # By task. Those of dropped prompts are there too.
-    replies: Mapping[tuple[int, int], Reply] = MappingProxyType({})  # To imitate, by task and row.
-    scripts: TaskProtocols = ()
-    room: int = 0  # For the text that environments add.
+    rows: Sequence[Sequence[Row]]  # By task. The rows of dropped prompts are there too.
+    replies: Mapping[tuple[int, int], Reply] = MappingProxyType({})  # For SFT, by task and row.
+    scripts: TaskProtocols = ()  # How each task's episodes run, or None for one with no tools.
+    reserved_tokens: int = 0  # For the text that an environment's `reset` adds to a prompt.
 
     @property
     def longest(self) -> int:
-        return max((len(prompt.token_ids) for prompt in self.prompts), default=0) + self.room
+        """The most tokens that a prompt may have, with the text that an environment adds."""
+        longest_prompt = max((len(prompt.token_ids) for prompt in self.prompts), default=0)
+        return longest_prompt + self.reserved_tokens
 
     def row_of(self, prompt: Prompt) -> Row:
+        """Returns the row of data that a prompt was made from."""
         return self.rows[prompt.task][prompt.row]
-
-    def with_scripts(
-        self, scripts: TaskProtocols, limit: int, *, is_stated: bool
-    ) -> "EncodedPrompts":
-        """Unless the limit is stated, a reset may add twice what it did when it was tried."""
-        own = [script for script in scripts if script and script.toolbox.has_environment]
-        tried = max((2 * script.opening_tokens + 1 for script in own), default=0)
-        wanted = limit if is_stated and own else buckets.round_up(tried, _ROOM_UNIT)
-        return self._replace(scripts=scripts, room=min(wanted, limit - self.longest))
-
-
-def prompt_limit(arch: Architecture, stated: int, new_tokens: int) -> int:
-    """`stated` is data.max_prompt_tokens."""
-    if max(stated, 1) + new_tokens > arch.context:
-        raise RljaxError(
-            f"A prompt of {max(stated, 1)} and {new_tokens} new tokens don't fit the model's "
-            f"context of {arch.context}. Lower max_new_tokens or data.max_prompt_tokens, "
-            "or set model.yarn_factor."
-        )
-    return stated or arch.context - new_tokens
-
-
-def check_has_embedding(largest_id: int, arch: Architecture, source: str) -> None:
-    if largest_id >= arch.vocab_size:
-        raise RljaxError(
-            f"The tokenizer gives ids beyond the model's {arch.vocab_size} embeddings for "
-            f"{source}. Use the tokenizer that the model was saved with."
-        )
-
-
-def encode_all(
-    tokenizer: Tokenizer,
-    arch: Architecture,
-    rows: Sequence[Row],
-    stated: int,
-    new_tokens: int,
-    toolbox: Toolbox | None = None,
-) -> EncodedPrompts:
-    """A prompt over the limit is an error, since the caller expects a result for each."""
-    if toolbox:
-        toolbox.check_rows(rows, "the prompts")
-        tokenizer = tokenizer.worded(replace(tokenizer.wording, tools=toolbox.schemas_for))
-    script = EpisodeProtocol(toolbox, tokenizer, rows) if toolbox else None
-    prompts, limit = (
-        _encode(tokenizer, arch, 0, rows, "the prompts"),
-        prompt_limit(arch, stated, new_tokens),
-    )
-    if long := [prompt.row + 1 for prompt in prompts if len(prompt.token_ids) > limit]:
-        raise RljaxError(
-            f"A prompt may have {limit} tokens, and there are more in {listing(long)}. "
-            "Raise data.max_prompt_tokens, or lower max_new_tokens to leave room in the context."
-        )
-    return EncodedPrompts(prompts, [rows]).with_scripts([script], limit, is_stated=bool(stated))
 
 
 def encode_split(
@@ -101,46 +58,103 @@ def encode_split(
     arch: Architecture,
     tasks: Sequence[Task],
     split: str,
-    stated: int,
-    new_tokens: int,
+    max_prompt_tokens: int,
+    max_new_tokens: int,
     warn: Callable[[str], None],
 ) -> EncodedPrompts:
-    """`split` is "train" or "eval". A prompt over the limit is dropped and reported, never cut."""
-    kept, rows = [], [getattr(task, split) for task in tasks]
-    limit = prompt_limit(arch, stated, new_tokens)
-    scripts = [
-        EpisodeProtocol(task.toolbox, tokenizer.worded(task.wording), own, task.reads_environments)
-        if task.toolbox and own
-        else None
-        for task, own in zip(tasks, rows, strict=True)
-    ]
-    for index, (task, own) in enumerate(zip(tasks, rows, strict=True)):
+    """Encodes the "train" or "eval" rows of all tasks.
+
+    A prompt over the limit is dropped with a warning, and never cut.
+    """
+    limit = prompt_limit(arch, max_prompt_tokens, max_new_tokens)
+    rows_by_task = [getattr(task, split) for task in tasks]
+    handlers: list[EpisodeProtocol | None] = []
+    for task, rows in zip(tasks, rows_by_task, strict=True):
+        handler = None
+        if task.toolbox and rows:
+            task_tokenizer = tokenizer.worded(task.wording)
+            handler = EpisodeProtocol(task.toolbox, task_tokenizer, rows, task.reads_environments)
+        handlers.append(handler)
+
+    kept = []
+    for index, (task, rows) in enumerate(zip(tasks, rows_by_task, strict=True)):
         source = "the training data" if split == "train" else "the evaluation data"
         source += task.label(tasks)
-        prompts = _encode(tokenizer.worded(task.wording), arch, index, own, source)
-        dropped = [prompt.row + 1 for prompt in prompts if len(prompt.token_ids) > limit]
-        if dropped and len(dropped) == len(own):
+        prompts = _encode_rows(tokenizer.worded(task.wording), arch, index, rows, source)
+        dropped = _rows_over_limit(prompts, limit)
+        if dropped and len(dropped) == len(rows):
             raise RljaxError(
                 f"Every prompt in {source} is over the limit of {limit} tokens. Raise "
                 "data.max_prompt_tokens, or lower max_new_tokens to leave room in the context."
             )
         if dropped:
             warn(
-                f"Dropped {len(dropped)} of {len(own)} prompts in {source} for being over "
+                f"Dropped {len(dropped)} of {len(rows)} prompts in {source} for being over "
                 f"{limit} tokens: {listing(dropped)}."
             )
         kept += [prompt for prompt in prompts if len(prompt.token_ids) <= limit]
-    return EncodedPrompts(kept, rows).with_scripts(scripts, limit, is_stated=bool(stated))
+    encoded = EncodedPrompts(kept, rows_by_task)
+    return _with_episodes(encoded, handlers, limit, limit_is_set=bool(max_prompt_tokens))
 
 
-def _encode(
+def encode_all(
+    tokenizer: Tokenizer,
+    arch: Architecture,
+    rows: Sequence[Row],
+    max_prompt_tokens: int,
+    max_new_tokens: int,
+    toolbox: Toolbox | None = None,
+) -> EncodedPrompts:
+    """Encodes rows that belong to no task.
+
+    A prompt over the limit is an error, since the caller expects a result for every row.
+    """
+    handler = None
+    if toolbox:
+        toolbox.check_rows(rows, "the prompts")
+        tokenizer = tokenizer.worded(replace(tokenizer.wording, tools=toolbox.schemas_for))
+        handler = EpisodeProtocol(toolbox, tokenizer, rows)
+    prompts = _encode_rows(tokenizer, arch, 0, rows, "the prompts")
+    limit = prompt_limit(arch, max_prompt_tokens, max_new_tokens)
+    if too_long := _rows_over_limit(prompts, limit):
+        raise RljaxError(
+            f"A prompt may have {limit} tokens, and there are more in {listing(too_long)}. "
+            "Raise data.max_prompt_tokens, or lower max_new_tokens to leave room in the context."
+        )
+    encoded = EncodedPrompts(prompts, [rows])
+    return _with_episodes(encoded, [handler], limit, limit_is_set=bool(max_prompt_tokens))
+
+
+def prompt_limit(arch: Architecture, max_prompt_tokens: int, max_new_tokens: int) -> int:
+    """Returns `max_prompt_tokens`, or if that is 0, what a response leaves of the context."""
+    prompt_tokens = max(max_prompt_tokens, 1)
+    if prompt_tokens + max_new_tokens > arch.context:
+        raise RljaxError(
+            f"A prompt of {prompt_tokens} and {max_new_tokens} new tokens don't fit the model's "
+            f"context of {arch.context}. Lower max_new_tokens or data.max_prompt_tokens, "
+            "or set model.yarn_factor."
+        )
+    return max_prompt_tokens or arch.context - max_new_tokens
+
+
+def check_has_embedding(largest_id: int, arch: Architecture, source: str) -> None:
+    """Raises if the tokenizer gave an id for which the model has no embedding."""
+    if largest_id >= arch.vocab_size:
+        raise RljaxError(
+            f"The tokenizer gives ids beyond the model's {arch.vocab_size} embeddings for "
+            f"{source}. Use the tokenizer that the model was saved with."
+        )
+
+
+def _encode_rows(
     tokenizer: Tokenizer, arch: Architecture, task: int, rows: Sequence[Row], source: str
 ) -> list[Prompt]:
+    """Renders, checks and tokenizes the rows of the task with that index."""
     prompts = []
     checker = PromptChecker(tokenizer)
-    for start in range(0, len(rows), _ENCODE_ROWS):
+    for start in range(0, len(rows), _ROWS_PER_BATCH):
         texts = []
-        for number, row in enumerate(rows[start : start + _ENCODE_ROWS], start + 1):
+        for number, row in enumerate(rows[start : start + _ROWS_PER_BATCH], start + 1):
             with naming_row(f"Row {number} of {source}"):
                 texts.append(checker.render(row))
         for index, tokens in enumerate(tokenizer.encode_rendered(texts), start):
@@ -149,3 +163,30 @@ def _encode(
             check_has_embedding(max(tokens), arch, source)
             prompts.append(Prompt(task, index, array("i", tokens)))
     return prompts
+
+
+def _rows_over_limit(prompts: Sequence[Prompt], limit: int) -> list[int]:
+    """Returns the row numbers, counted from 1, of the prompts with more than `limit` tokens."""
+    return [prompt.row + 1 for prompt in prompts if len(prompt.token_ids) > limit]
+
+
+def _with_episodes(
+    encoded: EncodedPrompts, handlers: TaskProtocols, limit: int, *, limit_is_set: bool
+) -> EncodedPrompts:
+    """Adds the tasks' episode handlers, and reserves tokens for the text that environments add.
+
+    If the user has set the limit, a prompt may grow to it. Otherwise an environment's `reset` may
+    add twice as many tokens as it did when it was tried at start-up.
+    """
+    tried = [
+        handler.opening_tokens
+        for handler in handlers
+        if handler and handler.toolbox.has_environment
+    ]
+    if not tried:
+        wanted = 0
+    elif limit_is_set:
+        wanted = limit
+    else:
+        wanted = buckets.round_up(2 * max(tried) + 1, _RESERVE_MULTIPLE)
+    return encoded._replace(scripts=handlers, reserved_tokens=min(wanted, limit - encoded.longest))

@@ -2,6 +2,8 @@
 
 A conversation is rendered a second time, with a numbered mark before and after each part. A part
 whose marks are missing was dropped, whatever else in the text looks like it.
+
+`PromptChecker` does this for the prompts of RL. `assistant_spans.py` builds on it for SFT.
 """
 
 import json
@@ -14,14 +16,19 @@ from rljax.data.rows import Row
 from rljax.errors import ConversationError
 from rljax.models.tokenizer import BUILT_IN, Prompt, Tokenizer, Turns
 
-TEXT, THINKING, CALL_NAME, ARGUMENT = "text", "thinking", "tool call", "argument"
+# The kinds of part, as messages name them.
+TEXT = "text"
+THINKING = "thinking"
+CALL_NAME = "tool call"
+ARGUMENT = "argument"
+# The fix that most errors here suggest.
 OTHER_TEMPLATE = f"Set model.template_file to {BUILT_IN!r} or to a template of your own"
 
 # Digits pass unchanged through whatever a template does to text, such as escaping it.
 _MARK = "90417356281"
 _NUMBERED_MARK = re.compile(_MARK + r"([0-9]{7})")
 # Templates look for these in a message, and move or remove them, so they stay outside the marks.
-_SIGNAL = re.compile(r"(</?think>|</?tool_response>|/no_?think|/think|/system_override)")
+_CONTROL_TEXT = re.compile(r"(</?think>|</?tool_response>|/no_?think|/think|/system_override)")
 THINKING_TAG = re.compile("</?think>")
 # With no <think> before it, the tag closes thinking if it begins a line or is joined to a sentence.
 _CLOSING_ALONE = re.compile(
@@ -34,7 +41,7 @@ _OTHER_KEYS = ("function_calls", "functions", "tools", "tool_plan", "refusal")
 class Part(NamedTuple):
     """A stretch of text in a message."""
 
-    turn: int
+    turn: int  # The index of its message.
     kind: str
     text: str
     offset: int | None  # In the message's content, if that is where the part is from.
@@ -43,12 +50,14 @@ class Part(NamedTuple):
 class Place(NamedTuple):
     """Where a part is in a rendered text."""
 
-    part: int
+    part: int  # An index into `MarkedConversation.parts`.
     start: int
     end: int
 
 
 class Rendering(NamedTuple):
+    """A conversation as the chat template wrote it, with the places of its parts."""
+
     text: str  # Without the marks.
     places: list[Place]  # In the text's order. A template may write a part twice.
 
@@ -60,8 +69,72 @@ class Rendering(NamedTuple):
         return first
 
 
+class PromptChecker:
+    """Renders the prompts of one task, and refuses any that the model wouldn't see in full."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # The shapes for which the template has been seen to write every turn's text.
+        self._checked_shapes: set[tuple[str, ...]] = set()
+        self._shows_tools: dict[tuple[str, ...], bool] = {}
+
+    def render(self, row: Row) -> str:
+        """Returns the text that the model continues."""
+        prompt = self._tokenizer.wording.prompt(row)
+        arguments = self._tokenizer.wording.arguments(row)
+        text = self._tokenizer.templated(prompt, arguments, False)
+        self.check_tools(prompt, arguments)
+        if isinstance(prompt, str) and not self._tokenizer.wraps(prompt):
+            return text
+        turns = as_turns(prompt)
+        shape = _shape(turns, arguments)
+        # Most prompts are plain text in roles that have been checked, and need no second rendering.
+        if shape in self._checked_shapes and all(_is_plainly_in(turn, text) for turn in turns):
+            return text
+        conversation = MarkedConversation(turns)
+        marked_text = self._tokenizer.templated(conversation.turns, arguments, False)
+        check_parts(conversation, locate_parts(marked_text), text)
+        turns_with_text = {part.turn for part in conversation.parts if part.kind == TEXT}
+        if len(turns_with_text) == len(turns):
+            self._checked_shapes.add(shape)
+        return text
+
+    def check_tools(self, prompt: Prompt, arguments: Mapping[str, Any]) -> None:
+        """Refuses a row whose tools neither the template nor the prompt's own text describes."""
+        if not arguments.get("tools") or self._template_shows_tools(prompt, arguments):
+            return
+        text = " ".join(turn["content"] for turn in as_turns(prompt) if not is_assistants(turn))
+        for tool in arguments["tools"]:
+            name = function_of(tool).get("name")
+            if f'"{name}"' not in text and f"'{name}'" not in text:
+                unseen = "its tools" if self._tokenizer.wording.tools else "the column 'tools'"
+                raise ConversationError(
+                    f"the model won't see {unseen}, since the chat template doesn't show it any "
+                    f"tools and the prompt doesn't describe {name!r}. {OTHER_TEMPLATE}, or remove "
+                    "the tools."
+                )
+
+    def _template_shows_tools(self, prompt: Prompt, arguments: Mapping[str, Any]) -> bool:
+        """Says whether the chat template writes another text with the tools than without them."""
+        if not self._tokenizer.wraps(prompt):
+            return False
+        turns = as_turns(prompt)
+        shape = _shape(turns[:1], arguments)
+        if shape not in self._shows_tools:
+            without_tools = {name: value for name, value in arguments.items() if name != "tools"}
+            text = self._tokenizer.templated(turns, arguments, True)
+            self._shows_tools[shape] = text != self._tokenizer.templated(turns, without_tools, True)
+        return self._shows_tools[shape]
+
+
 class MarkedConversation:
-    """A copy of a conversation with marks around its parts."""
+    """A copy of a conversation with marks around its parts.
+
+    Attributes:
+        original: the messages as they were given.
+        turns: the messages with the marks.
+        parts: the marked parts, in the order of their marks' numbers.
+    """
 
     def __init__(self, turns: Turns, trained: Collection[int] = ()) -> None:
         """A turn in `trained` gets a mark even if it is empty, so that it can be found."""
@@ -72,6 +145,7 @@ class MarkedConversation:
         ]
 
     def _marked_turn(self, turn: Mapping[str, Any], index: int, is_trained: bool) -> dict[str, Any]:
+        """Returns a copy of a message, with marks in its thinking, its text and its calls."""
         marked = dict(turn)
         content = turn["content"]
         if turn.get("reasoning_content"):
@@ -86,7 +160,9 @@ class MarkedConversation:
             answer, index, TEXT, len(thinking), as_one_part=quotes_tag
         )
         if is_trained and len(self.parts) == part_count and not turn.get("tool_calls"):
-            marked["content"] += self._add(Part(index, TEXT, "", len(content)))
+            marked["content"] += self._add(
+                Part(turn=index, kind=TEXT, text="", offset=len(content))
+            )
         if turn.get("tool_calls"):
             marked["tool_calls"] = [self._marked_call(call, index) for call in turn["tool_calls"]]
         for name in _OTHER_KEYS:
@@ -95,8 +171,9 @@ class MarkedConversation:
         return marked
 
     def _marked_call(self, call: Mapping[str, Any], index: int) -> dict[str, Any]:
-        name = self._add(Part(index, CALL_NAME, call["function"]["name"], None))
-        arguments = self._marked(call["function"]["arguments"], index, ARGUMENT)
+        function = call["function"]
+        name = self._add(Part(turn=index, kind=CALL_NAME, text=function["name"], offset=None))
+        arguments = self._marked(function["arguments"], index, ARGUMENT)
         return {**call, "function": {"name": name, "arguments": arguments}}
 
     def _marked(self, value: Any, index: int, kind: str) -> Any:
@@ -112,22 +189,23 @@ class MarkedConversation:
     def _marked_text(
         self, text: str, index: int, kind: str, offset: int | None, *, as_one_part: bool = False
     ) -> str:
-        """White space stays outside the marks, where a template can trim it."""
+        """Marks a text's parts. White space stays outside the marks, for a template to trim."""
         marked = []
         position = 0
-        for piece in [text] if as_one_part else _SIGNAL.split(text):
+        for piece in [text] if as_one_part else _CONTROL_TEXT.split(text):
             core = piece.strip()
-            if core and not _SIGNAL.fullmatch(piece):
+            if core and not _CONTROL_TEXT.fullmatch(piece):
                 before, _, after = piece.partition(core)
                 core_offset = None if offset is None else offset + position + len(before)
-                marked += [before, self._add(Part(index, kind, core, core_offset)), after]
+                part = Part(turn=index, kind=kind, text=core, offset=core_offset)
+                marked += [before, self._add(part), after]
             else:
                 marked.append(piece)
             position += len(piece)
         return "".join(marked)
 
     def _add(self, part: Part) -> str:
-        """Returns the part's text between its marks, of which the first has an even number."""
+        """Records a part, and returns its text between two marks. The first has an even number."""
         number = 2 * len(self.parts)
         self.parts.append(part)
         return f"{_MARK}{number:07d}{part.text}{_MARK}{number + 1:07d}"
@@ -147,7 +225,7 @@ def _thinking_length(content: str) -> int:
     return tags[0].end() if is_opened and tags else 0
 
 
-def located(marked_text: str) -> Rendering:
+def locate_parts(marked_text: str) -> Rendering:
     """Takes the marks out of a rendered text, and notes where each pair was."""
     pieces = _NUMBERED_MARK.split(marked_text)
     position = len(pieces[0])
@@ -176,9 +254,9 @@ def check_parts(conversation: MarkedConversation, rendering: Rendering, text: st
         place = first_places.get(number)
         written = rendering.text[place.start : place.end] if place else None
         if written is None or not _is_whole(part.text, written):
-            raise dropped(conversation, part, text)
+            raise dropped_part_error(conversation, part, text)
         if not is_same_text and written not in text:
-            raise dropped(conversation, part, text)
+            raise dropped_part_error(conversation, part, text)
     for index, turn in enumerate(conversation.original):
         if turn.get("tool_calls"):
             _check_arguments(conversation, index, rendering)
@@ -193,7 +271,9 @@ def is_written(conversation: MarkedConversation, number: int, rendering: Renderi
     )
 
 
-def dropped(conversation: MarkedConversation, part: Part, text: str) -> ConversationError:
+def dropped_part_error(
+    conversation: MarkedConversation, part: Part, text: str
+) -> ConversationError:
     """Returns the error for a part that the template left out of `text`."""
     turn = conversation.original[part.turn]
     if part.kind == TEXT and THINKING_TAG.search(part.text):
@@ -217,7 +297,7 @@ def dropped(conversation: MarkedConversation, part: Part, text: str) -> Conversa
 
 
 def _is_whole(text: str, written: str) -> bool:
-    """A template may escape a text or change its spacing, but every letter and digit must stay."""
+    """Says whether `written` has every letter and digit of `text`. Escapes and spacing may vary."""
     if written == text or written == json.dumps(text)[1:-1]:
         return True
     if THINKING_TAG.search(text):  # New spacing around a quoted tag makes it a real one.
@@ -227,7 +307,8 @@ def _is_whole(text: str, written: str) -> bool:
 
 
 def _check_arguments(conversation: MarkedConversation, index: int, rendering: Rendering) -> None:
-    """Looks near a turn's calls for what can't be marked: keys, numbers, booleans and nulls."""
+    """Refuses calls that lack what can't be marked: keys, numbers, booleans and nulls."""
+    # The text to search lies between the parts of other turns that come before and after the calls.
     start = 0
     end = len(rendering.text)
     is_past_a_call = False
@@ -247,10 +328,12 @@ def _check_arguments(conversation: MarkedConversation, index: int, rendering: Re
             for is_ascii in (False, True):
                 spellings.append(json.dumps(value, ensure_ascii=is_ascii, default=str).strip('"'))
             if not any(spelling.lower() in nearby for spelling in spellings):
-                raise dropped(conversation, Part(index, ARGUMENT, str(value), None), rendering.text)
+                part = Part(turn=index, kind=ARGUMENT, text=str(value), offset=None)
+                raise dropped_part_error(conversation, part, rendering.text)
 
 
 def _unmarked_values(value: Any) -> Iterator[Any]:
+    """Yields the keys, and the values that aren't text, from arguments of any depth."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield name
@@ -260,62 +343,6 @@ def _unmarked_values(value: Any) -> Iterator[Any]:
             yield from _unmarked_values(item)
     elif not isinstance(value, str):
         yield value
-
-
-class PromptChecker:
-    """Renders the prompts of one task, and refuses those of which the model wouldn't see all."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._whole_shapes: set[tuple[str, ...]] = set()
-        self._shows_tools: dict[tuple[str, ...], bool] = {}
-
-    def render(self, row: Row) -> str:
-        """Returns the text that the model continues."""
-        prompt = self._tokenizer.wording.prompt(row)
-        arguments = self._tokenizer.wording.arguments(row)
-        text = self._tokenizer.templated(prompt, arguments, False)
-        self.check_tools(prompt, arguments)
-        if isinstance(prompt, str) and not self._tokenizer.wraps(prompt):
-            return text
-        turns = as_turns(prompt)
-        shape = _shape(turns, arguments)
-        # Most prompts are plain text in roles that have been checked, and need no second rendering.
-        if shape in self._whole_shapes and all(_is_plainly_in(turn, text) for turn in turns):
-            return text
-        conversation = MarkedConversation(turns)
-        marked_text = self._tokenizer.templated(conversation.turns, arguments, False)
-        check_parts(conversation, located(marked_text), text)
-        turns_with_text = {part.turn for part in conversation.parts if part.kind == TEXT}
-        if len(turns_with_text) == len(turns):
-            self._whole_shapes.add(shape)
-        return text
-
-    def check_tools(self, prompt: Prompt, arguments: Mapping[str, Any]) -> None:
-        """Refuses a row whose tools neither the template nor the prompt's own text describes."""
-        if not arguments.get("tools") or self._template_shows_tools(prompt, arguments):
-            return
-        asked = " ".join(turn["content"] for turn in as_turns(prompt) if not is_assistants(turn))
-        for tool in arguments["tools"]:
-            name = function_of(tool).get("name")
-            if f'"{name}"' not in asked and f"'{name}'" not in asked:
-                unseen = "its tools" if self._tokenizer.wording.tools else "the column 'tools'"
-                raise ConversationError(
-                    f"the model won't see {unseen}, since the chat template doesn't show it any "
-                    f"tools and the prompt doesn't describe {name!r}. {OTHER_TEMPLATE}, or remove "
-                    "the tools."
-                )
-
-    def _template_shows_tools(self, prompt: Prompt, arguments: Mapping[str, Any]) -> bool:
-        if not self._tokenizer.wraps(prompt):
-            return False
-        turns = as_turns(prompt)
-        shape = _shape(turns[:1], arguments)
-        if shape not in self._shows_tools:
-            without_tools = {name: value for name, value in arguments.items() if name != "tools"}
-            text = self._tokenizer.templated(turns, arguments, True)
-            self._shows_tools[shape] = text != self._tokenizer.templated(turns, without_tools, True)
-        return self._shows_tools[shape]
 
 
 def _shape(turns: Turns, arguments: Mapping[str, Any]) -> tuple[str, ...]:
@@ -329,4 +356,5 @@ def settings_key(arguments: Mapping[str, Any]) -> str:
 
 
 def _is_plainly_in(turn: Mapping[str, Any], text: str) -> bool:
+    """Says whether a message has nothing but its content, and `text` has that unchanged."""
     return turn.keys() == {"role", "content"} and turn["content"].strip() in text

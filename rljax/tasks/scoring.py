@@ -1,4 +1,7 @@
-"""Hands finished groups to the reward functions, and collects their scores."""
+"""Sends finished groups to the reward functions, and collects their scores.
+
+It also stops a run or an evaluation whose reward keeps failing, or whose judge stops answering.
+"""
 
 import contextlib
 import copy
@@ -22,8 +25,8 @@ from rljax.tasks.task import Task
 from rljax.tools.episodes import with_opening
 from rljax.trajectories import Group
 
-# Stops a run or an evaluation whose judge has stopped giving verdicts.
-
+# A reward that has worked before stops the run if it fails on this many whole batches in a row.
+_FAILED_BATCHES_TO_STOP = 3
 # One prompt may be too long for a judge that works, and a few of its replies may be unreadable.
 _GROUPS_TO_STOP = 2
 _QUESTIONS_TO_STOP = 4
@@ -33,8 +36,211 @@ _SHARE_OF_AN_EVALUATION_TO_STOP = 0.1
 _LAST_GROUPS_TO_STOP = 8
 
 
+class ScoredGroup(NamedTuple):
+    """A group of G responses, with the raw scores from its task's reward functions."""
+
+    group: Group
+    texts: list[str]  # The decoded responses.
+    scores: np.ndarray  # [G, the task's rewards], with NaN for a missing score.
+    failures: int  # How many scores are missing because a function failed.
+    metric: np.ndarray = np.empty(0)  # [G]: the user's `selection.metric`, if there is one.
+    main: int = 0  # The index of the reward that is this group's main one.
+
+    @property
+    def main_scores(self) -> np.ndarray:
+        """The [G] scores of the main reward, which are NaN if the task has no rewards."""
+        return self.scores[:, self.main] if self.scores.size else np.full(len(self.texts), np.nan)
+
+
+class _Submission(NamedTuple):
+    """A group whose scoring has begun."""
+
+    texts: list[str]
+    arguments: dict[str, list]  # For the functions that run in this process, if there are any.
+    futures: dict[str, Future[Scores] | None]  # None for a function that runs in this process.
+
+
+@dataclass
+class Scorer:
+    """Scores groups in the background: `submit` each as it finishes, and then `collect` a batch.
+
+    With several hosts, each scores its share of the groups, and all get every score.
+
+    Attributes:
+        evaluation: whether the groups' prompts are held-out rows.
+        stop: a request to stop, which ends a wait for scores.
+    """
+
+    tasks: Sequence[Task]
+    tokenizer: Tokenizer
+    pool: RewardPool
+    max_new_tokens: int
+    evaluation: bool = False
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def __post_init__(self) -> None:
+        self._pending: dict[int, Future[_Submission]] = {}  # By the group's number.
+        self._detokenizer = ThreadPoolExecutor(1, "detokenizer")
+        self._task_tokenizers = [self.tokenizer.worded(task.wording) for task in self.tasks]
+        self._has_worked: set[str] = set()
+        self._failed_batches: Counter[str] = Counter()
+        self._outages = OutageDetector(evaluation=self.evaluation)
+
+    def submit(self, group: Group) -> None:
+        """Starts scoring a finished group, and returns at once so that decoding can go on."""
+        self._pending[group.number] = self._detokenizer.submit(self._send, group.snapshot())
+
+    def collect(self, groups: Sequence[Group]) -> list[ScoredGroup]:
+        """Waits for the scores of submitted groups, and closes the groups' environments.
+
+        Raises:
+            RljaxError: a reward function keeps failing, or its judge is down.
+        """
+        submissions = [self._pending.pop(group.number).result() for group in groups]
+        self.stop.wait_for(_worker_futures(submissions))
+        with self.stop.at_once():
+            results_by_host = hosts.together(lambda: self._local_results(submissions))
+
+        scored_groups = []
+        worked = set()
+        errors = {}
+        judge_tallies = defaultdict(list)
+        for index, (group, submission) in enumerate(zip(groups, submissions, strict=True)):
+            task = self.tasks[group.prompt.task]
+            if task.toolbox:
+                actors = (response.actor for response in group.responses if response.actor)
+                task.toolbox.caller.close(actors)
+            results = {
+                key: _as_scores(result)
+                for host_results in results_by_host
+                for key, result in host_results[index].items()
+            }
+            for key, result in results.items():
+                judge_tallies[key].append(result.judge)
+
+            size = len(submission.texts)
+            keys = self._column_keys(task)
+            not_called = Scores([np.nan] * size, 0)
+            columns = [results[key] if key else not_called for key in keys]
+            scored = _scored_group(task, group, submission.texts, columns)
+            scored_groups.append(scored)
+
+            # An evaluation can go on without any reward but the main one.
+            needed_keys = keys[scored.main : scored.main + 1] if self.evaluation else keys
+            for key in filter(None, needed_keys):
+                if results[key].failures < size:
+                    worked.add(key)
+                else:
+                    errors[key] = results[key].error
+
+        self._check_failures(worked, errors)
+        for key in sorted(judge_tallies):
+            self._outages.check(key, judge_tallies[key])
+        return scored_groups
+
+    def _send(self, group: Group) -> _Submission:
+        """Decodes a group, and sends it to the workers if this host scores it."""
+        task = self.tasks[group.prompt.task]
+        texts = [self.tokenizer.decode(response.token_ids.tolist()) for response in group.responses]
+        arguments = self._reward_arguments(task, group, texts)
+        futures: dict[str, Future[Scores] | None] = {}
+        if hosts.owns(group.number):
+            for key in filter(None, self._column_keys(task)):
+                uses_workers = self.pool.uses_workers(key)
+                futures[key] = self.pool.submit(key, arguments) if uses_workers else None
+        return _Submission(texts, arguments if None in futures.values() else {}, futures)
+
+    def _reward_arguments(self, task: Task, group: Group, texts: list[str]) -> dict[str, list]:
+        """Returns all that a reward function may name. As in TRL, each has an item per response."""
+        responses = group.responses
+        rows = task.eval if self.evaluation else task.train
+        row = rows[group.prompt.row]
+
+        # An environment's `reset` may have added other text to the prompt of each response.
+        openings = [response.episode.opening if response.episode else "" for response in responses]
+        full_rows = {opening: with_opening(row, opening) for opening in set(openings)}
+        tokenizer = self._task_tokenizers[group.prompt.task]
+        rendered = {opening: tokenizer.render(full_row) for opening, full_row in full_rows.items()}
+
+        completions: list
+        if task.toolbox:
+            completions = [copy.deepcopy(response.messages) for response in responses]
+        elif isinstance(row["prompt"], str):
+            completions = list(texts)
+        else:
+            completions = [[{"role": "assistant", "content": text}] for text in texts]
+
+        arguments = {
+            **{column: [row.get(column)] * len(responses) for column in task.columns},
+            "prompts": [full_rows[opening]["prompt"] for opening in openings],
+            "prompt_texts": [rendered[opening] for opening in openings],
+            "completions": completions,
+            "completion_ids": [
+                response.token_ids[response.written].tolist() for response in responses
+            ],
+            "max_new_tokens": [self.max_new_tokens] * len(responses),
+        }
+        if task.has_environment:
+            arguments["environments"] = [response.environment for response in responses]
+            arguments["episodes"] = [response.episode for response in responses]
+        return arguments
+
+    def _column_keys(self, task: Task) -> list[str | None]:
+        """Returns the pool's key for each column of scores, or None for a skipped reward."""
+        keys = _functions_by_key(task, self.tasks)
+        if not self.evaluation:
+            return list(keys)
+        # The selection metric comes after the rewards, so `zip` leaves it out of an evaluation.
+        pairs = zip(keys, task.rewards, strict=False)
+        return [None if reward.name in task.unevaluated else key for key, reward in pairs]
+
+    def _local_results(self, submissions: Sequence[_Submission]) -> list[dict[str, Scores]]:
+        """Returns each group's scores by key, which are empty for the groups of other hosts.
+
+        An `in_process` function is called here, while nothing else uses the devices.
+        """
+        for future in _worker_futures(submissions):
+            if future.done():
+                future.result()  # An error is raised without waiting for the groups before it.
+        return [
+            {
+                key: (future or self.pool.submit(key, submission.arguments)).result()
+                for key, future in submission.futures.items()
+            }
+            for submission in submissions
+        ]
+
+    def _check_failures(self, worked: set[str], errors: dict[str, str | None]) -> None:
+        """Raises if a reward failed on a whole batch, and has never worked or keeps failing.
+
+        Args:
+            worked: the keys of the functions that scored some response of this batch.
+            errors: the error of each function that failed on a whole group of this batch.
+        """
+        self._has_worked |= worked
+        for key in worked:
+            self._failed_batches[key] = 0
+        for key in sorted(errors.keys() - worked):
+            self._failed_batches[key] += 1
+            if key not in self._has_worked or self._failed_batches[key] >= _FAILED_BATCHES_TO_STOP:
+                raise RljaxError(f"The reward {key!r} fails on every response:\n{errors[key]}")
+
+
+@contextlib.contextmanager
+def open_pool(tasks: Sequence[Task], config: ScoringConfig) -> Iterator[RewardPool]:
+    """Yields a pool that runs the tasks' rewards. On exit it closes all open environments too."""
+    functions: dict[str, Callable[..., Any]] = {}
+    for task in tasks:
+        functions |= _functions_by_key(task, tasks)
+    with contextlib.ExitStack() as stack:
+        for caller in {task.toolbox.caller for task in tasks if task.toolbox}:
+            stack.callback(caller.close_all)
+        pool = RewardPool(functions, workers=config.workers, timeout=config.timeout)
+        yield stack.enter_context(contextlib.closing(pool))
+
+
 class OutageDetector:
-    """Follows each reward's judge from one batch of groups to the next."""
+    """Notices that a reward's judge has stopped giving verdicts, within a batch or over several."""
 
     def __init__(self, *, evaluation: bool) -> None:
         self._evaluation = evaluation
@@ -65,160 +271,19 @@ class OutageDetector:
             )
 
 
-# Hands finished groups to the reward functions, and collects their scores.
-
-_FAILED_BATCHES_TO_STOP = 3
-
-
-class ScoredGroup(NamedTuple):
-    group: Group
-    texts: list[str]
-    scores: np.ndarray  # [G, the task's rewards], with NaN for a missing one.
-    failures: int
-    metric: np.ndarray = np.empty(0)  # [G]: the user's own, for selection, if there is one.
-    main: int = 0  # The reward that is this group's main one.
-
-    @property
-    def main_scores(self) -> np.ndarray:
-        return self.scores[:, self.main] if self.scores.size else np.full(len(self.texts), np.nan)
-
-
-@contextlib.contextmanager
-def open_pool(tasks: Sequence[Task], config: ScoringConfig) -> Iterator[RewardPool]:
-    """As it closes, so does every environment that is still open."""
-    functions = {key: f for task in tasks for key, f in _functions(task, tasks).items()}
-    with contextlib.ExitStack() as stack:
-        for caller in {task.toolbox.caller for task in tasks if task.toolbox}:
-            stack.callback(caller.close_all)
-        pool = RewardPool(functions, workers=config.workers, timeout=config.timeout)
-        yield stack.enter_context(contextlib.closing(pool))
-
-
-def _functions(task: Task, tasks: Sequence[Task]) -> dict[str, Callable[..., Any]]:
-    """The task's rewards and then its selection metric, under their names in the pool."""
+def _functions_by_key(task: Task, tasks: Sequence[Task]) -> dict[str, Callable[..., Any]]:
+    """Returns a task's rewards and then its selection metric, by their keys in the pool."""
     prefix = task.prefix(tasks)
     functions = {prefix + reward.name: reward.function for reward in task.rewards}
-    return functions | ({"selection.metric": task.metric} if task.metric else {})
+    if task.metric:
+        functions["selection.metric"] = task.metric
+    return functions
 
 
-class _Submitted(NamedTuple):
-    texts: list[str]
-    arguments: dict[str, list]
-    futures: dict[str, Future[Scores] | None]  # None for a function that runs in this process.
-
-
-@dataclass
-class Scorer:
-    """For evaluation it reads the held-out rows. `stop` can end a wait for scores."""
-
-    tasks: Sequence[Task]
-    tokenizer: Tokenizer
-    pool: RewardPool
-    max_new_tokens: int
-    evaluation: bool = False
-    stop: StopRequest = field(default_factory=StopRequest)
-
-    def __post_init__(self) -> None:
-        self._pending: dict[int, Future[_Submitted]] = {}
-        self._detokenizer = ThreadPoolExecutor(1, "detokenizer")
-        self._worded = [self.tokenizer.worded(task.wording) for task in self.tasks]
-        self._has_worked: set[str] = set()
-        self._failed_batches: Counter[str] = Counter()
-        self._outages = OutageDetector(evaluation=self.evaluation)
-
-    def submit(self, group: Group) -> None:
-        """Returns at once, so that decoding goes on."""
-        self._pending[group.number] = self._detokenizer.submit(self._send, group.snapshot())
-
-    def _send(self, group: Group) -> _Submitted:
-        task, size = self.tasks[group.prompt.task], len(group.responses)
-        row = (task.eval if self.evaluation else task.train)[group.prompt.row]
-        responses, worded = group.responses, self._worded[group.prompt.task]
-        texts = [self.tokenizer.decode(response.token_ids.tolist()) for response in responses]
-        openings = [response.episode.opening if response.episode else "" for response in responses]
-        asked = {text: with_opening(row, text) for text in set(openings)}
-        rendered = {text: worded.render(own) for text, own in asked.items()}
-        completions: list = [[{"role": "assistant", "content": text}] for text in texts]
-        if task.toolbox:
-            completions = [copy.deepcopy(response.messages) for response in responses]
-        elif isinstance(row["prompt"], str):
-            completions = list(texts)
-        arguments = {
-            **{column: [row.get(column)] * size for column in task.columns},
-            "prompts": [asked[text]["prompt"] for text in openings],
-            "prompt_texts": [rendered[text] for text in openings],
-            "completions": completions,
-            "completion_ids": [x.token_ids[x.written].tolist() for x in responses],
-            "max_new_tokens": [self.max_new_tokens] * size,
-        }
-        if task.has_environment:
-            arguments["environments"] = [response.environment for response in responses]
-            arguments["episodes"] = [response.episode for response in responses]
-        own = [key for key in self._keys(task) if key] if hosts.owns(group.number) else []
-        futures = {
-            key: self.pool.submit(key, arguments) if self.pool.uses_workers(key) else None
-            for key in own
-        }
-        return _Submitted(texts, arguments if None in futures.values() else {}, futures)
-
-    def _keys(self, task: Task) -> list[str]:
-        """The pool's name for each column of scores, or "" for one that isn't called."""
-        keys = list(_functions(task, self.tasks))
-        if not self.evaluation:
-            return keys
-        pairs = zip(keys, task.rewards, strict=False)
-        return [key * (reward.name not in task.unevaluated) for key, reward in pairs]
-
-    def _results(self, pending: Sequence[_Submitted]) -> list[dict[str, Scores]]:
-        """An `in_process` function is called here, while nothing else uses the devices."""
-        for future in _futures_of(pending):
-            if future.done():
-                future.result()  # An error doesn't wait for the groups that come before it.
-        return [
-            {
-                key: (future or self.pool.submit(key, submitted.arguments)).result()
-                for key, future in submitted.futures.items()
-            }
-            for submitted in pending
-        ]
-
-    def collect(self, groups: Sequence[Group]) -> list[ScoredGroup]:
-        """Waits for the scores. A function that keeps failing ends the run, as does its judge."""
-        scored, errors, worked = [], {}, set()
-        judge_tallies = defaultdict(list)
-        pending = [self._pending.pop(group.number).result() for group in groups]
-        self.stop.wait_for(_futures_of(pending))
-        with self.stop.at_once():
-            by_host = hosts.together(lambda: self._results(pending))
-        for group, (texts, *_), *found in zip(groups, pending, *by_host, strict=True):
-            task, absent = self.tasks[group.prompt.task], Scores([np.nan] * len(texts), 0)
-            if task.toolbox:
-                task.toolbox.caller.close(x.actor for x in group.responses if x.actor)
-            results = {key: _as_scores(result) for own in found for key, result in own.items()}
-            for key, result in results.items():
-                judge_tallies[key].append(result.judge)
-            keys = self._keys(task)
-            scored.append(_scored(task, group, texts, [results.get(key, absent) for key in keys]))
-            # An evaluation can go on without any reward but the main one.
-            for key in set(keys[scored[-1].main :][:1]) - {""} if self.evaluation else keys:
-                if results[key].failures < len(texts):
-                    worked.add(key)
-                else:
-                    errors[key] = results[key].error
-        self._has_worked |= worked
-        for key in worked:
-            self._failed_batches[key] = 0
-        for key in sorted(errors.keys() - worked):
-            self._failed_batches[key] += 1
-            if key not in self._has_worked or self._failed_batches[key] >= _FAILED_BATCHES_TO_STOP:
-                raise RljaxError(f"The reward {key!r} fails on every response:\n{errors[key]}")
-        for key in sorted(judge_tallies):
-            self._outages.check(key, judge_tallies[key])
-        return scored
-
-
-def _futures_of(pending: Sequence[_Submitted]) -> list[Future[Scores]]:
-    return [future for submitted in pending for future in submitted.futures.values() if future]
+def _worker_futures(submissions: Sequence[_Submission]) -> list[Future[Scores]]:
+    return [
+        future for submission in submissions for future in submission.futures.values() if future
+    ]
 
 
 def _as_scores(fields: Sequence[Any]) -> Scores:
@@ -227,17 +292,27 @@ def _as_scores(fields: Sequence[Any]) -> Scores:
     return scores._replace(judge=JudgeTally(*scores.judge))
 
 
-def _scored(task: Task, group: Group, texts: list[str], results: Sequence[Scores]) -> ScoredGroup:
-    columns = np.array([result.values for result in results], np.float32).reshape(-1, len(texts)).T
-    scores, metric = np.hsplit(columns, [len(task.rewards)])
-    group.rewards = {
-        reward.name: x for reward, x in zip(task.rewards, scores.T.copy(), strict=True)
-    }
-    # A reward that failed, or whose judge did, still applies: no other may take its place.
-    applying = (
-        i
-        for i in task.main_candidates
-        if results[i].failures or results[i].judge.unanswered or not np.isnan(scores[:, i]).all()
+def _scored_group(
+    task: Task, group: Group, texts: list[str], columns: Sequence[Scores]
+) -> ScoredGroup:
+    """Builds a ScoredGroup from the results of each function, and sets `group.rewards`."""
+    table = np.array([column.values for column in columns], np.float32).reshape(-1, len(texts)).T
+    scores, metric = np.hsplit(table, [len(task.rewards)])
+    names = [reward.name for reward in task.rewards]
+    group.rewards = dict(zip(names, scores.T.copy(), strict=True))
+
+    main = task.main
+    for index in task.main_candidates:
+        # A reward that failed, or whose judge did, still applies: no other may take its place.
+        has_failed = columns[index].failures or columns[index].judge.unanswered
+        if has_failed or not np.isnan(scores[:, index]).all():
+            main = index
+            break
+    return ScoredGroup(
+        group=group,
+        texts=texts,
+        scores=scores,
+        failures=sum(column.failures for column in columns),
+        metric=metric.ravel(),
+        main=main,
     )
-    failures = sum(result.failures for result in results)
-    return ScoredGroup(group, texts, scores, failures, metric.ravel(), next(applying, task.main))
