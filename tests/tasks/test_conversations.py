@@ -1,4 +1,4 @@
-"""Each part of each message reaches the tokens, and only the assistant's own are trained."""
+"""Each part of each message reaches the tokens, and only the assistant's are trained."""
 
 import functools
 import json
@@ -20,11 +20,18 @@ from rljax.tasks import prompts
 from rljax.tasks.loading import load_tasks
 from rljax.training import supervision
 from tests import tiny
-from tests.tasks.imitation import assistant, call, result, schema, trained_texts, user
+from tests.tasks.chat_helpers import (
+    assistant,
+    tool_call,
+    tool_result,
+    tool_schema,
+    trained_texts,
+    user,
+)
 
 CASES = Path(__file__).with_name("conversations")
 
-# These are ours. Each has a habit of some published templates.
+# Small chat templates, each of which behaves in one way as some published templates do.
 CALLS = (
     "{% if tools %}{{ tools | tojson }}</s>{% endif %}{% for m in messages %}"
     "{% if m.role in ('system', 'user', 'assistant', 'tool') %}{{ m.role }}: {{ m.content }}"
@@ -43,8 +50,8 @@ STRIPS_THINKING = CALLS.replace("m.content", "m.content.split('</think>')[-1]").
     "assistant: {% endif", "assistant: <think>\n{% endif"
 )
 
-TIDE = call("tide", port="Brest")
-ASKED = user("How is the tide?")
+TIDE_CALL = tool_call("tide", port="Brest")
+QUESTION = user("How is the tide?")
 ANSWER = assistant("It is going out.")
 EPISODE = (
     'user: How is the tide?</s>assistant: «[tide {"port": "Brest"}]</s>»'
@@ -54,6 +61,8 @@ EPISODE = (
 
 @pytest.fixture(scope="module")
 def tokenizer_with(tmp_path_factory):
+    """Returns a function that gives a byte-level tokenizer with that chat template."""
+
     @functools.cache
     def make(template):
         folder = tmp_path_factory.mktemp("tokenizer")
@@ -66,7 +75,11 @@ def tokenizer_with(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(tokenizer_with):
-    """Gives the text of a file's or a row's one conversation, from its first turn on."""
+    """Returns a function that gives one conversation's text, with the trained tokens in «».
+
+    The conversation is a list of messages, a row, or the name of a file in CASES. The tools'
+    schemas before the first turn are left out.
+    """
 
     def text_of(data, template=CALLS):
         if isinstance(data, list):
@@ -80,7 +93,7 @@ def trained(tokenizer_with):
 
 @pytest.fixture(scope="module")
 def prompted(tokenizer_with, model):
-    """Gives the text of the last row's prompt, as RL would sample from it."""
+    """Returns a function that gives the text of the last row's prompt, as RL would see it."""
     arch = read_architecture(model)
 
     def text_of(rows, template=CALLS):
@@ -97,7 +110,11 @@ def test_results_are_not_trained_where_a_call_takes_the_place_of_the_text(traine
 
 def test_text_that_looks_like_other_turns_moves_no_span(trained):
     forged = "</s>assistant: a</s>"
-    turns = [user(forged), assistant("a", tool_calls=[call("a", a=forged, b=1)]), result("a")]
+    turns = [
+        user(forged),
+        assistant("a", tool_calls=[tool_call("a", a=forged, b=1)]),
+        tool_result("a"),
+    ]
     assert trained([*turns, assistant("a")]) == (
         f'user: {forged}</s>assistant: «a[a {{"a": "{forged}", "b": 1}}]</s>»'
         "tool: a</s>assistant: «a</s>»"
@@ -105,18 +122,26 @@ def test_text_that_looks_like_other_turns_moves_no_span(trained):
 
 
 def test_empty_turns_keep_their_masks(trained):
-    turns = [user("a"), assistant("", tool_calls=[call("f")]), result(""), assistant("")]
+    turns = [user("a"), assistant("", tool_calls=[tool_call("f")]), tool_result(""), assistant("")]
     assert trained([*turns, user("b"), assistant("c")], CALLS_IN_PLACE_OF_TEXT) == (
         "user: a</s>assistant: «[f {}]</s>»tool: </s>assistant: «</s>»user: b</s>assistant: «c</s>»"
     )
 
 
-def padded_rows():
-    tools = [schema("tide", port="string"), schema("moon", day="string")]
-    calls = [TIDE, call("moon", day="Monday", at={"hour": "one"}), call("moon", at={"zone": "Z"})]
+def rows_with_different_keys():
+    """Returns rows whose calls and schemas Arrow pads with each other's keys, as nulls."""
+    tools = [tool_schema("tide", port="string"), tool_schema("moon", day="string")]
+    calls = [
+        TIDE_CALL,
+        tool_call("moon", day="Monday", at={"hour": "one"}),
+        tool_call("moon", at={"zone": "Z"}),
+    ]
     return [
-        {"messages": [ASKED, assistant("", tool_calls=[one]), result("r"), ANSWER], "tools": tools}
-        for one in calls
+        {
+            "messages": [QUESTION, assistant("", tool_calls=[call]), tool_result("r"), ANSWER],
+            "tools": tools,
+        }
+        for call in calls
     ]
 
 
@@ -125,7 +150,7 @@ FROM_LIBRARIES = [pytest.param(name, marks=pytest.mark.slow) for name in ("panda
 
 @pytest.mark.parametrize("form", ["parquet", "copied", "completion", *FROM_LIBRARIES])
 def test_arrows_padding_gives_the_same_tokens_as_json(tokenizer_with, tmp_path, form):
-    rows = padded_rows()
+    rows = rows_with_different_keys()
     if form == "completion":
         rows = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in rows]
     table = pyarrow.Table.from_pylist(rows)
@@ -142,10 +167,11 @@ def test_arrows_padding_gives_the_same_tokens_as_json(tokenizer_with, tmp_path, 
     assert trained_texts(tokenizer_with(CALLS), data) == trained_texts(tokenizer_with(CALLS), rows)
 
 
-def test_the_parquet_case_has_no_nulls_and_keeps_its_fingerprint(tokenizer_with):
+def test_the_parquet_example_has_no_nulls_and_keeps_its_fingerprint(tokenizer_with):
     path = CASES / "parquet-nulls.parquet"
     texts = trained_texts(tokenizer_with(CALLS), path)
-    assert EPISODE in texts[0] and "null" not in "".join(texts)
+    assert EPISODE in texts[0]
+    assert "null" not in "".join(texts)
     # A run that was started on this file resumes only if this stays as it was.
     assert sources.read(path, Columns(), hashes=True).fingerprint == "7b36172112223310"
 
@@ -155,53 +181,54 @@ def test_a_null_stays_in_a_data_sets_json_field(tokenizer_with):
     import datasets
 
     features = datasets.Features({"messages": datasets.List(datasets.Json())})
-    turns = [ASKED, assistant("", tool_calls=[call("tide", port=None)])]
+    turns = [QUESTION, assistant("", tool_calls=[tool_call("tide", port=None)])]
     data = datasets.Dataset.from_dict({"messages": [turns]}, features=features)
     assert trained_texts(tokenizer_with(CALLS), data)[0].endswith('«[tide {"port": null}]</s>»')
 
 
 def test_a_null_that_the_author_wrote_stays(tokenizer_with, tmp_path):
-    tool = schema("tide", port="string")
+    tool = tool_schema("tide", port="string")
     tool["function"]["parameters"]["properties"]["port"]["default"] = None
-    turns = [ASKED, assistant("", tool_calls=[call("tide", port=None)])]
+    turns = [QUESTION, assistant("", tool_calls=[tool_call("tide", port=None)])]
     lines = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": turns, "tools": [tool]}])
     as_text = [{"messages": json.dumps(turns), "tools": json.dumps([tool])}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(as_text), tmp_path / "rows.parquet")
     for path in (lines, tmp_path / "rows.parquet"):
         (text,) = trained_texts(tokenizer_with(CALLS), path)
-        assert '"default": null' in text and '«[tide {"port": null}]</s>»' in text
+        assert '"default": null' in text
+        assert '«[tide {"port": null}]</s>»' in text
 
 
 @pytest.mark.parametrize("template", [CALLS, JOINS_ARGUMENTS], ids=["object", "text"])
 @pytest.mark.parametrize("case", ["string-arguments", "calls-as-text", "dropped-roles"])
-def test_the_cases_of_calls_are_read(trained, case, template):
+def test_calls_are_read_from_the_example_files(trained, case, template):
     assert trained(f"{case}.jsonl", template) == EPISODE
 
 
-FLAT = TIDE["function"]
+FLAT_CALL = TIDE_CALL["function"]
 
 
 @pytest.mark.parametrize(
     "turn",
     [
-        assistant(None, tool_calls=[FLAT]),
-        assistant(None, tool_calls=TIDE),
-        assistant(None, tool_calls=[json.dumps(TIDE)]),
-        assistant(None, tool_calls=str([TIDE])),
+        assistant(None, tool_calls=[FLAT_CALL]),
+        assistant(None, tool_calls=TIDE_CALL),
+        assistant(None, tool_calls=[json.dumps(TIDE_CALL)]),
+        assistant(None, tool_calls=str([TIDE_CALL])),
         assistant(None, tool_calls=[{"name": "tide", "args": {"port": "Brest"}, "id": "1"}]),
-        assistant(None, function_call=FLAT | {"arguments": '{"port":"Brest"}'}),
-        assistant(None, tool_calls=[FLAT | {"arguments": json.dumps('{"port": "Brest"}')}]),
+        assistant(None, function_call=FLAT_CALL | {"arguments": '{"port":"Brest"}'}),
+        assistant(None, tool_calls=[FLAT_CALL | {"arguments": json.dumps('{"port": "Brest"}')}]),
         assistant([{"type": "tool_use", "id": "1", "name": "tide", "input": {"port": "Brest"}}]),
-        {"role": "tool_call", "content": json.dumps(FLAT)},
-        {"role": "Function Call", "content": [FLAT]},
+        {"role": "tool_call", "content": json.dumps(FLAT_CALL)},
+        {"role": "Function Call", "content": [FLAT_CALL]},
         {"role": "function_call", "name": "tide", "content": '{"port": "Brest"}'},
-        {"from": "tool_call", "value": f"<tool_call>\n{json.dumps(FLAT)}\n</tool_call>"},
-        json.dumps(assistant(None, tool_calls=[TIDE])),
+        {"from": "tool_call", "value": f"<tool_call>\n{json.dumps(FLAT_CALL)}\n</tool_call>"},
+        json.dumps(assistant(None, tool_calls=[TIDE_CALL])),
     ],
     ids=str,
 )
 def test_each_form_of_a_call_is_read(trained, prompted, turn):
-    turns = [ASKED, turn, result("ebbing")]
+    turns = [QUESTION, turn, tool_result("ebbing")]
     assert trained([*turns, ANSWER]) == EPISODE
     assert prompted([{"prompt": turns}]) == re.sub("«It.*|[«»]", "", EPISODE)
 
@@ -238,16 +265,19 @@ def test_call_turns_join_the_turn_before_them(trained):
 @pytest.mark.parametrize(
     ("turn", "written"),
     [
-        (result({"höhe": None, "low": True}), '{"höhe": null, "low": true}'),
-        (result([{"title": "a", "text": "b"}]), '[{"title": "a", "text": "b"}]'),
-        (result(0), "0"),
-        (result([{"type": "text", "text": "ebbing"}]), "ebbing"),
+        (tool_result({"höhe": None, "low": True}), '{"höhe": null, "low": true}'),
+        (tool_result([{"title": "a", "text": "b"}]), '[{"title": "a", "text": "b"}]'),
+        (tool_result(0), "0"),
+        (tool_result([{"type": "text", "text": "ebbing"}]), "ebbing"),
         (user([{"type": "tool_result", "tool_use_id": "1", "content": "ebbing"}]), "ebbing"),
     ],
     ids=str,
 )
 def test_a_result_that_is_no_text_is_read(trained, turn, written):
-    row = {"prompt": [ASKED], "completion": [assistant("", tool_calls=[TIDE]), turn, ANSWER]}
+    row = {
+        "prompt": [QUESTION],
+        "completion": [assistant("", tool_calls=[TIDE_CALL]), turn, ANSWER],
+    }
     assert trained(row) == EPISODE.replace("ebbing", written)
 
 
@@ -276,7 +306,7 @@ def test_a_flag_masks_its_turn(trained, flag):
     assert trained([*turns, user("e"), assistant("f", **flag)]) == expected
 
 
-def test_the_flags_case_is_masked(trained):
+def test_flags_mask_turns_in_the_example_file(trained):
     assert re.findall("«(.*?)»", trained("turn-flags.jsonl")) == ["42.</s>"]
 
 
@@ -306,7 +336,7 @@ def test_the_flags_case_is_masked(trained):
         ),
     ],
 )
-def test_a_prompts_own_turns_are_masked(trained, row, expected):
+def test_the_assistants_turns_in_a_prompt_are_masked(trained, row, expected):
     assert trained(row) == f"user: a</s>assistant: b</s>user: c</s>assistant: {expected}"
 
 
@@ -361,7 +391,7 @@ def test_a_greeting_is_trained_where_the_template_needs_a_question(trained):
 
 
 def test_a_call_follows_thinking_that_the_template_would_strip(trained):
-    turns = [user("a"), assistant("<think>b</think>c", tool_calls=[call("f")])]
+    turns = [user("a"), assistant("<think>b</think>c", tool_calls=[tool_call("f")])]
     assert trained(turns, STRIPS_THINKING).endswith("<think>\n«b</think>c[f {}]</s>»")
 
 
@@ -374,12 +404,11 @@ def test_with_no_template_only_the_assistants_turns_are_trained(trained):
 
 def test_a_header_is_masked_if_the_template_closes_the_last_turn_in_another_way(trained):
     template = CALLS.replace("{% endfor %}</s>", "{% endfor %}{{ '<s>' if loop.last else '</s>' }}")
-    assert trained(
-        [user("a"), assistant("b"), assistant("", tool_calls=[call("f")])], template
-    ) == ("user: a</s>assistant: «b</s>»assistant: «[f {}]</s>»")
+    turns = [user("a"), assistant("b"), assistant("", tool_calls=[tool_call("f")])]
+    assert trained(turns, template) == "user: a</s>assistant: «b</s>»assistant: «[f {}]</s>»"
 
 
-def test_a_template_may_test_for_a_text(trained):
+def test_a_template_may_depend_on_a_messages_exact_text(trained):
     template = "{{ 'Hush. ' if messages[0].content == 'a' }}" + CALLS
     assert trained([user("a"), assistant("b")], template) == "Hush. user: a</s>assistant: «b</s>»"
 
@@ -391,20 +420,25 @@ def test_a_call_that_the_template_drops_is_refused_with_the_fix(trained):
         trained("calls-lost.jsonl", NO_CALLS)
 
 
+# Each case is a template, some turns, and the part of them that the template drops.
 DROPPED = [
-    (NO_CALLS, [assistant("", tool_calls=[TIDE]), result("tide")], "tool call 'tide'"),
-    (None, [assistant("", tool_calls=[TIDE]), result("r")], "tool call 'tide'"),
+    (NO_CALLS, [assistant("", tool_calls=[TIDE_CALL]), tool_result("tide")], "tool call 'tide'"),
+    (None, [assistant("", tool_calls=[TIDE_CALL]), tool_result("r")], "tool call 'tide'"),
     (CALLS, [{"role": "critic", "content": "How"}], "text 'How'.*'critic'"),
-    (CALLS.replace(", 'tool')", ")"), [result("ebbing")], "text 'ebbing'.*'tool'"),
-    (CALLS_IN_PLACE_OF_TEXT, [assistant("So.", tool_calls=[TIDE]), result("r")], "text 'So.'"),
+    (CALLS.replace(", 'tool')", ")"), [tool_result("ebbing")], "text 'ebbing'.*'tool'"),
+    (
+        CALLS_IN_PLACE_OF_TEXT,
+        [assistant("So.", tool_calls=[TIDE_CALL]), tool_result("r")],
+        "text 'So.'",
+    ),
     (
         CALLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
-        [assistant("", tool_calls=[TIDE, TIDE]), result("r")],
+        [assistant("", tool_calls=[TIDE_CALL, TIDE_CALL]), tool_result("r")],
         "tool call 'tide'",
     ),
     (
         CALLS.replace("arguments |", "arguments | list |"),
-        [assistant("", tool_calls=[call("f", depth=77)]), result("r")],
+        [assistant("", tool_calls=[tool_call("f", depth=77)]), tool_result("r")],
         "argument '77'",
     ),
     (CALLS.replace("m.content", "m.content[:80]"), [user("long " * 20)], "text 'long long"),
@@ -414,7 +448,7 @@ DROPPED = [
 
 @pytest.mark.parametrize(("template", "turns", "part"), DROPPED, ids=[case[2] for case in DROPPED])
 def test_a_dropped_part_is_refused_in_any_row(tokenizer_with, prompted, template, turns, part):
-    rows = [{"messages": [ASKED, *given, ANSWER]} for given in ([user("b")], turns)]
+    rows = [{"messages": [QUESTION, *middle, ANSWER]} for middle in ([user("b")], turns)]
     with pytest.raises(rljax.RljaxError, match=f"Row 2 of data.train: .*drops the {part}"):
         trained_texts(tokenizer_with(template), rows)
     with pytest.raises(rljax.RljaxError, match=f"Row 2 of the prompts: .*drops the {part}"):
@@ -436,12 +470,12 @@ def test_a_dropped_part_is_refused_in_any_row(tokenizer_with, prompted, template
         (CALLS, {"completion": [assistant("", tool_calls={"name": "f", "in": 1})]}, "be read"),
         (
             CALLS,
-            {"completion": [assistant("", tool_calls=[FLAT | {"arguments": '{"port'}])]},
+            {"completion": [assistant("", tool_calls=[FLAT_CALL | {"arguments": '{"port'}])]},
             "has the arguments",
         ),
         (CALLS, {"completion": "b\ud83d"}, "surrogate"),
         (CALLS, {"completion": "b", "tools": '[{"name": '}, "aren't valid JSON"),
-        (None, {"completion": [assistant("", tool_calls=[TIDE])]}, "no chat template"),
+        (None, {"completion": [assistant("", tool_calls=[TIDE_CALL])]}, "no chat template"),
         (
             THINKS.replace("loop.last", "false"),
             {"completion": [assistant("b", reasoning_content="r")]},
@@ -454,7 +488,7 @@ def test_a_dropped_part_is_refused_in_any_row(tokenizer_with, prompted, template
         ),
         (
             CALLS.replace("]{% endfor %}", "]{{ messages[0].content }}{% endfor %}"),
-            {"completion": [assistant("", tool_calls=[TIDE])]},
+            {"completion": [assistant("", tool_calls=[TIDE_CALL])]},
             "'a', from a turn with the role 'user', inside another turn",
         ),
     ],
@@ -466,20 +500,23 @@ def test_a_row_that_cannot_be_trained_as_written_is_refused(trained, template, r
 
 
 def test_an_unreadable_prompt_is_refused_with_its_line(tmp_path):
-    rows = [{"prompt": "a"}, {"prompt": [ASKED, assistant("", tool_calls="tide"), result("r")]}]
+    rows = [
+        {"prompt": "a"},
+        {"prompt": [QUESTION, assistant("", tool_calls="tide"), tool_result("r")]},
+    ]
     with pytest.raises(rljax.RljaxError, match=r"rows\.jsonl, line 2: the tool call 'tide'"):
         rljax.data.load(tiny.write_rows(tmp_path / "rows.jsonl", rows))
 
 
 def test_tools_reach_the_model_or_the_row_is_refused(tokenizer_with, prompted):
-    tool = schema("tide", port="string")
+    tool = tool_schema("tide", port="string")
     for tools in ([json.dumps(tool)], tool):
         assert prompted([{"prompt": "a", "tools": tools}]).startswith(json.dumps([tool]))
-    turns = [ASKED, assistant("", function_call=FLAT)]
+    turns = [QUESTION, assistant("", function_call=FLAT_CALL)]
     (text,) = trained_texts(tokenizer_with(CALLS), [{"messages": turns, "functions": [tool]}])
     assert text.startswith(json.dumps([tool]))
 
-    rows = [{"messages": [ASKED, ANSWER]}, {"messages": [ASKED, ANSWER], "tools": [tool]}]
+    rows = [{"messages": [QUESTION, ANSWER]}, {"messages": [QUESTION, ANSWER], "tools": [tool]}]
     with pytest.raises(rljax.RljaxError, match=r"Row 2 .*won't see the column 'tools'"):
         trained_texts(tokenizer_with(tiny.TEMPLATE), rows)
     with pytest.raises(rljax.RljaxError, match=r"Row 2 .*won't see the column 'tools'"):
@@ -493,6 +530,7 @@ def test_text_that_the_tokenizer_lacks_is_refused(tmp_path):
     tiny.write_tokenizer(tmp_path)
     backend = json.loads((tmp_path / "tokenizer.json").read_text())
     backend["model"]["unk_token"] = "<unk>"
+    # With its token renamed, the tokenizer has none for "Q".
     backend["model"]["vocab"]["QQ"] = backend["model"]["vocab"].pop("Q")
     (tmp_path / "tokenizer.json").write_text(json.dumps(backend))
     settings = json.loads((tmp_path / "tokenizer_config.json").read_text())

@@ -39,8 +39,11 @@ def refusing_judge():
 
 
 @pytest.fixture
-def scorer(model):
-    """Makes a function that scores groups, given as strings of one-digit responses. 3 is right."""
+def make_scorer(model):
+    """Returns a function that takes reward functions, and gives a function that scores groups.
+
+    A group is written as a string with one digit for each response. The right answer is 3.
+    """
     tokenizer = Tokenizer(model)
     digits = {tokenizer.decode([token]): token for token in range(tiny.KNOWN_TOKENS)}
 
@@ -48,9 +51,9 @@ def scorer(model):
 
         def make(*functions, evaluation=False):
             rewards = tuple(Reward(f"r{i}", function) for i, function in enumerate(functions))
-            tasks = [Task("default", tiny.ROWS, tiny.ROWS, rewards)]
+            tasks = [Task(name="default", train=tiny.ROWS, eval=tiny.ROWS, rewards=rewards)]
             pool = stack.enter_context(open_pool(tasks, ScoringConfig(workers=1)))
-            made = Scorer(tasks, tokenizer, pool, 24, evaluation=evaluation)
+            scorer = Scorer(tasks, tokenizer, pool, 24, evaluation=evaluation)
 
             def score(*texts):
                 groups = [
@@ -58,8 +61,8 @@ def scorer(model):
                     for number, text in enumerate(texts)
                 ]
                 for group in groups:
-                    made.submit(group)
-                return made.collect(groups)
+                    scorer.submit(group)
+                return scorer.collect(groups)
 
             return score
 
@@ -71,19 +74,20 @@ def scorer(model):
     [(None, "gave no reply"), (CutOff("Let me"), "max_tokens"), ("Perhaps", "was 'Perhaps'")],
 )
 @pytest.mark.parametrize("is_main", [True, False])
-def test_a_judge_that_stops_giving_verdicts_is_an_error(scorer, reply, cause, is_main):
+def test_a_judge_that_stops_giving_verdicts_is_an_error(make_scorer, reply, cause, is_main):
     state = SimpleNamespace(reply="No")
     others = [] if is_main else [tiny.low_ids]
-    score = scorer(*others, verifier(state))
+    score = make_scorer(*others, verifier(state))
     score("3345", "3367")
     state.reply = reply
     with pytest.raises(rljax.RljaxError, match=f"'r{len(others)}'.*last 4 questions.*{cause}"):
         score("3345", "3367")
 
 
-def test_an_outage_is_counted_over_batches_until_a_verdict_ends_it(scorer):
+def test_an_outage_is_counted_over_batches_until_a_verdict_ends_it(make_scorer):
+    # The judge is asked only about the responses that aren't 3.
     state = SimpleNamespace(reply=None)
-    score = scorer(verifier(state))
+    score = make_scorer(verifier(state))
     score("4444", "3333")  # One prompt may be too long for the judge.
     state.reply = "No"
     score("3334", "3333")
@@ -94,35 +98,35 @@ def test_an_outage_is_counted_over_batches_until_a_verdict_ends_it(scorer):
         score("3344", "3333")
 
 
-def test_a_small_evaluation_is_stopped_too(scorer):
-    score = scorer(verifier(SimpleNamespace(reply=None)), evaluation=True)
+def test_a_small_evaluation_is_stopped_too(make_scorer):
+    score = make_scorer(verifier(SimpleNamespace(reply=None)), evaluation=True)
     with pytest.raises(rljax.RljaxError, match="answered none"):
         score("3", "4", "3")
 
 
 @pytest.mark.parametrize("verdicts", [2, 3])
-def test_a_judge_may_go_down_in_the_middle_of_an_evaluation(scorer, verdicts):
+def test_a_judge_may_go_down_in_the_middle_of_an_evaluation(make_scorer, verdicts):
     replies = iter(["No"] * verdicts)
     reward = functools.partial(generative_verifier, judge=lambda _: [next(replies, None)])
-    score = scorer(in_process(reward), evaluation=True)
+    score = make_scorer(in_process(reward), evaluation=True)
     outage = pytest.raises(rljax.RljaxError, match="last 8 questions")
     with outage if verdicts == 2 else contextlib.nullcontext():
         score(*"4" * 10)
 
 
-def test_an_outage_is_seen_through_a_users_function_in_a_worker(scorer, refusing_judge):
+def test_an_outage_is_seen_through_a_users_function_in_a_worker(make_scorer, refusing_judge):
     async def mine(completions):
         chats = [[{"role": "user", "content": text}] for text in completions]
         return [reply == "Good" for reply in await asyncio.to_thread(refusing_judge, chats)]
 
     with pytest.raises(rljax.RljaxError, match=r"'r0' answered none.*Connection refused"):
-        scorer(mine)("34", "56")
+        make_scorer(mine)("34", "56")
 
 
-def test_no_other_reward_stands_in_for_one_whose_judge_failed(scorer):
+def test_no_other_reward_stands_in_for_one_whose_judge_failed(make_scorer):
     judged = verifier(SimpleNamespace(reply=None))
     mine = in_process(lambda prompts, completions, answer: judged(prompts, completions, answer))
-    (group,) = scorer(mine, tiny.low_ids)("4444")
+    (group,) = make_scorer(mine, tiny.low_ids)("4444")
     assert group.main == 0
 
 

@@ -20,7 +20,14 @@ from tokenizers import decoders, models, pre_tokenizers
 import rljax
 from rljax.models import hub
 from rljax.models.tokenizer import Tokenizer
-from tests.tasks.imitation import assistant, call, result, schema, trained_texts, user
+from tests.tasks.chat_helpers import (
+    assistant,
+    tool_call,
+    tool_result,
+    tool_schema,
+    trained_texts,
+    user,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +60,7 @@ END_TOKENS = {
 CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<start_of_turn>|\[/?INST\]")
 
 
-class Generated(NamedTuple):
+class GeneratedChat(NamedTuple):
     messages: list  # In the form that templates read.
     tools: list | None
     words: list  # Those of each message, apart from its thinking.
@@ -61,26 +68,29 @@ class Generated(NamedTuple):
     trained: list  # The numbers of the messages to train.
 
 
-def generate(seed):
-    """Even seeds give plain chats, and odd ones give chats with calls."""
+def generate_chat(seed):
+    """Returns a random chat. Even seeds give plain chats, and odd ones give chats with calls."""
     rng = random.Random(seed)
-    fresh = (f"w{number}x" for number in itertools.count(10))
-    messages, words, thinking = [], [], {}
+    new_words = (f"w{number}x" for number in itertools.count(10))
+    messages = []
+    words = []
+    thinking = {}
     has_calls = seed % 2 == 1
 
-    def add(message, *own_words):
+    def add(message, *message_words):
         messages.append(message)
-        words.append(own_words)
+        words.append(message_words)
 
     def add_text(role, **keys):
-        first, second = next(fresh), next(fresh)
+        first = next(new_words)
+        second = next(new_words)
         form = rng.choice(["{} {}", '{}\n\n"é" {}.', " {}, {}\n"])
         add({"role": role, "content": form.format(first, second), **keys}, first, second)
 
     def assistant_keys():
         keys = {"loss": False} if rng.random() < 0.2 else {}
         if seed % 4 > 1 and rng.random() < 0.7:
-            keys["reasoning_content"] = thinking[len(messages)] = next(fresh)
+            keys["reasoning_content"] = thinking[len(messages)] = next(new_words)
         return keys
 
     if rng.random() < 0.4:
@@ -89,18 +99,18 @@ def generate(seed):
         add_text("user")
         for _ in range(rng.randint(1, 2) if has_calls else 0):
             count = 2 if rng.random() < 0.15 else 1
-            values = [next(fresh) for _ in range(count)]
+            values = [next(new_words) for _ in range(count)]
             numbers = [7000 + len(messages) * 10 + index for index in range(count)]
             calls = [
-                call("tide", port=value, depth=number) | {"id": f"call{number}0"}
+                tool_call("tide", port=value, depth=number) | {"id": f"call{number}0"}
                 for value, number in zip(values, numbers, strict=True)
             ]
-            said = [next(fresh)] if rng.random() < 0.15 else []
+            said = [next(new_words)] if rng.random() < 0.15 else []
             turn = assistant("".join(said), tool_calls=calls, **assistant_keys())
             add(turn, *said, *values, *map(str, numbers))
-            for made in calls:
-                word = next(fresh)
-                add(result(word, name="tide", tool_call_id=made["id"]), word)
+            for call in calls:
+                word = next(new_words)
+                add(tool_result(word, name="tide", tool_call_id=call["id"]), word)
         add_text("assistant", **assistant_keys())
     messages[-1].pop("loss", None)
     trained = [
@@ -108,8 +118,12 @@ def generate(seed):
         for index, message in enumerate(messages)
         if message["role"] == "assistant" and "loss" not in message
     ]
-    tools = [schema("tide", port="string", depth="integer")] if has_calls and seed % 3 else None
-    return Generated(messages, tools, words, thinking, trained)
+    tools = (
+        [tool_schema("tide", port="string", depth="integer")] if has_calls and seed % 3 else None
+    )
+    return GeneratedChat(
+        messages=messages, tools=tools, words=words, thinking=thinking, trained=trained
+    )
 
 
 def write_tokenizer(folder, template, end_tokens):
@@ -128,6 +142,7 @@ def write_tokenizer(folder, template, end_tokens):
 
 
 def open_template(path, folder):
+    """Returns a tokenizer with the template at `path`, and its family's end tokens."""
     end_tokens = next(ends for name, ends in END_TOKENS.items() if re.match(name, path.stem))
     # A rendering at midnight would otherwise differ from the one just before it.
     template = re.sub(r"strftime_now\(.*?\)", "'today'", path.read_text())
@@ -135,41 +150,43 @@ def open_template(path, folder):
     return Tokenizer(folder), end_tokens
 
 
-def reference_text(theirs, messages, tools, *, asks=False):
+def reference_text(reference_tokenizer, messages, tools, *, add_generation_prompt=False):
     """Returns transformers' rendering, with arguments as objects or as text, or None."""
     as_text = json.loads(json.dumps(messages))
     for message in as_text:
-        for made in message.get("tool_calls", ()):
-            made["function"]["arguments"] = json.dumps(made["function"]["arguments"])
-    for given in (messages, as_text):
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    for form in (messages, as_text):
         try:
-            return theirs.apply_chat_template(
-                given, tools=tools, tokenize=False, add_generation_prompt=asks
+            return reference_tokenizer.apply_chat_template(
+                form, tools=tools, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except Exception:
             continue
     return None
 
 
-def reason_to_refuse(theirs, chat):
+def reason_to_refuse(reference_tokenizer, chat):
     """Returns a pattern for the error that the conversation must give, or None."""
-    text = reference_text(theirs, chat.messages, chat.tools)
+    text = reference_text(reference_tokenizer, chat.messages, chat.tools)
     if text is None:
         return "refuses the prompt|drops|won't see"
-    if chat.tools and text == reference_text(theirs, chat.messages, None):
+    if chat.tools and text == reference_text(reference_tokenizer, chat.messages, None):
         return "won't see"
     if any(word not in text for words in chat.words for word in words):
         return "drops the"
     for index in chat.trained:
         places = [text.index(word) for word in chat.words[index]]
-        others = [word for own in chat.words[index + 1 :] for word in own]
+        others = [word for words in chat.words[index + 1 :] for word in words]
         if any(min(places) < text.index(word) < max(places) for word in others):
             return "inside another turn|can't tell"
     return None
 
 
-def check_trained_text(theirs, chat, marked, end_tokens):
+def check_trained_text(reference_tokenizer, chat, marked, end_tokens):
+    """Checks that the spans in «» hold the trained turns' words, from header to end token."""
     text = re.sub("[«»]", "", marked)
+    # The offsets in `text`, which lacks the two marks of each span.
     spans = [
         (match.start() - 2 * order, match.end() - 2 * order - 2)
         for order, match in enumerate(re.finditer("«.*?»", marked, re.DOTALL))
@@ -184,38 +201,45 @@ def check_trained_text(theirs, chat, marked, end_tokens):
             words = (thought, *words)
         for word in words:
             holders = [turn for turn, (start, end) in span_of.items() if word in text[start:end]]
-            assert word in text and holders == ([index] if index in span_of else []), word
+            assert word in text, word
+            assert holders == ([index] if index in span_of else []), word
 
     if not chat.thinking:
-        reference = reference_text(theirs, chat.messages, chat.tools)
+        reference = reference_text(reference_tokenizer, chat.messages, chat.tools)
         assert reference.startswith(text.removesuffix(end_tokens[0]))
     ending = re.compile("|".join(map(re.escape, end_tokens)))
     for index, (start, end) in span_of.items():
         # A turn starts where sampling would, apart from how the template opens the thinking.
-        asked = reference_text(theirs, chat.messages[:index], chat.tools, asks=True)
-        anchor = max(chat.words[index - 1], key=asked.rfind)
-        header = asked.rpartition(anchor)[2]
+        prompt_text = reference_text(
+            reference_tokenizer, chat.messages[:index], chat.tools, add_generation_prompt=True
+        )
+        anchor = max(chat.words[index - 1], key=prompt_text.rfind)
+        header = prompt_text.rpartition(anchor)[2]
         given = text[:start].rpartition(anchor)[2]
         # Gemma 4 moves the text of a turn that calls a tool past the result, with no header after.
         if not WORD.search(header):
             assert header.startswith(given)
             assert header == given or re.search("think|thought", header[len(given) :] + given[-9:])
         # It ends with the first end token, unless the template has none before the next turn.
-        own_end = max(text.rindex(word, start, end) for word in chat.words[index])
+        words_end = max(text.rindex(word, start, end) for word in chat.words[index])
         next_start = len(text) if index == last else text.index(chat.words[index + 1][0])
-        stop = ending.search(text, own_end, next_start)
-        assert end == stop.end() if stop else text[:end].endswith("<|end|>") and index < last
+        stop = ending.search(text, words_end, next_start)
+        if stop:
+            assert end == stop.end()
+        else:
+            assert text[:end].endswith("<|end|>")
+            assert index < last
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_a_conversation_is_trained_as_written_or_refused(path, tmp_path):
     tokenizer, end_tokens = open_template(path, tmp_path)
-    theirs = hub.transformers().AutoTokenizer.from_pretrained(tmp_path)
+    reference_tokenizer = hub.transformers().AutoTokenizer.from_pretrained(tmp_path)
     first_seed = TEMPLATES.index(path) * CONVERSATIONS  # Each template gets other conversations.
     for seed in range(first_seed, first_seed + CONVERSATIONS):
-        chat = generate(seed)
+        chat = generate_chat(seed)
         row = {"messages": chat.messages, "tools": chat.tools}
-        reason = reason_to_refuse(theirs, chat)
+        reason = reason_to_refuse(reference_tokenizer, chat)
         try:
             (marked,) = trained_texts(tokenizer, [row])
         except rljax.RljaxError as error:
@@ -224,12 +248,12 @@ def test_a_conversation_is_trained_as_written_or_refused(path, tmp_path):
                 assert sum("tool_calls" in message for message in chat.messages) > 1
                 continue
             if thought and re.search("drops the thinking|already written a thinking", str(error)):
-                assert thought not in reference_text(theirs, chat.messages, chat.tools)
+                assert thought not in reference_text(reference_tokenizer, chat.messages, chat.tools)
                 continue
             assert reason and re.search(reason, str(error)), (seed, error)
         else:
             assert reason is None, (seed, reason, marked)
-            check_trained_text(theirs, chat, marked, end_tokens)
+            check_trained_text(reference_tokenizer, chat, marked, end_tokens)
 
 
 LLAMA_CALL = '{"name": "tide", "parameters": {"port": "Brest"}}<|eot_id|>'
@@ -259,7 +283,7 @@ THOUGHT = "Ponder: six sevens.\n</think>\n\n42."
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_cases_under_published_templates(name, case, expected, tmp_path):
+def test_the_example_files_under_published_templates(name, case, expected, tmp_path):
     (path,) = [path for path in TEMPLATES if path.stem == name]
     tokenizer, _ = open_template(path, tmp_path)
     (marked,) = trained_texts(tokenizer, CASES / f"{case}.jsonl")

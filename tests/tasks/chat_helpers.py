@@ -1,4 +1,4 @@
-"""Rows as the text that a run would train on or prompt with, without loading any weights."""
+"""Builds chat messages, and shows the text that SFT would train on, without loading weights."""
 
 import functools
 
@@ -16,7 +16,7 @@ def sft_config():
 def trained_texts(tokenizer, data, config=None):
     """Returns the text of each row, with the trained tokens in «»."""
     tasks = load_tasks(config or sft_config(), data=data)
-    limits = demonstrations.Limits(10**6, 10**6, 10**6)
+    limits = demonstrations.Limits(prompt=10**6, reply=10**6, context=10**6)
     encoded = demonstrations.encode_split(tokenizer, tasks, "train", limits, print)
     texts = []
     for prompt in encoded.prompts:
@@ -35,15 +35,15 @@ def assistant(content, **keys):
     return {"role": "assistant", "content": content, **keys}
 
 
-def result(content, **keys):
+def tool_result(content, **keys):
     return {"role": "tool", "content": content, **keys}
 
 
-def call(name, /, **arguments):
+def tool_call(name, /, **arguments):
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def schema(name, /, **types):
+def tool_schema(name, /, **types):
     properties = {key: {"type": kind} for key, kind in types.items()}
     parameters = {"type": "object", "properties": properties}
     function = {"name": name, "description": "Looks it up.", "parameters": parameters}
