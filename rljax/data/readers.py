@@ -43,10 +43,6 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz",
     **{b"\x80" + bytes([version]): "a pickle, which is never loaded" for version in range(2, 6)},
 }
-_UNICODE_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig"),
-    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-)
 # Of these only Windows-1252 is read. The others let chardet say that a file is something else.
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932")
 
@@ -127,13 +123,14 @@ def _decode(content: bytes, name: str) -> str:
     for start, kind in _NOT_TEXT.items():
         if content.startswith(start):
             raise RljaxError(f"{name} is {kind}. Save the rows as JSON Lines, CSV or Parquet.")
+    # chardet alone mistakes the byte order of some UTF-16, and gives up on control characters.
+    unicode = json.detect_encoding(content)
     detected = chardet.detect(
         content,
         max_bytes=sys.maxsize,  # The first byte that isn't ASCII may come late.
-        include_encodings=_UNICODE_ENCODINGS + _CODE_PAGES,
+        include_encodings=(unicode, *_CODE_PAGES),
     )
-    # chardet names no encoding for text that has many control characters.
-    encoding = detected["encoding"] or json.detect_encoding(content)
+    encoding = detected["encoding"] or unicode
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -141,7 +138,7 @@ def _decode(content: bytes, name: str) -> str:
             f"{name} looks like {encoding}, but byte {error.start:,} isn't valid in that encoding. "
             "Save it as UTF-8."
         ) from error
-    if encoding.lower() not in _UNICODE_ENCODINGS:
+    if not text.isascii() and not encoding.lower().startswith("utf"):
         _check_is_plainly_windows_1252(content, text, name)
     if "\0" in text[:4096]:
         raise RljaxError(f"{name} isn't text. Save the rows as JSON Lines, CSV or Parquet.")
