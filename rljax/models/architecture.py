@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json says of the decoder."""
+"""Reads a checkpoint's config.json into an `Architecture`, and refuses what isn't supported."""
 
 import copy
 from collections.abc import Iterator
@@ -14,38 +14,41 @@ from rljax.models.rope import Rope
 
 @dataclass(frozen=True)
 class Architecture:
+    """The decoder's sizes and options. The defaults are Llama's."""
+
     vocab_size: int
-    width: int
+    width: int  # transformers' hidden_size.
     mlp_width: int  # Of one expert, if there are experts.
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    context: int
+    context: int  # The longest sequence, in tokens.
     norm_eps: float
     rope: Rope
-    tied_head: bool
-    kinds: tuple[Kind, ...] = (Kind(),)  # The layers take them in turn.
-    local_rope: Rope | None = None  # For the layers with a window, if they have their own.
+    tied_head: bool  # Whether the head is the embedding.
+    kinds: tuple[Kind, ...] = (Kind(),)  # The pattern of the layers, which repeats.
+    local_rope: Rope | None = None  # For the layers with a window, if theirs differs from `rope`.
     qk_norm: bool = False
-    query_scale: float = 1.0  # Beside 1/√head_dim.
+    query_scale: float = 1.0  # A factor on the queries, in addition to 1/√head_dim.
     gated_attention: bool = False  # Each head's query is followed by a gate for its result.
     recurrence: Recurrence | None = None
     experts: Experts | None = None
     activation: Literal["silu", "gelu"] = "silu"
     norm_offset: float = 0.0  # A norm scales by this plus its weight.
-    norms_after: bool = False  # A block's result is normed too, before it joins the stream.
+    norms_after: bool = False  # The results of attention and the MLP are normed too, as in Gemma.
     embedding_scale: float = 1.0
-    scalar_head: bool = False  # A reward model's or a critic's, in place of the vocabulary's.
-    biases: tuple[str, ...] = ()  # The projections that have one.
+    scalar_head: bool = False  # The head gives one number, as a reward model's or a critic's does.
+    biases: tuple[str, ...] = ()  # The projections that have a bias.
     fused: bool = False  # The checkpoint joins query, key and value, and also gate and up.
-    prefix: str = "model."  # Of the names in the checkpoint.
+    prefix: str = "model."  # Of the text model's weights in the checkpoint.
 
     def kind(self, layer: int) -> Kind:
         return self.kinds[layer % len(self.kinds)]
 
     def layers_that(self, *, recur: bool) -> tuple[int, ...]:
-        return tuple(n for n in range(self.layers) if self.kind(n).recurrent == recur)
+        """Returns the numbers of the recurrent layers, or of the attention layers."""
+        return tuple(layer for layer in range(self.layers) if self.kind(layer).recurrent == recur)
 
     @property
     def has_other_parts(self) -> bool:
@@ -53,6 +56,7 @@ class Architecture:
         return self.prefix != "model."
 
     def for_length(self, length: int) -> "Architecture":
+        """Returns the architecture with the LongRoPE factors for sequences of that length."""
         return replace(self, rope=self.rope.for_length(length))
 
     def with_scalar_head(self) -> "Architecture":
@@ -60,21 +64,24 @@ class Architecture:
 
 
 def is_classifier(folder: Path) -> bool:
-    stated = hub.read_json(folder / "config.json").get("architectures") or ()
-    return any(name.endswith("SequenceClassification") for name in stated)
+    """Returns whether the checkpoint is a sequence classifier, such as a reward model."""
+    classes = hub.read_json(folder / "config.json").get("architectures") or ()
+    return any(name.endswith("SequenceClassification") for name in classes)
 
 
 def read_architecture(
     folder: Path, yarn_factor: float | None = None, yarn_original: int | None = None
 ) -> Architecture:
-    family, whole = _parse(read_config(folder, yarn_factor, yarn_original), folder)
-    config = whole.get_text_config()
-    if feature := next(_unsupported(family, whole, config), None):
+    """Returns the architecture of the model in `folder`. The YaRN settings are `read_config`'s."""
+    family, full_config = _parse(read_config(folder, yarn_factor, yarn_original), folder)
+    config = full_config.get_text_config()
+    if feature := next(_unsupported_features(family, full_config, config), None):
         raise RljaxError(f"The model in {folder} has {feature}, which isn't supported.")
-    scaling, context = rope.parameters_of(config), config.max_position_embeddings
+    scaling = rope.parameters_of(config)
+    context = config.max_position_embeddings
     if scaling["rope_type"] == "yarn":
         context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
-    plain = Architecture(
+    llama = Architecture(
         vocab_size=config.vocab_size,
         width=config.hidden_size,
         mlp_width=config.intermediate_size,
@@ -85,25 +92,28 @@ def read_architecture(
         context=context,
         norm_eps=config.rms_norm_eps,
         rope=rope.from_config(config),
-        tied_head=whole.tie_word_embeddings,
+        tied_head=full_config.tie_word_embeddings,
         prefix=family.prefix,
     )
-    return replace(plain, **family.fields(config))
+    return replace(llama, **family.fields(config))
 
 
 def read_config(
     folder: Path, yarn_factor: float | None = None, yarn_original: int | None = None
 ) -> dict[str, Any]:
-    """config.json, with its original context stretched by YaRN if a factor is given."""
-    stated = hub.read_json(folder / "config.json")
+    """Returns config.json, with its context stretched by YaRN if `yarn_factor` is given.
+
+    `yarn_original` is the length that is stretched. By default the config gives it.
+    """
+    settings = hub.read_json(folder / "config.json")
     if not yarn_factor:
-        return stated
-    family, whole = _parse(stated, folder)
-    config, text = whole.get_text_config(), stated.get("text_config", stated)
-    own = config.rope_parameters
-    if not family.takes_yarn or own["rope_type"] not in ("default", "yarn"):
+        return settings
+    family, full_config = _parse(settings, folder)
+    config = full_config.get_text_config()
+    current = config.rope_parameters
+    if not family.takes_yarn or current["rope_type"] not in ("default", "yarn"):
         raise RljaxError("This model has its own way to scale RoPE. Set model.yarn_factor to None.")
-    original = yarn_original or own.get(
+    original = yarn_original or current.get(
         "original_max_position_embeddings", config.max_position_embeddings
     )
     yarn = {
@@ -111,43 +121,49 @@ def read_config(
         "factor": yarn_factor,
         "original_max_position_embeddings": original,
     }
-    text["max_position_embeddings"] = int(original * yarn_factor)
+    text_settings = settings.get("text_config", settings)
+    text_settings["max_position_embeddings"] = int(original * yarn_factor)
     if family.partial_rope:
-        text["rope_parameters"] = own | yarn
+        text_settings["rope_parameters"] = current | yarn
     else:  # In the older spelling, which every version of transformers reads.
-        text.pop("rope_parameters", None)
-        text |= {"rope_theta": own["rope_theta"], "rope_scaling": yarn}
-    return stated
+        text_settings.pop("rope_parameters", None)
+        text_settings |= {"rope_theta": current["rope_theta"], "rope_scaling": yarn}
+    return settings
 
 
-def _unsupported(family: Family, whole: Any, config: Any) -> Iterator[str]:
-    """What would change the arithmetic in a way that the decoder doesn't follow."""
-    if hasattr(whole, "quantization_config") or hasattr(config, "quantization_config"):
+def _unsupported_features(family: Family, full_config: Any, config: Any) -> Iterator[str]:
+    """Yields each setting that changes the arithmetic in a way that the decoder doesn't follow."""
+    if hasattr(full_config, "quantization_config") or hasattr(config, "quantization_config"):
         yield "quantized weights (quantization_config)"
     for key, allowed in {"is_causal": True, **family.fixed}.items():
-        if ((value := getattr(config, key, allowed)) or None) != (allowed or None):
+        value = getattr(config, key, allowed)
+        if (value or None) != (allowed or None):  # None, False and [] all mean "off".
             yield f"{key} = {value!r}"
-    types = getattr(config, "layer_types", None) or ["full_attention"]
-    yield from (f"{name!r} in layer_types" for name in types if name not in family.layer_types)
-    if "sliding_attention" in types and not getattr(config, "sliding_window", None):
+    layer_types = getattr(config, "layer_types", None) or ["full_attention"]
+    for name in layer_types:
+        if name not in family.layer_types:
+            yield f"{name!r} in layer_types"
+    if "sliding_attention" in layer_types and not getattr(config, "sliding_window", None):
         yield "'sliding_attention' in layer_types but no sliding_window in use"
-    if set(types) == {"linear_attention"}:
+    if set(layer_types) == {"linear_attention"}:
         yield "only 'linear_attention' in layer_types"
-    share = rope.parameters_of(config).get("partial_rotary_factor", 1.0)
-    if share != 1 and not family.partial_rope:
-        yield f"partial_rotary_factor = {share}"
+    fraction = rope.parameters_of(config).get("partial_rotary_factor", 1.0)
+    if fraction != 1 and not family.partial_rope:
+        yield f"partial_rotary_factor = {fraction}"
 
 
-def _parse(stated: dict[str, Any], folder: Path) -> tuple[Family, Any]:
-    """transformers knows each family's defaults, and the older spellings of its fields."""
-    if not (family := FAMILIES.get(str(stated.get("model_type")))):
+def _parse(settings: dict[str, Any], folder: Path) -> tuple[Family, Any]:
+    """Returns the family, and transformers' config, which knows defaults and older spellings."""
+    family = FAMILIES.get(str(settings.get("model_type")))
+    if not family:
         raise RljaxError(
-            f"The model in {folder} is of type {stated.get('model_type')!r}, which isn't "
+            f"The model in {folder} is of type {settings.get('model_type')!r}, which isn't "
             f"supported. Use a model of type {', '.join(FAMILIES)}."
         )
-    if stated.get("per_layer_config") or (stated.get("text_config") or {}).get("per_layer_config"):
+    text_settings = settings.get("text_config") or {}
+    if settings.get("per_layer_config") or text_settings.get("per_layer_config"):
         raise RljaxError(f"The model in {folder} has a per_layer_config, which isn't supported.")
     try:
-        return family, hub.transformers().AutoConfig.for_model(**copy.deepcopy(stated))
+        return family, hub.transformers().AutoConfig.for_model(**copy.deepcopy(settings))
     except Exception as error:
         raise RljaxError(f"{folder / 'config.json'} isn't a valid config: {error}") from error

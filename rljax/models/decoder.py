@@ -1,4 +1,9 @@
-"""The transformer. Training, prefill and decoding differ only in the context they pass in."""
+"""The transformer that every model family shares.
+
+Training, prefill and decoding run the same `Decoder`, and differ only in the `Context` that they
+pass to it. After the decoder come its loop over the layers, and two custom gradients: one adds to
+the running totals in place, and one makes the embedding's gradient deterministic on a GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,125 +23,25 @@ from rljax.models.layout import UNSTACKED, is_joined, place_among
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params
 
-# Adds each layer's gradient into running totals as the backward pass reaches it.
-#
-# Autodiff would build a whole new stack of gradients for every micro-batch, which is one more copy of
-# the weights in memory. Here the stacked weights pass through the scan as its carry, so their
-# cotangent does too: `start_from` makes it the totals so far, and `take` adds one layer to it.
-
-
-@jax.custom_vjp
-def take(stacked: Any, layer: Any, index: jax.Array) -> tuple[Any, Any]:
-    """The identity. `layer` is `stacked[index]`, and its gradient goes to that place."""
-    return stacked, layer
-
-
-def _take_backward(index: jax.Array, cotangents: tuple[Any, Any]) -> tuple:
-    def add(total: jax.Array, new: jax.Array) -> jax.Array:
-        # With the layers' axis kept, XLA fuses the three operations into one that works in place.
-        layer_total = jax.lax.dynamic_slice_in_dim(total, index, 1)
-        return jax.lax.dynamic_update_slice_in_dim(total, layer_total + new[None], index, 0)
-
-    return jax.tree.map(add, *cotangents), None, None
-
-
-take.defvjp(lambda stacked, layer, index: ((stacked, layer), index), _take_backward)
-
-
-@jax.custom_vjp
-def start_from(totals: Any, stacked: Any, x: jax.Array) -> jax.Array:
-    """Returns `x`. The gradient of `stacked` starts from `totals`, and not from zero."""
-    return x
-
-
-start_from.defvjp(lambda totals, stacked, x: (x, totals), lambda totals, dx: (None, totals, dx))
-
-
-# An embedding lookup whose gradient is the same, bit for bit, at every run on a GPU.
-#
-# The usual gradient is a scatter-add, and a GPU adds to a repeated token's row in no fixed order.
-# Here each token's occurrences are summed first, so that no row is written twice.
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def lookup(mesh: Mesh, table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """[V, width] and [B, T] → [B, T, width]."""
-    return table[tokens]
-
-
-def _backward(mesh: Mesh, saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple:
-    table, tokens = saved
-    table_spec = sharding.spec_of(mesh, table, ("vocab", "embed"))
-    vocab_axes = sharding.mesh_axes(table_spec, 0)
-    width_axes = sharding.mesh_axes(table_spec, 1)
-    batch_axes = sharding.mesh_axes(sharding.spec_of(mesh, tokens, ("batch", None)), 0)
-    # A device that has some of the table's columns needs those columns of its peers' tokens.
-    replica_axes = tuple(name for name in batch_axes if name not in width_axes)
-
-    def local(tokens: jax.Array, dy: jax.Array) -> jax.Array:
-        rows = len(table) // jax.lax.axis_size(vocab_axes)
-        first = rows * jax.lax.axis_index(vocab_axes) if vocab_axes else 0
-        sums = _sum_by_index(tokens.ravel() - first, jax.lax.collapse(dy, 0, 2), rows)
-        return jax.lax.psum(sums, replica_axes)
-
-    batch = replica_axes or None
-    in_specs = PartitionSpec(batch), PartitionSpec(batch, None, table_spec[1])
-    return on_each_device(local, mesh, in_specs, table_spec)(tokens, dy), None
-
-
-lookup.defvjp(lambda mesh, table, tokens: (table[tokens], (table, tokens)), _backward)
-
-
-def _sum_by_index(indices: jax.Array, values: jax.Array, rows: int) -> jax.Array:
-    """[N] and [N, width] → [rows, width]. An index outside the rows adds nothing."""
-    order = jnp.argsort(indices)
-    indices = indices[order]
-    places = jnp.arange(len(indices))
-
-    def add_earlier(level: jax.Array, sums: jax.Array) -> jax.Array:
-        """Afterwards each place has the sum of up to 2^(level + 1) values of its index."""
-        earlier = places - (1 << level)
-        is_same = (earlier >= 0) & (indices[earlier] == indices)
-        return sums + jnp.where(is_same[:, None], sums[earlier], 0)
-
-    sums = jax.lax.fori_loop(0, (len(indices) - 1).bit_length(), add_earlier, values[order])
-    is_last = jnp.append(indices[1:] != indices[:-1], True)
-    targets = jnp.where(is_last & (indices >= 0) & (indices < rows), indices, rows + places)
-    zeros = jnp.zeros((rows, values.shape[1]), values.dtype)
-    return zeros.at[targets].set(sums, mode="drop", unique_indices=True)
-
-
-# The transformer. Training, prefill and decoding differ only in the context they pass in.
-
-# What the backward pass keeps of a layer. The rest is cheaper to redo than to store and fetch.
-_KEPT = jax.checkpoint_policies.save_from_both_policies(
+# What the backward pass keeps of a layer. The rest is cheaper to recompute than to store and fetch.
+_SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     jax.checkpoint_policies.save_only_these_names(products.COSTLY),
 )
 
 
-class _Packed(NamedTuple):
-    """The context of tokens whose earlier ones are all in their row."""
-
-    spec: ModelSpec
-    positions: jax.Array
-    ends: jax.Array
-
-    def attend(self, heads: tuple[jax.Array, ...], window: int, *_: Any) -> tuple[jax.Array, None]:
-        spec, (queries, keys, values) = self.spec, heads
-        mixed = spec.kernels.attend_packed(
-            spec.mesh, queries, keys, values, self.ends, self.positions, window
-        )
-        return mixed, None
-
-    def recur(self, filters: jax.Array, new: delta_rule.Tokens, *_: Any) -> tuple[jax.Array, None]:
-        sizes = self.spec.arch.recurrence
-        assert sizes
-        return dispatch.packed_delta_rule(self.spec.mesh, sizes, filters, new, self.positions), None
-
-
 class Decoder(nnx.Module):
-    """Build it inside a jitted function, from weights passed in: that costs nothing per call."""
+    """The embedding, the layers, the final norm and the head.
+
+    Build it inside a jitted function, from weights that are passed in: that costs nothing per call.
+
+    Args:
+        spec: the model's architecture, mesh and kernels.
+        params: the weights, with the layers' weights stacked along a first axis.
+        layers: each layer's weights apart, as a rollout keeps them, in place of the stacks.
+        totals: the gradient so far of some of the stacked weights. The gradient that autodiff
+            returns for those weights then includes it.
+    """
 
     def __init__(
         self,
@@ -145,14 +50,10 @@ class Decoder(nnx.Module):
         layers: Sequence[Params] = (),
         totals: Params | None = None,
     ) -> None:
-        """`layers` has each layer's own weights, as a rollout keeps them, in place of stacks.
-
-        With `totals`, for some of the stacked weights, their gradient comes out added to those.
-        """
         self.spec = spec
         self.layers = nnx.data(tuple(layers))
         self.totals = nnx.data(totals or {})
-        self.stacked = nnx.data({name: x for name, x in params.items() if name not in UNSTACKED})
+        self.stacked = nnx.data({name: params[name] for name in params if name not in UNSTACKED})
         self.embedding = nnx.Param(params["embedding"])
         self.final_norm = RmsNorm(spec, params, "final_norm")
         self.head = self.embedding if spec.arch.tied_head else nnx.Param(params["head"])
@@ -166,127 +67,305 @@ class Decoder(nnx.Module):
         *,
         remat: bool = False,
     ) -> tuple[jax.Array, tuple]:
-        """[B, T] tokens and positions → the [B, T, width] final states, and the new caches.
+        """Runs [B, T] tokens, and returns the [B, T, width] final states and the updated caches.
 
-        Unrolled layers have a cache each. In a scan the attention layers share the first, and the
-        recurrent ones the second.
+        Training passes no `caches`. Unrolled layers have one each. In a scan, the attention layers
+        share the first and the recurrent layers the second. With `remat`, the backward pass
+        recomputes each layer's matrix products too.
         """
-        spec, arch, table = self.spec, self.spec.arch, self.spec.weights
-        rotations = arch.rope.tables(positions), (arch.local_rope or arch.rope).tables(positions)
+        spec = self.spec
+        arch = spec.arch
+        generates = bool(caches)
+        global_rotation = arch.rope.tables(positions)
+        local_rotation = (arch.local_rope or arch.rope).tables(positions)
 
-        def constrain(x: jax.Array) -> jax.Array:
-            # The backward pass keeps this for every layer, so the tensor axis shares it too.
-            return sharding.constrain(x, spec.mesh, ("batch", "tokens", None))
+        def run_block(kind: Kind, hidden: jax.Array, weights: Params, *cached: Any) -> tuple:
+            rotation = local_rotation if kind.window else global_rotation
+            block = Block(spec, weights, kind, rotation if kind.rotates else None, generates)
+            return block(hidden, context, *cached)
 
-        def run(kind: Kind, x: jax.Array, layer: Params, *cached: Any) -> tuple[jax.Array, Any]:
-            rotation = rotations[bool(kind.window)] if kind.rotates else None
-            return Block(spec, layer, kind, rotation, bool(caches))(x, context, *cached)
-
-        def run_stacked(like: int, x: jax.Array, cache: Any, summed: Params, index: Any) -> tuple:
-            """It takes the layer from its stacks itself, or the backward pass would keep a copy."""
-            kind, layer, summed = arch.kind(like), {}, dict(summed)
-            for name in (name for name in self.stacked if like in table[name].layers):
-                place = place_among(table[name].layers, index)
-                if name in summed:
-                    own = jax.lax.stop_gradient(self.stacked[name])[place]
-                    summed[name], layer[name] = take(summed[name], own, place)
-                else:
-                    layer[name] = self.stacked[name][place]
-                if spec.mesh.shape["fsdp"] > 1:  # Or the whole stack is gathered.
-                    layer[name] = sharding.constrain(layer[name], spec.mesh, table[name].axes[1:])
-            alike = arch.layers_that(recur=kind.recurrent)
-            place = place_among(alike, index)
-            if self.layers:
-                layer = _select([self.layers[number] for number in alike], place)
-            return *run(kind, x, layer, cache, place), summed
-
-        def apply(run: Callable, x: jax.Array, *others: Any) -> tuple:
-            # A layer reads the stream in the compute dtype, so that is all that is kept of it.
-            added, *results = run(constrain(x.astype(spec.dtype)), *others)
-            return constrain(x + added), *results
-
-        def step(carry: tuple, like: int, index: Any) -> tuple:
-            (x, own, summed), part = carry, arch.kind(like).recurrent
-            own, layer = list(own), partial(run_stacked, like)
-            saving = jax.checkpoint(layer, prevent_cse=False, policy=None if remat else _KEPT)
-            x, own[part], summed = apply(layer if caches else saving, x, own[part], summed, index)
-            return x, own, summed
-
-        x = constrain(self._embed(tokens).astype(jnp.float32) * arch.embedding_scale)
-        new = list(caches) or [None, None]
+        hidden = self._constrain(self._embed(tokens).astype(jnp.float32) * arch.embedding_scale)
         if self.layers and spec.unrolls:
-            traced_once = {kind: jax.jit(partial(apply, partial(run, kind))) for kind in arch.kinds}
-            for index, layer in enumerate(self.layers):
-                x, new[index] = traced_once[arch.kind(index)](x, layer, new[index], 0)
+            hidden, caches = self._run_unrolled(run_block, hidden, caches)
         else:
-            names = () if caches else self.totals or self.stacked
-            carry = x, new, {name: self.stacked[name] for name in names}
-            x, new, summed = _loop(step, carry, list(map(arch.kind, range(arch.layers))))
-            x = start_from(self.totals, summed, x) if self.totals else x
-        return self.final_norm(x), tuple(new)
+            hidden, caches = self._run_scanned(run_block, hidden, caches, remat)
+        return self.final_norm(hidden), tuple(caches)
 
     def packed(
         self, tokens: jax.Array, positions: jax.Array, ends: jax.Array, *, remat: bool = False
     ) -> jax.Array:
-        """The final states of packed rows, in which token i sees token j if j ≤ i < ends[j].
+        """Returns the final states of packed rows, where token i sees token j if j ≤ i < ends[j].
 
         The rows must hold whole sequences, unless `spec.shares_prompts`.
         """
-        context = _Packed(self.spec, jnp.broadcast_to(positions, tokens.shape), ends)
+        context = _PackedContext(self.spec, jnp.broadcast_to(positions, tokens.shape), ends)
         return self(tokens, positions, context, remat=remat)[0]
 
     def unpacked(self, tokens: jax.Array) -> jax.Array:
-        """The final states of rows that each hold one sequence, padded at the end."""
+        """Returns the final states of rows that each hold one sequence, padded at the end."""
         length = tokens.shape[1]
         return self.packed(tokens, jnp.arange(length)[None], jnp.full(tokens.shape, length))
 
     def logits(self, states: jax.Array) -> jax.Array:
-        """[B, width] → [B, vocab], in float32."""
+        """Applies the head: [B, width] final states → [B, vocab] logits, in float32."""
         spec = self.spec
         head = self.head[...].astype(spec.dtype)
         logits = products.project_few(states, head, "float32", on_cpu=spec.hardware.is_cpu)
         # Needed or not, the mask stops XLA's CPU backend fusing the product with the softmax,
         # which takes three times as long.
-        known = jnp.arange(spec.arch.vocab_size) < spec.vocab_limit
-        return jnp.where(known, logits, products.MASKED)
+        in_tokenizer = jnp.arange(spec.arch.vocab_size) < spec.vocab_limit
+        return jnp.where(in_tokenizer, logits, products.MASKED)
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         if self.spec.hardware.platform == "gpu":
             return lookup(self.spec.mesh, self.embedding[...], tokens)
         return self.embedding[...][tokens]
 
+    def _run_unrolled(
+        self, run_block: Callable, hidden: jax.Array, caches: Sequence[Any]
+    ) -> tuple[jax.Array, list]:
+        """Runs `self.layers` in a Python loop. Each kind of layer is traced once."""
+        arch = self.spec.arch
+        jitted = {
+            kind: jax.jit(partial(self._add_residual, partial(run_block, kind)))
+            for kind in arch.kinds
+        }
+        caches = list(caches)
+        for index, weights in enumerate(self.layers):
+            hidden, caches[index] = jitted[arch.kind(index)](hidden, weights, caches[index], 0)
+        return hidden, caches
 
-def _select(layers: Sequence[Params], place: jax.Array) -> dict[str, Any]:
-    """Returns the weights of `layers[place]` for a traced `place`, and copies no large one."""
-    selected: dict[str, Any] = {}
-    for name in layers[0]:
-        arrays = tuple(layer[name] for layer in layers)
-        selected[name] = (
-            products.OneOf(arrays, place) if is_joined(name) else jnp.stack(arrays)[place]
-        )
-    return selected
+    def _run_scanned(
+        self, run_block: Callable, hidden: jax.Array, caches: Sequence[Any], remat: bool
+    ) -> tuple[jax.Array, list]:
+        """Runs the layers in scans, so that each kind of layer is compiled about once."""
+        arch = self.spec.arch
+        is_training = not caches
 
+        def run_layer(
+            static_index: int, hidden: jax.Array, cache: Any, carried: Params, index: Any
+        ) -> tuple:
+            # The weights are sliced inside the checkpoint, or the backward pass would keep a copy.
+            weights, carried = self._slice_stacks(static_index, index, carried)
+            kind = arch.kind(static_index)
+            layers_in_cache = arch.layers_that(recur=kind.recurrent)
+            cache_index = place_among(layers_in_cache, index)
+            if self.layers:
+                weights = _select([self.layers[layer] for layer in layers_in_cache], cache_index)
+            update, cache = run_block(kind, hidden, weights, cache, cache_index)
+            return update, cache, carried
 
-def _loop(step: Callable, carry: Any, kinds: list[Kind], like: int = 0, first: Any = 0) -> Any:
-    """Runs layers of those kinds, with a scan for whatever repeats, so that little is compiled.
+        def step(carry: tuple, static_index: int, index: Any) -> tuple:
+            hidden, caches, carried = carry
+            run: Callable = partial(run_layer, static_index)
+            if is_training:
+                policy = None if remat else _SAVE_PRODUCTS
+                run = jax.checkpoint(run, prevent_cse=False, policy=policy)
+            caches = list(caches)
+            which = 1 if arch.kind(static_index).recurrent else 0
+            hidden, caches[which], carried = self._add_residual(
+                run, hidden, caches[which], carried, index
+            )
+            return hidden, caches, carried
 
-    `first` is the first one's number, and `like` that of a layer of its kind, which isn't traced.
-    """
-    if len(kinds) <= 1:
-        return step(carry, like, first) if kinds else carry
-    period = next(n for n in range(1, len(kinds) + 1) if kinds[n:] == kinds[: len(kinds) - n])
-    if (repeats := len(kinds) // period) == 1:
-        period, repeats = 1, next(n for n, kind in enumerate(kinds) if kind != kinds[0])
+        # The stacks whose gradient is accumulated in place: see `_accumulate_into`.
+        carried = {}
+        if is_training:
+            carried = {name: self.stacked[name] for name in self.totals or self.stacked}
+        carry = (hidden, list(caches) or [None, None], carried)
+        kinds = [arch.kind(layer) for layer in range(arch.layers)]
+        hidden, updated_caches, carried = _scan_layers(step, carry, kinds)
+        if self.totals:
+            hidden = _start_gradient_from(self.totals, carried, hidden)
+        return hidden, updated_caches
 
-    def once(carry: Any, start: jax.Array) -> tuple[Any, None]:
-        return _loop(step, carry, kinds[:period], like, start), None
+    def _slice_stacks(
+        self, static_index: int, index: Any, carried: Params
+    ) -> tuple[Params, Params]:
+        """Returns the weights of layer `index`, and the `carried` stacks to pass to the next."""
+        spec = self.spec
+        weights = {}
+        carried = dict(carried)
+        for name, stack in self.stacked.items():
+            layout = spec.weights[name]
+            if static_index not in layout.layers:
+                continue
+            position = place_among(layout.layers, index)
+            if name in carried:
+                weight = jax.lax.stop_gradient(stack)[position]
+                carried[name], weight = _accumulate_into(carried[name], weight, position)
+            else:
+                weight = stack[position]
+            if spec.mesh.shape["fsdp"] > 1:  # Otherwise XLA gathers the whole stack.
+                weight = sharding.constrain(weight, spec.mesh, layout.axes[1:])
+            weights[name] = weight
+        return weights, carried
 
-    done = period * repeats
-    carry = jax.lax.scan(once, carry, first + jnp.arange(0, done, period))[0]
-    return _loop(step, carry, kinds[done:], like + done, first + done)
+    def _add_residual(self, run_layer: Callable, hidden: jax.Array, *arguments: Any) -> tuple:
+        """Adds a layer's first result to the residual stream, and passes its other results on."""
+        # A layer reads the stream in the compute dtype, so that is all that is kept of it.
+        update, *results = run_layer(self._constrain(hidden.astype(self.spec.dtype)), *arguments)
+        return self._constrain(hidden + update), *results
+
+    def _constrain(self, hidden: jax.Array) -> jax.Array:
+        # The backward pass keeps the stream of every layer, so the tensor axis shards it too.
+        return sharding.constrain(hidden, self.spec.mesh, ("batch", "tokens", None))
 
 
 def constrain_params(spec: ModelSpec, params: Params) -> Params:
-    """Pins weights, or anything of their shape, to the weights' shardings."""
-    table = spec.weights
-    return {name: sharding.constrain(x, spec.mesh, table[name].axes) for name, x in params.items()}
+    """Constrains weights, or anything of their shape, to the weights' shardings."""
+    return {
+        name: sharding.constrain(array, spec.mesh, spec.weights[name].axes)
+        for name, array in params.items()
+    }
+
+
+class _PackedContext(NamedTuple):
+    """The `Context` of training: every earlier token is in the same row, so there is no cache."""
+
+    spec: ModelSpec
+    positions: jax.Array
+    ends: jax.Array
+
+    def attend(self, heads: tuple[jax.Array, ...], window: int, *_: Any) -> tuple[jax.Array, None]:
+        queries, keys, values = heads
+        attended = self.spec.kernels.attend_packed(
+            self.spec.mesh, queries, keys, values, self.ends, self.positions, window
+        )
+        return attended, None
+
+    def recur(self, filters: jax.Array, new: delta_rule.Tokens, *_: Any) -> tuple[jax.Array, None]:
+        sizes = self.spec.arch.recurrence
+        assert sizes
+        return dispatch.packed_delta_rule(self.spec.mesh, sizes, filters, new, self.positions), None
+
+
+def _scan_layers(
+    step: Callable, carry: Any, kinds: list[Kind], static_index: int = 0, index: Any = 0
+) -> Any:
+    """Calls `step(carry, static_index, index)` for each layer, with a scan wherever kinds repeat.
+
+    Gemma 3, for example, is a scan over groups of six layers, with a scan over five inside it.
+
+    `index` is the first layer's number, which is traced inside a scan. `static_index` is a Python
+    int: the number of a layer of the same kind.
+    """
+    if not kinds:
+        return carry
+    if len(kinds) == 1:
+        return step(carry, static_index, index)
+    period = next(n for n in range(1, len(kinds) + 1) if kinds[n:] == kinds[: len(kinds) - n])
+    repeats = len(kinds) // period
+    if repeats == 1:  # No pattern repeats, so scan over the leading layers of one kind.
+        period = 1
+        repeats = next(n for n, kind in enumerate(kinds) if kind != kinds[0])
+
+    def run_period(carry: Any, start: jax.Array) -> tuple[Any, None]:
+        return _scan_layers(step, carry, kinds[:period], static_index, start), None
+
+    done = period * repeats
+    carry = jax.lax.scan(run_period, carry, index + jnp.arange(0, done, period))[0]
+    return _scan_layers(step, carry, kinds[done:], static_index + done, index + done)
+
+
+def _select(layers: Sequence[Params], index: jax.Array) -> dict[str, Any]:
+    """Returns the weights of `layers[index]` for a traced `index`, and copies no large one."""
+    selected: dict[str, Any] = {}
+    for name in layers[0]:
+        arrays = tuple(layer[name] for layer in layers)
+        if is_joined(name):
+            selected[name] = products.OneOf(arrays, index)
+        else:
+            selected[name] = jnp.stack(arrays)[index]
+    return selected
+
+
+@jax.custom_vjp
+def _accumulate_into(stack: Any, weight: Any, index: jax.Array) -> tuple[Any, Any]:
+    """Returns `stack` and `weight` as they are, and adds `weight`'s gradient to `stack[index]`'s.
+
+    Plain autodiff would build a new stack of gradients for every micro-batch, which is one more
+    copy of the weights in memory. Here the stack passes through the scan as its carry, so its
+    cotangent does too. `_start_gradient_from` sets that to the totals so far, and each layer adds
+    to it in place.
+    """
+    return stack, weight
+
+
+def _accumulate_backward(index: jax.Array, cotangents: tuple[Any, Any]) -> tuple:
+    def add(total: jax.Array, gradient: jax.Array) -> jax.Array:
+        # With the layers' axis kept, XLA fuses the three operations into one that works in place.
+        layer_total = jax.lax.dynamic_slice_in_dim(total, index, 1)
+        return jax.lax.dynamic_update_slice_in_dim(total, layer_total + gradient[None], index, 0)
+
+    return jax.tree.map(add, *cotangents), None, None
+
+
+_accumulate_into.defvjp(lambda stack, weight, index: ((stack, weight), index), _accumulate_backward)
+
+
+@jax.custom_vjp
+def _start_gradient_from(totals: Any, stacks: Any, hidden: jax.Array) -> jax.Array:
+    """Returns `hidden`, and makes the gradient of `stacks` start from `totals` in place of zero."""
+    return hidden
+
+
+_start_gradient_from.defvjp(
+    lambda totals, stacks, hidden: (hidden, totals), lambda totals, dhidden: (None, totals, dhidden)
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def lookup(mesh: Mesh, table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Embeds [B, T] tokens by a [vocab, width] table, with a deterministic gradient on a GPU.
+
+    The usual gradient is a scatter-add, and a GPU adds to a repeated token's row in no fixed order.
+    Here each token's occurrences are summed first, so that no row is written twice.
+    """
+    return table[tokens]
+
+
+def _lookup_backward(mesh: Mesh, saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple:
+    table, tokens = saved
+    table_spec = sharding.spec_of(mesh, table, ("vocab", "embed"))
+    vocab_axes = sharding.mesh_axes(table_spec, 0)
+    width_axes = sharding.mesh_axes(table_spec, 1)
+    batch_axes = sharding.mesh_axes(sharding.spec_of(mesh, tokens, ("batch", None)), 0)
+    # A device that has some of the table's columns needs those columns of its peers' tokens.
+    replica_axes = tuple(name for name in batch_axes if name not in width_axes)
+
+    def on_device(tokens: jax.Array, dy: jax.Array) -> jax.Array:
+        rows = len(table) // jax.lax.axis_size(vocab_axes)
+        first_row = rows * jax.lax.axis_index(vocab_axes) if vocab_axes else 0
+        sums = _sum_by_index(tokens.ravel() - first_row, jax.lax.collapse(dy, 0, 2), rows)
+        return jax.lax.psum(sums, replica_axes)
+
+    batch = replica_axes or None
+    in_specs = (PartitionSpec(batch), PartitionSpec(batch, None, table_spec[1]))
+    return on_each_device(on_device, mesh, in_specs, table_spec)(tokens, dy), None
+
+
+lookup.defvjp(lambda mesh, table, tokens: (table[tokens], (table, tokens)), _lookup_backward)
+
+
+def _sum_by_index(indices: jax.Array, values: jax.Array, rows: int) -> jax.Array:
+    """Sums [N, width] values by their [N] indices into [rows, width], in a fixed order.
+
+    An index outside the rows adds nothing.
+    """
+    order = jnp.argsort(indices)
+    indices = indices[order]
+    positions = jnp.arange(len(indices))
+
+    def add_earlier(level: jax.Array, sums: jax.Array) -> jax.Array:
+        """Leaves at each position the sum of up to 2^(level + 1) values of its index."""
+        earlier = positions - (1 << level)
+        is_same = (earlier >= 0) & (indices[earlier] == indices)
+        return sums + jnp.where(is_same[:, None], sums[earlier], 0)
+
+    sums = jax.lax.fori_loop(0, (len(indices) - 1).bit_length(), add_earlier, values[order])
+    # An index's last position has its whole sum. The others get distinct targets out of range.
+    is_last = jnp.append(indices[1:] != indices[:-1], True)
+    targets = jnp.where(is_last & (indices >= 0) & (indices < rows), indices, rows + positions)
+    zeros = jnp.zeros((rows, values.shape[1]), values.dtype)
+    return zeros.at[targets].set(sums, mode="drop", unique_indices=True)

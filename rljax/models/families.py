@@ -1,4 +1,8 @@
-"""The model families, by `model_type`. Each says only how it differs from Llama."""
+"""The supported model families, by `model_type`, and how each one differs from Llama.
+
+A family is an entry in `FAMILIES`, whose function maps transformers' config to the fields of
+`Architecture` that differ. docs/models.md says how to add one.
+"""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -6,21 +10,38 @@ from typing import Any, NamedTuple
 
 from rljax.models import rope
 
-# The ways in which layers differ from Llama's, and from each other.
+Fields = dict[str, Any]  # Some of the fields of an `Architecture`.
+
+_ATTENTION = ("query", "key", "value", "output")
+_MLP = ("gate", "up", "down")
+
+
+class Family(NamedTuple):
+    """How to read the config of one `model_type`."""
+
+    fields: Callable[[Any], Fields]  # It takes transformers' config of the text model.
+    # Config keys for which the decoder supports only one value, and that value.
+    fixed: Mapping[str, Any] = MappingProxyType({})
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # The supported ones.
+    partial_rope: bool = False  # Whether transformers applies its `partial_rotary_factor`.
+    takes_yarn: bool = True  # Whether model.yarn_factor may be set.
+    prefix: str = "model."  # Of the text model's weights. A multimodal checkpoint has another.
 
 
 class Kind(NamedTuple):
-    """How a layer mixes tokens."""
+    """How a layer mixes tokens: by full attention, by a sliding window, or by recurrence."""
 
-    window: int = 0  # A token sees this many, itself included. 0 is all.
-    rotates: bool = True  # It has RoPE.
+    window: int = 0  # How many tokens a token sees, itself included. 0 means all earlier ones.
+    rotates: bool = True  # Whether the layer applies RoPE.
     recurrent: bool = False  # Gated DeltaNet, in place of attention.
 
 
 class Experts(NamedTuple):
+    """The sizes of a mixture of experts."""
+
     total: int
-    active: int  # For each token.
-    normalized: bool  # The active ones' shares add up to 1.
+    active: int  # How many experts each token runs.
+    normalized: bool  # Whether the chosen experts' probabilities are scaled to add up to 1.
 
 
 class Recurrence(NamedTuple):
@@ -30,60 +51,28 @@ class Recurrence(NamedTuple):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # Of the convolution over tokens.
+    taps: int  # The kernel size of the convolution over tokens.
 
     @property
     def group(self) -> int:
+        """The number of value heads for each key head."""
         return self.value_heads // self.key_heads
 
     @property
     def channels(self) -> int:
-        """A key head's query, key and values together."""
+        """The size of one key head's query, key and values together."""
         return 2 * self.key_dim + self.group * self.value_dim
 
 
-# The model families, by `model_type`. Each says only how it differs from Llama.
-
-
-Fields = dict[str, Any]  # Of an Architecture.
-
-_ATTENTION = ("query", "key", "value", "output")
-_MLP = ("gate", "up", "down")
-
-
-class Family(NamedTuple):
-    fields: Callable[[Any], Fields]  # From transformers' config of the text model.
-    fixed: Mapping[str, Any] = MappingProxyType({})  # Keys of it that may have one value only.
-    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
-    partial_rope: bool = False  # transformers reads its `partial_rotary_factor`.
-    takes_yarn: bool = True
-    prefix: str = "model."  # Of the text model's weights. Any other means that it has more parts.
-
-
-def _biases(config: Any, *, mlp: bool = False) -> tuple[str, ...]:
-    return _ATTENTION * config.attention_bias + _MLP * (mlp and config.mlp_bias)
-
-
-def _kinds(config: Any) -> tuple[Kind, ...]:
-    kinds = {
-        "full_attention": Kind(),
-        "sliding_attention": Kind(getattr(config, "sliding_window", None) or 0),
-        "linear_attention": Kind(recurrent=True),
-    }
-    return tuple(kinds[name] for name in config.layer_types)
-
-
-def _one_window(config: Any) -> Fields:
-    return {"kinds": (Kind(config.sliding_window or 0),)}
-
-
 def _llama(config: Any) -> Fields:
-    return {"biases": _biases(config, mlp=True)}
+    mlp_biases = _MLP if config.mlp_bias else ()
+    return {"biases": _biases(config) + mlp_biases}
 
 
 def _mistral(config: Any) -> Fields:
-    has_types = getattr(config, "layer_types", None)
-    return {"kinds": _kinds(config)} if has_types else _one_window(config)
+    if getattr(config, "layer_types", None):
+        return {"kinds": _kinds(config)}
+    return _one_window(config)
 
 
 def _phi3(config: Any) -> Fields:
@@ -112,18 +101,19 @@ def _qwen3_5(config: Any) -> Fields:
         "norm_offset": 1.0,
         "gated_attention": True,
         "recurrence": Recurrence(
-            config.linear_num_key_heads,
-            config.linear_num_value_heads,
-            config.linear_key_head_dim,
-            config.linear_value_head_dim,
-            config.linear_conv_kernel_dim,
+            key_heads=config.linear_num_key_heads,
+            value_heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            taps=config.linear_conv_kernel_dim,
         ),
     }
 
 
 def _smollm3(config: Any) -> Fields:
-    pairs = zip(_kinds(config), config.no_rope_layers, strict=False)  # A 1 there means RoPE.
-    return _llama(config) | {"kinds": tuple(kind._replace(rotates=bool(x)) for kind, x in pairs)}
+    layers = zip(_kinds(config), config.no_rope_layers, strict=False)  # A 1 there means RoPE.
+    kinds = tuple(kind._replace(rotates=bool(has_rope)) for kind, has_rope in layers)
+    return _llama(config) | {"kinds": kinds}
 
 
 def _gemma3(config: Any) -> Fields:
@@ -137,10 +127,30 @@ def _gemma3(config: Any) -> Fields:
     }
 
 
+def _biases(config: Any) -> tuple[str, ...]:
+    """Returns the attention's projections if they have biases."""
+    return _ATTENTION if config.attention_bias else ()
+
+
+def _kinds(config: Any) -> tuple[Kind, ...]:
+    """Returns each layer's kind, from the config's `layer_types`."""
+    kinds = {
+        "full_attention": Kind(),
+        "sliding_attention": Kind(window=getattr(config, "sliding_window", None) or 0),
+        "linear_attention": Kind(recurrent=True),
+    }
+    return tuple(kinds[name] for name in config.layer_types)
+
+
+def _one_window(config: Any) -> Fields:
+    """Gives every layer the config's `sliding_window`, if it has one."""
+    return {"kinds": (Kind(window=config.sliding_window or 0),)}
+
+
 _SILU = {"hidden_act": "silu"}
 _GEMMA3 = Family(
     _gemma3,
-    {
+    fixed={
         "hidden_activation": "gelu_pytorch_tanh",
         "attn_logit_softcapping": None,
         "final_logit_softcapping": None,
@@ -150,21 +160,23 @@ _GEMMA3 = Family(
 )
 _QWEN3_5 = Family(
     _qwen3_5,
-    _SILU | {"attn_output_gate": True},
+    fixed=_SILU | {"attn_output_gate": True},
     layer_types=("full_attention", "linear_attention"),
     partial_rope=True,
 )
 FAMILIES = {
-    "llama": Family(_llama, _SILU),
-    "qwen2": Family(_qwen2, _SILU),
-    "qwen3": Family(_qwen3, _SILU),
-    "qwen3_moe": Family(_qwen3_moe, _SILU | {"mlp_only_layers": [], "decoder_sparse_step": 1}),
+    "llama": Family(_llama, fixed=_SILU),
+    "qwen2": Family(_qwen2, fixed=_SILU),
+    "qwen3": Family(_qwen3, fixed=_SILU),
+    "qwen3_moe": Family(
+        _qwen3_moe, fixed=_SILU | {"mlp_only_layers": [], "decoder_sparse_step": 1}
+    ),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5": _QWEN3_5._replace(prefix="model.language_model."),
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3._replace(prefix="language_model.model."),
-    "mistral": Family(_mistral, _SILU),
-    "ministral": Family(_mistral, _SILU),
-    "phi3": Family(_phi3, _SILU, partial_rope=True, takes_yarn=False),
-    "smollm3": Family(_smollm3, _SILU),
+    "mistral": Family(_mistral, fixed=_SILU),
+    "ministral": Family(_mistral, fixed=_SILU),
+    "phi3": Family(_phi3, fixed=_SILU, partial_rope=True, takes_yarn=False),
+    "smollm3": Family(_smollm3, fixed=_SILU),
 }

@@ -11,9 +11,11 @@ from typing import Any
 
 from rljax.errors import RljaxError, advice_for
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-EXPORT_NOTES = "rljax.json"
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+EXPORT_NOTES = "rljax.json"  # What an export records of the run that it came from.
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 _WEIGHT_FILES = [ADAPTER_WEIGHTS, "model*.safetensors", INDEX_FILE]
 _DESCRIPTION_FILES = [
     "config.json",
@@ -32,13 +34,16 @@ _DESCRIPTION_FILES = [
 def locate(
     name: str | os.PathLike[str], *, weights: bool, revision: str = "", subfolder: str = ""
 ) -> Path:
-    """The folder of a model or an adapter. Without `weights`, only small files are downloaded.
+    """Returns the folder of a model or an adapter, which is downloaded if `name` isn't a folder.
 
-    The same files are also downloaded from `subfolder`, if one is given.
+    Without `weights`, only the config and the tokenizer are downloaded. The same files are also
+    downloaded from `subfolder`, if one is given.
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        patterns = [*_DESCRIPTION_FILES, ADAPTER_CONFIG, *(_WEIGHT_FILES if weights else [])]
+        patterns = [*_DESCRIPTION_FILES, ADAPTER_CONFIG]
+        if weights:
+            patterns += _WEIGHT_FILES
         if subfolder:
             patterns += [f"{subfolder}/{pattern}" for pattern in patterns]
         folder = _download(str(name), patterns, revision)
@@ -57,14 +62,15 @@ def locate(
 
 
 def has_weights_on_disk(name: str | os.PathLike[str], revision: str = "") -> bool:
+    """Returns whether the model is a local folder, or has its weights in the Hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name).expanduser().is_dir():
         return True
     with contextlib.suppress(ValueError):  # Not a hub name at all.
-        files = SINGLE_FILE, INDEX_FILE
-        found = (try_to_load_from_cache(str(name), x, revision=revision or None) for x in files)
-        return any(isinstance(path, str) for path in found)
+        for file in (SINGLE_FILE, INDEX_FILE):
+            if isinstance(try_to_load_from_cache(str(name), file, revision=revision or None), str):
+                return True
     return False
 
 
@@ -88,13 +94,15 @@ def copy_description(source: Path, destination: Path) -> None:
     """Copies the config and the tokenizer: all of a model but its weights."""
     destination.mkdir(parents=True, exist_ok=True)
     for file in source.iterdir():
-        if file.is_file() and any(fnmatch.fnmatch(file.name, p) for p in _DESCRIPTION_FILES):
+        is_wanted = any(fnmatch.fnmatch(file.name, pattern) for pattern in _DESCRIPTION_FILES)
+        if is_wanted and file.is_file():
             shutil.copyfile(file, destination / file.name)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file. Raises RljaxError if the file holds anything else."""
     try:
-        return {**json.loads(path.read_text(encoding="utf-8"))}
+        return {**json.loads(path.read_text(encoding="utf-8"))}  # A list raises TypeError.
     except (OSError, ValueError, TypeError) as error:
         raise RljaxError(f"Can't read {path}: {error}") from error
 
@@ -108,6 +116,7 @@ def transformers() -> ModuleType:
 
 
 def _download(name: str, patterns: list[str], revision: str) -> Path:
+    """Downloads the files that match `patterns`, and explains the Hub's errors."""
     from huggingface_hub import errors, snapshot_download
     from tqdm import tqdm
 

@@ -7,46 +7,89 @@ import jax.numpy as jnp
 from rljax.devices.sharding import Axes
 from rljax.models.architecture import Architecture
 
+# Gated DeltaNet's projections: those that feed its convolution, and all that read its input.
 DELTA_CHANNELS = ("delta_query", "delta_key", "delta_value")
 DELTA_INPUTS = (*DELTA_CHANNELS, "delta_gate", "delta_step", "delta_strength")
-# The projections that read one input, which a rollout joins into one matrix.
+# The projections, grouped by the input that they read. A rollout joins each group into one matrix.
 JOINED = (
-    *(("query", "key", "value"), ("output",), ("gate", "up"), ("down",)),
-    *(DELTA_INPUTS, ("delta_output",)),
+    ("query", "key", "value"),
+    ("output",),
+    ("gate", "up"),
+    ("down",),
+    DELTA_INPUTS,
+    ("delta_output",),
 )
 PROJECTIONS = tuple(name for names in JOINED for name in names)
-UNSTACKED = ("embedding", "final_norm", "head")  # The others have a part for each of their layers.
-ALWAYS_FLOAT32 = ("_norm", "_bias", "_filter", "_rate")  # By the end of the name.
+UNSTACKED = ("embedding", "final_norm", "head")  # Every other weight is stacked over its layers.
+ALWAYS_FLOAT32 = ("_norm", "_bias", "_filter", "_rate")  # Suffixes of the small weights' names.
 
 
 class Weight(NamedTuple):
-    """One array of the decoder.
+    """The layout of one of the decoder's arrays.
 
-    Each "{}" in its checkpoint name is a leading axis of stacked parts: layers, and then experts.
-    Those parts are the transpose of the checkpoint's, so a matrix is [in, out].
+    Each "{}" in `checkpoint_name` is a leading axis along which the checkpoint's tensors are
+    stacked: layers, and then experts. A stacked tensor is transposed, so a matrix is [in, out].
     """
 
     checkpoint_name: str
     shape: tuple[int, ...]
     axes: Axes
-    within: tuple[int, int] | None = None  # In a joined tensor: its first row, and all the rows.
-    layers: tuple[int, ...] = ()  # Those that its first axis runs over.
+    # If the checkpoint fuses it with others: its first row in that tensor, and the tensor's rows.
+    fused_rows: tuple[int, int] | None = None
+    layers: tuple[int, ...] = ()  # The layers that its first axis runs over.
 
     @property
     def stacked(self) -> int:
+        """The number of leading axes that are stacked: 0, 1 (layers) or 2 (layers and experts)."""
         return self.checkpoint_name.count("{}")
 
-    def name_at(self, *place: int) -> str:
-        """In the checkpoint, of the part at those indices."""
-        return self.checkpoint_name.format(*(self.layers[i] for i in place[:1]), *place[1:])
+    def name_at(self, *indices: int) -> str:
+        """Returns the checkpoint's name for the tensor at these indices of the stacked axes."""
+        if not indices:
+            return self.checkpoint_name
+        return self.checkpoint_name.format(self.layers[indices[0]], *indices[1:])
+
+
+def weight_table(arch: Architecture) -> dict[str, Weight]:
+    """Returns the layout of every weight of the model, by the name that it has in `params`."""
+    embedding = Weight(
+        f"{arch.prefix}embed_tokens.weight", (arch.vocab_size, arch.width), ("vocab", "embed")
+    )
+    table = {"embedding": embedding, "final_norm": _norm(f"{arch.prefix}norm", arch.width)}
+    if arch.scalar_head:
+        table["head"] = Weight("score.weight", (1, arch.width), (None, None))
+    elif not arch.tied_head:
+        # Gemma 3 with vision has the head inside its language model.
+        parent = arch.prefix.removesuffix("model.") if arch.prefix.endswith(".model.") else ""
+        table["head"] = embedding._replace(checkpoint_name=f"{parent}lm_head.weight")
+    all_layers = tuple(range(arch.layers))
+    for layer_weights, layers in (
+        (_norms, all_layers),
+        (_attention, arch.layers_that(recur=False)),
+        (_mlp, all_layers),
+        (_delta_net, arch.layers_that(recur=True)),
+    ):
+        if not layers:
+            continue
+        for name, weight in layer_weights(arch).items():
+            table[name] = weight._replace(
+                checkpoint_name=f"{arch.prefix}layers.{{}}.{weight.checkpoint_name}",
+                shape=(len(layers), *weight.shape),
+                axes=(None, *weight.axes),
+                layers=layers,
+            )
+    return table
 
 
 def place_among(layers: tuple[int, ...], layer: Any) -> Any:
-    """`layers.index(layer)`, for a layer whose number is traced."""
-    return layer if layers == tuple(range(len(layers))) else jnp.sum(jnp.array(layers) < layer)
+    """Returns `layers.index(layer)`, for a `layer` that may be traced."""
+    if layers == tuple(range(len(layers))):
+        return layer
+    return jnp.sum(jnp.array(layers) < layer)
 
 
 def joined_name(names: tuple[str, ...]) -> str:
+    """Returns the name of the matrix into which a rollout joins these projections."""
     return "_".join([*names, "joined"])
 
 
@@ -54,109 +97,96 @@ def is_joined(name: str) -> bool:
     return name in map(joined_name, JOINED)
 
 
-def weight_table(arch: Architecture) -> dict[str, Weight]:
-    embedding = (arch.vocab_size, arch.width), ("vocab", "embed")
-    table = {
-        "embedding": Weight(f"{arch.prefix}embed_tokens.weight", *embedding),
-        "final_norm": Weight(f"{arch.prefix}norm.weight", (arch.width,), (None,)),
-    }
-    if arch.scalar_head:
-        table["head"] = Weight("score.weight", (1, arch.width), (None, None))
-    elif not arch.tied_head:
-        owner = arch.prefix.removesuffix("model.") if arch.prefix.endswith(".model.") else ""
-        table["head"] = Weight(f"{owner}lm_head.weight", *embedding)
-    every = tuple(range(arch.layers))
-    for part, layers in (
-        (_norms, every),
-        (_attention, arch.layers_that(recur=False)),
-        (_mlp, every),
-        (_delta_net, arch.layers_that(recur=True)),
-    ):
-        for name, own in part(arch).items() if layers else ():
-            path, shape = f"{arch.prefix}layers.{{}}.{own.checkpoint_name}", own.shape
-            table[name] = Weight(path, (len(layers), *shape), (None, *own.axes), own.within, layers)
-    return table
-
-
 def _norms(arch: Architecture) -> dict[str, Weight]:
     modules = {"attention_norm": "input", "mlp_norm": "post_attention"}
     if arch.norms_after:
-        modules |= {"attended_norm": "post_attention", "mlp_norm": "pre_feedforward"}
-        modules |= {"mlp_result_norm": "post_feedforward"}
-    return {name: _scale(f"{module}_layernorm", arch.width) for name, module in modules.items()}
+        modules |= {
+            "attended_norm": "post_attention",
+            "mlp_norm": "pre_feedforward",
+            "mlp_result_norm": "post_feedforward",
+        }
+    return {name: _norm(f"{module}_layernorm", arch.width) for name, module in modules.items()}
 
 
 def _attention(arch: Architecture) -> dict[str, Weight]:
-    width, queries, keys = arch.width, arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-    norms = {f"{x}_norm": _scale(f"self_attn.{x[0]}_norm", arch.head_dim) for x in ("query", "key")}
+    width = arch.width
+    queries = arch.heads * arch.head_dim
+    keys = arch.kv_heads * arch.head_dim
+    queries_and_gates = 2 * queries if arch.gated_attention else queries
+    norms = {}
+    if arch.qk_norm:
+        norms["query_norm"] = _norm("self_attn.q_norm", arch.head_dim)
+        norms["key_norm"] = _norm("self_attn.k_norm", arch.head_dim)
     table = {
-        "query": _widening("self_attn.q_proj", width, queries * (1 + arch.gated_attention)),
-        "key": _widening("self_attn.k_proj", width, keys),
-        "value": _widening("self_attn.v_proj", width, keys),
-        "output": _narrowing("self_attn.o_proj", queries, width),
+        "query": _column_parallel("self_attn.q_proj", width, queries_and_gates),
+        "key": _column_parallel("self_attn.k_proj", width, keys),
+        "value": _column_parallel("self_attn.v_proj", width, keys),
+        "output": _row_parallel("self_attn.o_proj", queries, width),
     }
     if arch.fused:
-        table |= _joined(table, "self_attn.qkv_proj", "query", "key", "value")
-    return (norms if arch.qk_norm else {}) | _with_biases(arch, table)
+        table |= _fused(table, "self_attn.qkv_proj", "query", "key", "value")
+    return norms | _with_biases(arch, table)
 
 
 def _mlp(arch: Architecture) -> dict[str, Weight]:
     table = {
-        "gate": _widening("mlp.gate_proj", arch.width, arch.mlp_width, "mlp"),
-        "up": _widening("mlp.up_proj", arch.width, arch.mlp_width, "mlp"),
-        "down": _narrowing("mlp.down_proj", arch.mlp_width, arch.width),
+        "gate": _column_parallel("mlp.gate_proj", arch.width, arch.mlp_width, "mlp"),
+        "up": _column_parallel("mlp.up_proj", arch.width, arch.mlp_width, "mlp"),
+        "down": _row_parallel("mlp.down_proj", arch.mlp_width, arch.width),
     }
     if arch.fused:
-        table |= _joined(table, "mlp.gate_up_proj", "gate", "up")
+        table |= _fused(table, "mlp.gate_up_proj", "gate", "up")
     if not arch.experts:
         return _with_biases(arch, table)
-    return {
+    experts = {
         f"expert_{name}": Weight(
             weight.checkpoint_name.replace("mlp.", "mlp.experts.{}."),
             (arch.experts.total, *weight.shape),
-            (
-                "experts",
-                "embed",
-                None,
-            ),  # "embed" cuts only if the experts don't divide `mesh.fsdp`.
+            # "embed" is sharded only if `mesh.fsdp` doesn't divide the experts.
+            ("experts", "embed", None),
         )
         for name, weight in table.items()
-    } | {"router": Weight("mlp.gate.weight", (arch.width, arch.experts.total), ("embed", None))}
+    }
+    router = Weight("mlp.gate.weight", (arch.width, arch.experts.total), ("embed", None))
+    return experts | {"router": router}
 
 
 def _delta_net(arch: Architecture) -> dict[str, Weight]:
     sizes = arch.recurrence
     assert sizes
-    heads, keys = sizes.value_heads, sizes.key_heads * sizes.key_dim
+    heads = sizes.value_heads
+    keys = sizes.key_heads * sizes.key_dim
     values = heads * sizes.value_dim
     channels = dict(zip(DELTA_CHANNELS, (keys, keys, values), strict=True))
-    inputs = {name: _widening("", arch.width, size) for name, size in channels.items()}
+    inputs = {name: _column_parallel("", arch.width, size) for name, size in channels.items()}
     filters = {
         f"{name}_filter": Weight("", (sizes.taps, 1, size), (None, None, "heads"))
         for name, size in channels.items()
     }
     return {
-        **_joined(inputs, "linear_attn.in_proj_qkv", *inputs),
-        **_joined(filters, "linear_attn.conv1d", *filters),
-        "delta_gate": _widening("linear_attn.in_proj_z", arch.width, values),
-        "delta_step": _widening("linear_attn.in_proj_a", arch.width, heads),
-        "delta_strength": _widening("linear_attn.in_proj_b", arch.width, heads),
+        **_fused(inputs, "linear_attn.in_proj_qkv", *inputs),
+        **_fused(filters, "linear_attn.conv1d", *filters),
+        "delta_gate": _column_parallel("linear_attn.in_proj_z", arch.width, values),
+        "delta_step": _column_parallel("linear_attn.in_proj_a", arch.width, heads),
+        "delta_strength": _column_parallel("linear_attn.in_proj_b", arch.width, heads),
         "delta_step_bias": Weight("linear_attn.dt_bias", (heads,), ("heads",)),
         "delta_log_rate": Weight("linear_attn.A_log", (heads,), ("heads",)),
-        "delta_norm": _scale("linear_attn.norm", sizes.value_dim),
-        "delta_output": _narrowing("linear_attn.out_proj", values, arch.width),
+        "delta_norm": _norm("linear_attn.norm", sizes.value_dim),
+        "delta_output": _row_parallel("linear_attn.out_proj", values, arch.width),
     }
 
 
-def _scale(module: str, size: int) -> Weight:
+def _norm(module: str, size: int) -> Weight:
     return Weight(f"{module}.weight", (size,), (None,))
 
 
-def _widening(module: str, inputs: int, outputs: int, axis: str = "heads") -> Weight:
+def _column_parallel(module: str, inputs: int, outputs: int, axis: str = "heads") -> Weight:
+    """Describes a projection from the residual stream, whose outputs the tensor axis shards."""
     return Weight(f"{module}.weight", (inputs, outputs), ("embed", axis))
 
 
-def _narrowing(module: str, inputs: int, outputs: int) -> Weight:
+def _row_parallel(module: str, inputs: int, outputs: int) -> Weight:
+    """Describes a projection back to the residual stream, whose inputs the tensor axis shards."""
     return Weight(f"{module}.weight", (inputs, outputs), ("inputs", None))
 
 
@@ -170,9 +200,12 @@ def _with_biases(arch: Architecture, projections: dict[str, Weight]) -> dict[str
     return table
 
 
-def _joined(table: dict[str, Weight], module: str, *names: str) -> dict[str, Weight]:
-    rows, joined = [table[name].shape[-1] for name in names], f"{module}.weight"
+def _fused(table: dict[str, Weight], module: str, *names: str) -> dict[str, Weight]:
+    """Returns these weights as consecutive rows of the checkpoint's one tensor for `module`."""
+    rows = [table[name].shape[-1] for name in names]
     return {
-        name: table[name]._replace(checkpoint_name=joined, within=(sum(rows[:index]), sum(rows)))
+        name: table[name]._replace(
+            checkpoint_name=f"{module}.weight", fused_rows=(sum(rows[:index]), sum(rows))
+        )
         for index, name in enumerate(names)
     }

@@ -1,4 +1,8 @@
-"""Low-rank adapters (arXiv 2106.09685): a projection's weight is W + (α / rank)·A·B."""
+"""LoRA (arXiv 2106.09685): creates and merges adapters, and reads and writes PEFT's format.
+
+An adapted projection's weight is W + (α / rank)·A·B. Like W, the adapters are stacked over the
+layers: A is [layers, in, rank] and B is [layers, rank, out]. `blocks.Linear` applies them.
+"""
 
 import hashlib
 import json
@@ -22,26 +26,32 @@ from rljax.models.architecture import Architecture
 from rljax.models.layout import PROJECTIONS, Weight, weight_table
 from rljax.models.weights import Params
 
-# Low-rank adapters (arXiv 2106.09685): a projection's weight is W + (α / rank)·A·B.
+_PEFT_PREFIX = "base_model.model."
+_PEFT_KEY = "{module}.lora_{side}.weight"
+# With any other `init_lora_weights`, PEFT changes the base's weights as it makes the adapter.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+_UNSUPPORTED_OPTIONS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+_PROJECTION_KEY = re.compile(r"model\.layers\..*_proj\w*\.lora_[AB]\.weight")
 
 
 def adapter_table(arch: Architecture, rank: int) -> dict[str, Weight]:
-    """A mixture of experts has adapters on its attention only."""
+    """Returns the layout of A and B for each projection. Experts get no adapters."""
     table = {}
-    for name, weight in weight_table(arch).items():
-        if name in PROJECTIONS:
-            (layers, inputs, outputs), (_, in_axis, out_axis) = weight.shape, weight.axes
-            for side, shape, axes in (
-                ("a", (layers, inputs, rank), (None, in_axis, None)),
-                ("b", (layers, rank, outputs), (None, None, out_axis)),
-            ):
-                table[f"{name}_lora_{side}"] = Weight("", shape, axes, layers=weight.layers)
+    for name, weight in _adaptable_weights(arch).items():
+        layers, inputs, outputs = weight.shape
+        _, in_axis, out_axis = weight.axes
+        table[f"{name}_lora_a"] = Weight(
+            "", (layers, inputs, rank), (None, in_axis, None), layers=weight.layers
+        )
+        table[f"{name}_lora_b"] = Weight(
+            "", (layers, rank, outputs), (None, None, out_axis), layers=weight.layers
+        )
     return table
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def init(arch: Architecture, mesh: Mesh, rank: int, seed: int) -> Params:
-    """B is zero, so the model starts as its base. A is uniform within ±1/√inputs."""
+    """Creates adapters with B zero, so the model starts as its base, and A uniform in ±1/√in."""
     adapters = {}
     for index, (name, weight) in enumerate(adapter_table(arch, rank).items()):
         key = jax.random.fold_in(jax.random.key(seed % 2**31), index)
@@ -52,74 +62,57 @@ def init(arch: Architecture, mesh: Mesh, rank: int, seed: int) -> Params:
 
 
 def merge(base: Params, adapters: Params, config: LoraConfig) -> Params:
-    """Adds the adapters into the float32 base, whose arrays are used up."""
-    return {
-        name: _add(x, adapters[f"{name}_lora_a"] * config.scale, adapters[f"{name}_lora_b"])
-        if f"{name}_lora_a" in adapters
-        else x
-        for name, x in base.items()
-    }
-
-
-@partial(jax.jit, donate_argnums=0)
-def _add(weight: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    return weight + jnp.matmul(a, b, precision="highest")
-
-
-# Reads and writes adapters in PEFT's format.
-
-_ROOT = "base_model.model."
-_KEY = "{}.lora_{}.weight"
-# With any other, PEFT changes the base's own weights as it makes the adapter.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+    """Adds the adapters into the float32 base weights, whose adapted arrays are donated."""
+    merged = dict(base)
+    for name, weight in base.items():
+        if f"{name}_lora_a" in adapters:
+            scaled_a = adapters[f"{name}_lora_a"] * config.scale
+            merged[name] = _add_product(weight, scaled_a, adapters[f"{name}_lora_b"])
+    return merged
 
 
 def read_peft_adapter(folder: Path, arch: Architecture) -> dict[str, np.ndarray]:
-    """Our stacked A and B, with the scale in B. A layer that has no adapter has zeros."""
+    """Reads a PEFT adapter as stacked A and B, with the scale multiplied into B.
+
+    Every adapter is padded with zeros to the largest rank, and a layer without one is all zeros.
+    """
     config = hub.read_json(folder / hub.ADAPTER_CONFIG)
-    is_plain = config.get("init_lora_weights") in _PLAIN_STARTS and not any(
-        map(config.get, _VARIANTS)
-    )
-    if config.get("peft_type") != "LORA" or not is_plain:
-        raise _unsupported(folder, "is no plain LoRA")
-    try:
-        tensors = safetensors.numpy.load_file(folder / hub.ADAPTER_WEIGHTS)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RljaxError(
-            f"Can't read {folder / hub.ADAPTER_WEIGHTS} ({error}). Save the adapter again with "
-            f"PEFT."
-        ) from error
-    # Whichever class of model it was made on.
-    tensors = {weights.plain_name(key.removeprefix(_ROOT)): x for key, x in tensors.items()}
-    rank = max((min(x.shape) for x in tensors.values()), default=1)
-    unread, adapters = set(tensors), dict[str, np.ndarray]()
-    for name, weight in _adaptable(arch).items():
-        (layers, inputs, outputs), (first, rows) = (
-            weight.shape,
-            weight.within or (0, weight.shape[2]),
-        )
-        a, b = (
-            np.zeros((layers, inputs, rank), np.float32),
-            np.zeros((layers, rank, outputs), np.float32),
-        )
+    if (
+        config.get("peft_type") != "LORA"
+        or config.get("init_lora_weights") not in _PLAIN_INITS
+        or any(config.get(option) for option in _UNSUPPORTED_OPTIONS)
+    ):
+        raise _unsupported_error(folder, "is no plain LoRA")
+    tensors = _read_peft_tensors(folder)
+    max_rank = max((min(tensor.shape) for tensor in tensors.values()), default=1)
+    unread = set(tensors)
+    adapters: dict[str, np.ndarray] = {}
+    for name, weight in _adaptable_weights(arch).items():
+        layers, inputs, outputs = weight.shape
+        first_row, total_rows = weight.fused_rows or (0, outputs)
+        a = np.zeros((layers, inputs, max_rank), np.float32)
+        b = np.zeros((layers, max_rank, outputs), np.float32)
         for layer in range(layers):
-            module = _module(arch, weight, layer)
-            keys = [_KEY.format(weights.plain_name(module), side) for side in "AB"]
-            if all(key in tensors for key in keys):
-                down, up = (tensors[key].astype(np.float32) for key in keys)
-                if (down.shape[1:], up.shape) != ((inputs,), (rows, len(down))):
-                    raise wrong_base_error(folder, f"its {module} has other sizes")
-                a[layer, :, : len(down)] = down.T
-                b[layer, : len(down)] = (
-                    _scale(config, module, len(down)) * up[first : first + outputs].T
-                )
-                adapters |= {f"{name}_lora_a": a, f"{name}_lora_b": b}
-                unread -= set(keys)
-    if unread and re.search(r"^model\.layers\..*_proj\w*\.lora_[AB]\.weight", key := min(unread)):
-        raise wrong_base_error(folder, f"this model has no place for its {key}")
-    if unread or not adapters:
-        raise _unsupported(folder, f"changes {min(unread, default='nothing')}")
+            module = _module_name(arch, weight, layer)
+            keys = [_PEFT_KEY.format(module=weights.plain_name(module), side=side) for side in "AB"]
+            if not all(key in tensors for key in keys):
+                continue
+            peft_a, peft_b = (tensors[key].astype(np.float32) for key in keys)
+            rank = len(peft_a)
+            if peft_a.shape != (rank, inputs) or peft_b.shape != (total_rows, rank):
+                raise wrong_base_error(folder, f"its {module} has other sizes")
+            scale = _peft_scale(config, module, rank)
+            a[layer, :, :rank] = peft_a.T
+            b[layer, :rank] = scale * peft_b[first_row : first_row + outputs].T
+            adapters |= {f"{name}_lora_a": a, f"{name}_lora_b": b}
+            unread -= set(keys)
+    if unread:
+        key = min(unread)
+        if _PROJECTION_KEY.match(key):
+            raise wrong_base_error(folder, f"this model has no place for its {key}")
+        raise _unsupported_error(folder, f"changes {key}")
+    if not adapters:
+        raise _unsupported_error(folder, "changes nothing")
     return adapters
 
 
@@ -131,45 +124,49 @@ def write_peft_adapter(
     base: tuple[str, str],
     dtype: str,
 ) -> None:
-    """`base` is a name and a revision. Projections that a checkpoint joins share an adapter."""
-    table, joined, tensors, widths = _adaptable(arch), defaultdict(list), {}, {}
+    """Writes the adapters in PEFT's format. `base` is the base model's name and revision.
+
+    Projections that the checkpoint fuses share one adapter, whose rank is the sum of theirs.
+    """
+    table = _adaptable_weights(arch)
+    names_by_tensor = defaultdict(list)
     for name, weight in table.items():
-        joined[weight.checkpoint_name].append(name)
-    for names in joined.values():
-        weight, count = table[names[0]], len(names)
-        widths[_module(arch, weight, 0).rpartition(".")[2]] = count
-        a, b = ([np.asarray(adapters[f"{name}_lora_{side}"]) for name in names] for side in "ab")
-        # Block-diagonal, so that each projection reads only its own part of A.
-        b = [
-            np.pad(x, [(0, 0), (i * config.rank, (count - 1 - i) * config.rank), (0, 0)])
-            for i, x in enumerate(b)
-        ]
-        for side, stacked in (("A", np.concatenate(a, axis=2)), ("B", np.concatenate(b, axis=2))):
+        names_by_tensor[weight.checkpoint_name].append(name)
+    tensors = {}
+    counts = {}  # The number of projections in each target module, such as 3 in qkv_proj.
+    for names in names_by_tensor.values():
+        weight = table[names[0]]
+        counts[_module_name(arch, weight, 0).rpartition(".")[2]] = len(names)
+        for side, stacked in zip("AB", _fuse(adapters, names, config.rank), strict=True):
             for layer, matrix in enumerate(stacked):
-                tensors[_ROOT + _KEY.format(_module(arch, weight, layer), side)] = (
-                    np.ascontiguousarray(matrix.T, dtype)
-                )
+                key = _PEFT_KEY.format(module=_module_name(arch, weight, layer), side=side)
+                tensors[_PEFT_PREFIX + key] = np.ascontiguousarray(matrix.T, dtype)
     safetensors.numpy.save_file(tensors, folder / hub.ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    within_text = rf"model\.language_model\..*\.({'|'.join(widths)})"
+
+    target_modules: str | list[str] = list(counts)
+    if arch.has_other_parts:  # A vision encoder has modules of the same names.
+        target_modules = rf"model\.language_model\..*\.({'|'.join(counts)})"
+    fused = {module: count for module, count in counts.items() if count > 1}
+    base_name, base_revision = base
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base[0],
-        "revision": base[1] or None,
+        "base_model_name_or_path": base_name,
+        "revision": base_revision or None,
         "r": config.rank,
         "lora_alpha": config.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": within_text if arch.has_other_parts else list(widths),
-        "rank_pattern": {name: n * config.rank for name, n in widths.items() if n > 1},
-        "alpha_pattern": {name: n * config.alpha for name, n in widths.items() if n > 1},
+        "target_modules": target_modules,
+        "rank_pattern": {module: count * config.rank for module, count in fused.items()},
+        "alpha_pattern": {module: count * config.alpha for module, count in fused.items()},
     }
     (folder / hub.ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def peft_checksum(folder: Path) -> str:
-    """Covers an adapter's weights, and the settings that scale them."""
+    """Hashes a PEFT adapter's weights, and the settings that scale them."""
     config = hub.read_json(folder / hub.ADAPTER_CONFIG)
     scaling = [config.get(key) or None for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
     try:
@@ -179,32 +176,69 @@ def peft_checksum(folder: Path) -> str:
     return hashlib.sha256(json.dumps(scaling).encode() + stored).hexdigest()[:16]
 
 
-def wrong_base_error(folder: Path, sign: str) -> RljaxError:
-    stated = hub.read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
+def wrong_base_error(folder: Path, evidence: str) -> RljaxError:
+    """Returns the error for an adapter that was trained on another base model."""
+    base_name = hub.read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
     return RljaxError(
-        f"The adapter {folder} is of another base: {sign}. Set model.name to the model that it was "
-        f"trained on, which its {hub.ADAPTER_CONFIG} gives as {stated}."
+        f"The adapter {folder} is of another base: {evidence}. Set model.name to the model that "
+        f"it was trained on, which its {hub.ADAPTER_CONFIG} gives as {base_name}."
     )
 
 
-def _unsupported(folder: Path, what: str) -> RljaxError:
+def _unsupported_error(folder: Path, problem: str) -> RljaxError:
     return RljaxError(
-        f"The adapter {folder} {what}, and only LoRA on attention and MLP projections is read. "
+        f"The adapter {folder} {problem}, and only LoRA on attention and MLP projections is read. "
         "Save the result of PEFT's merge_and_unload, and name that."
     )
 
 
-def _adaptable(arch: Architecture) -> dict[str, Weight]:
+def _adaptable_weights(arch: Architecture) -> dict[str, Weight]:
     return {name: weight for name, weight in weight_table(arch).items() if name in PROJECTIONS}
 
 
-def _module(arch: Architecture, weight: Weight, layer: int) -> str:
-    """Its name in transformers' model, which may not be the one in the checkpoint."""
+def _module_name(arch: Architecture, weight: Weight, layer: int) -> str:
+    """Returns a projection's name in transformers' model, which may not be the checkpoint's."""
     root = "model.language_model." if arch.has_other_parts else "model."
     return root + weight.name_at(layer).removeprefix(arch.prefix).removesuffix(".weight")
 
 
-def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(own, config.get("lora_alpha", 8)) / rank ** (0.5 if config.get("use_rslora") else 1)
+def _peft_scale(config: dict[str, Any], module: str, rank: int) -> float:
+    """Returns the scale that PEFT gives a module: α / rank, or α / √rank with rsLoRA."""
+    alpha = config.get("lora_alpha", 8)
+    for pattern, module_alpha in (config.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            alpha = module_alpha
+            break
+    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
+
+
+def _read_peft_tensors(folder: Path) -> dict[str, np.ndarray]:
+    """Returns an adapter's tensors, under names that don't depend on the model's class."""
+    path = folder / hub.ADAPTER_WEIGHTS
+    try:
+        tensors = safetensors.numpy.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RljaxError(
+            f"Can't read {path} ({error}). Save the adapter again with PEFT."
+        ) from error
+    return {
+        weights.plain_name(key.removeprefix(_PEFT_PREFIX)): tensor
+        for key, tensor in tensors.items()
+    }
+
+
+def _fuse(adapters: dict[str, Any], names: list[str], rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns one A and one B that act as the adapters of these projections side by side."""
+    a_parts = []
+    b_parts = []
+    for index, name in enumerate(names):
+        a_parts.append(np.asarray(adapters[f"{name}_lora_a"]))
+        # B is block-diagonal, so that each projection reads only its part of A.
+        padding = (index * rank, (len(names) - 1 - index) * rank)
+        b_parts.append(np.pad(np.asarray(adapters[f"{name}_lora_b"]), [(0, 0), padding, (0, 0)]))
+    return np.concatenate(a_parts, axis=2), np.concatenate(b_parts, axis=2)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _add_product(weight: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    return weight + jnp.matmul(a, b, precision="highest")

@@ -1,4 +1,4 @@
-"""All that a compiled program needs to know of a model, apart from its weights."""
+"""`ModelSpec`: everything that a compiled program needs to know of a model, but its weights."""
 
 import functools
 from collections.abc import Callable
@@ -21,6 +21,8 @@ _DEFAULTS = ModelConfig()
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's architecture, mesh, dtype, kernels and LoRA settings. It is hashable, for jit."""
+
     arch: Architecture
     mesh: Mesh
     dtype: str  # Of matrix products and the cache. The residual stream is always float32.
@@ -36,7 +38,7 @@ class ModelSpec:
 
     @property
     def unrolls(self) -> bool:
-        """Whether a rollout's programs spell out every layer, where they might scan over them.
+        """Whether a rollout's programs unroll the layers, in place of scanning over them.
 
         A CPU compiles a scan in half the time. A GPU would wait for its host at each layer's
         choice of weights, and the experts' weights can't be chosen without a copy.
@@ -50,17 +52,23 @@ class ModelSpec:
 
     @property
     def adapters(self) -> dict[str, Weight]:
+        """The layout of the LoRA adapters, which is empty without LoRA."""
         return lora.adapter_table(self.arch, self.lora.rank) if self.lora.rank else {}
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
+        """The layout of every weight, adapters included."""
         return weight_table(self.arch) | self.adapters
 
     @property
     def trained(self) -> dict[str, Weight]:
+        """The layout of the trained weights: all of them, or the adapters and any scalar head."""
         table = weight_table(self.arch)
-        new_head = {"head": table["head"]} if self.arch.scalar_head else {}
-        return self.adapters | new_head if self.lora.rank else table
+        if not self.lora.rank:
+            return table
+        if self.arch.scalar_head:
+            return self.adapters | {"head": table["head"]}
+        return self.adapters
 
 
 def make_spec(
@@ -70,7 +78,11 @@ def make_spec(
     config: ModelConfig = _DEFAULTS,
     devices: Hardware | None = None,
 ) -> ModelSpec:
-    """By default for the devices that JAX runs on. Pass it through `checked` before it runs."""
+    """Builds a spec. Pass it through `check_kernels` before running a model with it.
+
+    `known_tokens` is the size of the tokenizer's vocabulary. By default, `devices` are those that
+    JAX runs on.
+    """
     if arch.kv_heads % mesh.shape["tensor"]:
         sizes = [size for size in range(1, arch.kv_heads + 1) if arch.kv_heads % size == 0]
         raise RljaxError(
@@ -79,8 +91,59 @@ def make_spec(
         )
     devices = hardware.with_kernels(devices or hardware.detect(), config.kernels)
     dtype = devices.compute_dtype if config.dtype == "auto" else config.dtype
-    kernels = _kernels_for(arch, devices)
-    return ModelSpec(arch, mesh, dtype, min(arch.vocab_size, known_tokens), devices, kernels)
+    return ModelSpec(
+        arch=arch,
+        mesh=mesh,
+        dtype=dtype,
+        vocab_limit=min(arch.vocab_size, known_tokens),
+        hardware=devices,
+        kernels=_kernels_for(arch, devices),
+    )
+
+
+def checked(
+    spec: ModelSpec,
+    warn: Callable[[str], None],
+    choice: str = "auto",
+    share: Callable[[str], list[str]] = lambda fault: [fault],
+) -> ModelSpec:
+    """Compares each kernel with its portable version, and returns a spec with those that pass.
+
+    `choice` is model.kernels. Under "auto", the portable version replaces a kernel that fails.
+    Otherwise a failure raises. `share` gathers every host's result, so that all choose alike.
+    """
+    kernels = spec.kernels
+    for operation in checks.operations(spec.kernels, spec.arch):
+        fault = max(share(checks.fault(operation, spec.kernels, spec.arch, spec.dtype)))
+        if not fault:
+            continue
+        failure = (
+            f"The {spec.hardware.kernels} kernel for {checks.NAMES[operation]} failed: {fault}"
+        )
+        if choice != "auto":
+            raise RljaxError(f"{failure}\nSet model.kernels to auto, which goes on without it.")
+        warn(f"{failure}. Using the portable version.")
+        kernels = replace(kernels, **{operation: "portable"})  # type: ignore[arg-type]
+    return replace(spec, kernels=kernels)
+
+
+def warnings_of(spec: ModelSpec) -> list[str]:
+    """Returns a warning for each setting that works, but not as its user would expect."""
+    fsdp = spec.mesh.shape["fsdp"]
+    width = spec.arch.width
+    warnings = []
+    if width % fsdp:
+        warnings.append(
+            f"mesh.fsdp is {fsdp}, which doesn't divide the model's width of {width}, "
+            "so it shards no weights. Lower it, and put the other devices on mesh.data."
+        )
+    is_old_gpu = not spec.hardware.is_cpu and spec.hardware.compute_dtype != "bfloat16"
+    if spec.dtype == "bfloat16" and is_old_gpu:
+        warnings.append(
+            "This GPU has no bfloat16 arithmetic, so every weight is converted at every token. "
+            "Set model.dtype to auto, unless float32 doesn't fit."
+        )
+    return warnings
 
 
 def _kernels_for(arch: Architecture, devices: Hardware) -> Kernels:
@@ -96,44 +159,3 @@ def _kernels_for(arch: Architecture, devices: Hardware) -> Kernels:
         on_cpu=devices.is_cpu,
         generation=devices.generation,
     )
-
-
-def checked(
-    spec: ModelSpec,
-    warn: Callable[[str], None],
-    choice: str = "auto",
-    share: Callable[[str], list[str]] = lambda fault: [fault],
-) -> ModelSpec:
-    """Compares each kernel with its portable version, which under `auto` replaces one that fails.
-
-    `share` gives every host's finding, so that they all choose alike.
-    """
-    kernels = spec.kernels
-    for operation in checks.operations(spec.kernels, spec.arch):
-        fault = max(share(checks.fault(operation, spec.kernels, spec.arch, spec.dtype)))
-        failure = (
-            f"The {spec.hardware.kernels} kernel for {checks.NAMES[operation]} failed: {fault}"
-        )
-        if fault and choice != "auto":
-            raise RljaxError(f"{failure}\nSet model.kernels to auto, which goes on without it.")
-        if fault:
-            warn(f"{failure}. Using the portable version.")
-            kernels = replace(kernels, **{operation: "portable"})  # type: ignore[arg-type]
-    return replace(spec, kernels=kernels)
-
-
-def warnings_of(spec: ModelSpec) -> list[str]:
-    """The settings that work, but not as their user would expect."""
-    fsdp, width, devices = spec.mesh.shape["fsdp"], spec.arch.width, spec.hardware
-    found = []
-    if width % fsdp:
-        found.append(
-            f"mesh.fsdp is {fsdp}, which doesn't divide the model's width of {width}, "
-            "so it shards no weights. Lower it, and put the other devices on mesh.data."
-        )
-    if spec.dtype == "bfloat16" != devices.compute_dtype and not devices.is_cpu:
-        found.append(
-            "This GPU has no bfloat16 arithmetic, so every weight is converted at every token. "
-            "Set model.dtype to auto, unless float32 doesn't fit."
-        )
-    return found

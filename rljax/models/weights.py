@@ -24,26 +24,38 @@ from rljax.models import hub
 from rljax.models.architecture import Architecture, read_architecture
 from rljax.models.layout import ALWAYS_FLOAT32, Weight, weight_table
 
-Params = dict[str, jax.Array]
+Params = dict[str, jax.Array]  # By the names of `layout.weight_table`.
+# Takes a tensor's name and expected shape, and returns an object that reads it by slicing.
+_TensorOpener = Callable[[str, tuple[int, ...]], Any]
 
-_FILE_BYTES = 4 * 2**30
+_FILE_BYTES = 4 * 2**30  # A larger checkpoint is written as several files.
 _TENSORS_PER_OPENING = 32
 _VALUES_PER_PIECE = 2**18  # A piece in float32 stays in the processor's cache.
 _FLOATS = ("F16", "BF16", "F32", "F64")
-# transformers reads both of the ways in which a checkpoint with other parts names its text model.
+# A multimodal checkpoint may name its text model in either way, and transformers reads both.
 _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 _TEXT_WEIGHT = re.compile(r"model\.(layers|embed_tokens|norm)\.|lm_head\.")
 
 
-def plain_name(name: str) -> str:
-    """As a checkpoint of the text model alone would have it."""
-    return _TEXT_MODEL.sub("model.", name).removeprefix("language_model.")
+def read_params(folder: Path, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
+    """Loads the weights onto the mesh. Each device's shard is read from the files by itself."""
+    table = weight_table(arch)
+    params: Params = {}
+    for name, target in abstract_params(table, mesh, matrices).items():
+        # Opened anew for each weight, so that the pages already read leave memory.
+        with _open_tensors(folder) as open_tensor:
+            read = partial(_read_slice, open_tensor, table[name], target.dtype)
+            params[name] = jax.make_array_from_callback(target.shape, target.sharding, read)
+    return params
 
 
 def abstract_params(
     table: dict[str, Weight], mesh: Mesh, matrices: str = "float32"
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    """Each weight's shape, dtype and sharding. The small ones are always float32."""
+    """Returns each weight's shape, dtype and sharding.
+
+    `matrices` is the dtype of the large weights. The small ones are always float32.
+    """
     return {
         name: jax.ShapeDtypeStruct(
             weight.shape,
@@ -54,30 +66,52 @@ def abstract_params(
     }
 
 
-def read_params(folder: Path, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
-    """The weights on the mesh. Each device's share is read from the files by itself."""
-    table = weight_table(arch)
-    params: Params = {}
-    for name, target in abstract_params(table, mesh, matrices).items():
-        # Opened anew for each weight, so that the pages already read leave memory.
-        with _open_tensors(folder) as tensor:
-            read = partial(_read_share, tensor, table[name], target.dtype)
-            params[name] = jax.make_array_from_callback(target.shape, target.sharding, read)
-    return params
+def read_others(folder: Path) -> dict[str, np.ndarray]:
+    """Returns the tensors outside the text model, such as a vision encoder's, as stored."""
+    with _open_files(folder) as files:
+        names = (name for name in files if not _TEXT_WEIGHT.match(plain_name(name)))
+        return {name: files[name].get_tensor(name) for name in names}
+
+
+def write_params(
+    folder: Path,
+    arch: Architecture,
+    params: Params,
+    dtype: str = "float32",
+    *,
+    others: Mapping[str, np.ndarray] | None = None,
+) -> None:
+    """Writes the weights as a Hugging Face checkpoint. The `others` tensors are added unchanged."""
+    files = _split_into_files(arch, params)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, table in enumerate(files, 1):
+        tensors = _to_checkpoint_tensors(table, params, dtype)
+        if others and number == len(files):
+            tensors |= others
+        file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        if len(files) == 1:
+            file = hub.SINGLE_FILE
+        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        weight_map.update(dict.fromkeys(tensors, file))
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    if len(files) > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / hub.INDEX_FILE).write_text(json.dumps(index))
 
 
 def fingerprint(folder: Path, arch: Architecture) -> str:
-    """A hash of a corner of each weight, which tells a model from its fine-tuned relatives."""
+    """Hashes a corner of each weight, which is enough to tell a model from its fine-tunes."""
     digest = hashlib.sha256()
-    with _open_tensors(folder) as tensor:
+    with _open_tensors(folder) as open_tensor:
         for _, weight in sorted(weight_table(arch).items()):
             corner = (slice(8),) * len(weight.shape)
-            digest.update(_read_share(tensor, weight, np.float32, corner).tobytes())
+            digest.update(_read_slice(open_tensor, weight, np.float32, corner).tobytes())
     return digest.hexdigest()[:16]
 
 
 def checksum(folder: Path) -> str:
-    """A checksum of all the values. It is the same however they are sharded or widened."""
+    """Hashes every value. The result doesn't depend on the split into files, or on upcasting."""
     stamps = []
     for file in sorted(folder.glob("*.safetensors*")):
         status = file.stat()
@@ -85,9 +119,69 @@ def checksum(folder: Path) -> str:
     return _checksum(folder.absolute(), tuple(stamps))
 
 
+def unused(folder: Path, arch: Architecture) -> list[str]:
+    """Returns warnings about stored weights that the config leaves out.
+
+    Raises RljaxError if the config ties the head, but a different head is stored.
+    """
+    table = weight_table(arch)
+    layer_weight = next(weight for weight in table.values() if weight.stacked == 1)
+    embedding = table["embedding"]
+    warnings = []
+    has_separate_head = False
+    with _open_tensors(folder) as open_tensor:
+        # `open_tensor` raises if a tensor isn't there, which here is the usual case.
+        with contextlib.suppress(RljaxError):
+            open_tensor(layer_weight.checkpoint_name.format(arch.layers), layer_weight.shape[1:])
+            warnings.append(
+                f"{folder} has weights for more layers than the {arch.layers} of num_hidden_layers "
+                "in its config.json. The others aren't used, or exported."
+            )
+        with contextlib.suppress(RljaxError):
+            head_rows = open_tensor("lm_head.weight", embedding.shape)[:8]
+            embedding_rows = open_tensor(embedding.checkpoint_name, embedding.shape)[:8]
+            has_separate_head = not np.array_equal(head_rows, embedding_rows)
+    # transformers would use that head. A critic's `arch` is tied only because it reads no head.
+    if has_separate_head and arch.tied_head and read_architecture(folder).tied_head:
+        raise RljaxError(
+            f"{folder} has an lm_head of its own, but its config.json ties the head to the "
+            "embedding. To use that head, as transformers does, set tie_word_embeddings to false."
+        )
+    return warnings
+
+
+def plain_name(name: str) -> str:
+    """Returns the name that a tensor would have in a checkpoint of the text model alone."""
+    return _TEXT_MODEL.sub("model.", name).removeprefix("language_model.")
+
+
+def _split_into_files(arch: Architecture, params: Params) -> list[dict[str, Weight]]:
+    """Returns the weights of each file. The parts of a fused tensor stay in one file."""
+    files: list[dict[str, Weight]] = [{}]
+    for name, weight in weight_table(arch).items():
+        is_full = sum(params[held].nbytes for held in (*files[-1], name)) > _FILE_BYTES
+        continues_tensor = weight.fused_rows is not None and weight.fused_rows[0] > 0
+        if files[-1] and is_full and not continues_tensor:
+            files.append({})
+        files[-1][name] = weight
+    return files
+
+
+def _to_checkpoint_tensors(
+    table: dict[str, Weight], params: Params, dtype: str
+) -> dict[str, np.ndarray]:
+    """Unstacks, transposes and fuses the weights in `table`, as the checkpoint stores them."""
+    parts = defaultdict(list)
+    for name, weight in table.items():
+        array = np.asarray(params[name]).astype(dtype, copy=False)
+        for indices in np.ndindex(array.shape[: weight.stacked]):
+            parts[weight.name_at(*indices)].append(array[indices].T if weight.stacked else array)
+    return {name: np.ascontiguousarray(np.concatenate(rows)) for name, rows in parts.items()}
+
+
 @cache
 def _checksum(folder: Path, stamps: tuple) -> str:
-    """`stamps` is only a key, so that the files are read once unless they change."""
+    """Computes `checksum`. `stamps` is only a cache key, so that changed files are read again."""
     with _open_files(folder) as files:
         names = sorted(files, key=plain_name)
     digest = hashlib.sha256()
@@ -107,96 +201,33 @@ def _crc(tensor: np.ndarray) -> int:
     return crc
 
 
-def read_others(folder: Path) -> dict[str, np.ndarray]:
-    """The tensors that aren't the text model's, as they are stored."""
-    with _open_files(folder) as files:
-        names = (name for name in files if not _TEXT_WEIGHT.match(plain_name(name)))
-        return {name: files[name].get_tensor(name) for name in names}
-
-
-def unused(folder: Path, arch: Architecture) -> list[str]:
-    """Warnings of stored weights that the config leaves out. A head that it ties is refused."""
-    table, warnings = weight_table(arch), []
-    has_own_head = False
-    layer = next(weight for weight in table.values() if weight.stacked == 1)
-    with _open_tensors(folder) as tensor:
-        with contextlib.suppress(RljaxError):
-            tensor(layer.checkpoint_name.format(arch.layers), layer.shape[1:])
-            warnings.append(
-                f"{folder} has weights for more layers than the {arch.layers} of num_hidden_layers "
-                "in its config.json. The others aren't used, or exported."
-            )
-        with contextlib.suppress(RljaxError):
-            names = "lm_head.weight", table["embedding"].checkpoint_name
-            head, embedding = (tensor(name, table["embedding"].shape)[:8] for name in names)
-            has_own_head = not np.array_equal(head, embedding)
-    # transformers would use that head. A critic's `arch` is tied only because it reads no head.
-    if has_own_head and arch.tied_head and read_architecture(folder).tied_head:
-        raise RljaxError(
-            f"{folder} has an lm_head of its own, but its config.json ties the head to the "
-            "embedding. To use that head, as transformers does, set tie_word_embeddings to false."
-        )
-    return warnings
-
-
-def write_params(
-    folder: Path,
-    arch: Architecture,
-    params: Params,
-    dtype: str = "float32",
-    *,
-    others: Mapping[str, np.ndarray] | None = None,
-) -> None:
-    """`others` go into the last file as they are."""
-    files: list[dict[str, Weight]] = [{}]
-    for name, weight in weight_table(arch).items():
-        is_full = sum(params[held].nbytes for held in (*files[-1], name)) > _FILE_BYTES
-        if files[-1] and is_full and not (weight.within and weight.within[0]):
-            files.append({})
-        files[-1][name] = weight
-    index, size = dict[str, str](), 0
-    for number, weights in enumerate(files, 1):
-        parts = defaultdict(list)
-        for name, weight in weights.items():
-            array = np.asarray(params[name]).astype(dtype, copy=False)
-            for place in np.ndindex(array.shape[: weight.stacked]):
-                parts[weight.name_at(*place)].append(array[place].T if place else array)
-        tensors = {name: np.ascontiguousarray(np.concatenate(rows)) for name, rows in parts.items()}
-        tensors |= others if others and number == len(files) else {}
-        size += sum(x.nbytes for x in tensors.values())
-        file = (
-            f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else hub.SINGLE_FILE
-        )
-        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
-        index.update(dict.fromkeys(tensors, file))
-    if files[1:]:
-        listing = {"metadata": {"total_size": size}, "weight_map": index}
-        (folder / hub.INDEX_FILE).write_text(json.dumps(listing))
-
-
-def _read_share(
-    tensor: Callable[[str, tuple[int, ...]], Any], weight: Weight, dtype: Any, index: Any
-) -> np.ndarray:
+def _read_slice(open_tensor: _TensorOpener, weight: Weight, dtype: Any, index: Any) -> np.ndarray:
+    """Reads `weight[index]` from the checkpoint, where `index` has a slice for each axis."""
     spans = [range(size)[part] for part, size in zip(index, weight.shape, strict=True)]
-    stacked, order = weight.stacked, -1 if weight.stacked else 1
-    rows, *columns = spans[stacked:][::order]
-    stored = weight.shape[stacked:][::order]
-    first, all_rows = weight.within or (0, stored[0])
-    inside = (
-        slice(first + rows.start, first + rows.stop),
-        *(slice(c.start, c.stop) for c in columns),
+    stacked = weight.stacked
+    # What to read of each stored tensor, which for a stacked weight is the transpose of ours.
+    stored_spans = spans[stacked:]
+    stored_shape = weight.shape[stacked:]
+    if stacked:
+        stored_spans = stored_spans[::-1]
+        stored_shape = stored_shape[::-1]
+    first_row, total_rows = weight.fused_rows or (0, stored_shape[0])
+    rows, *columns = stored_spans
+    stored_index = (
+        slice(first_row + rows.start, first_row + rows.stop),
+        *(slice(span.start, span.stop) for span in columns),
     )
-    share = np.empty(list(map(len, spans)), dtype)
-    for place in np.ndindex(share.shape[:stacked]):
-        name = weight.name_at(*(spans[axis][i] for axis, i in enumerate(place)))
-        part = tensor(name, (all_rows, *stored[1:]))[inside]
-        share[place] = part.T if stacked else part
-        if not np.isfinite(share[place]).all():
-            raise RljaxError(_not_finite(name, part, share.dtype))
-    return share
+    result = np.empty([len(span) for span in spans], dtype)
+    for indices in np.ndindex(result.shape[:stacked]):
+        name = weight.name_at(*(spans[axis][offset] for axis, offset in enumerate(indices)))
+        part = open_tensor(name, (total_rows, *stored_shape[1:]))[stored_index]
+        result[indices] = part.T if stacked else part
+        if not np.isfinite(result[indices]).all():
+            raise RljaxError(_not_finite_message(name, part, result.dtype))
+    return result
 
 
-def _not_finite(name: str, stored: np.ndarray, dtype: np.dtype) -> str:
+def _not_finite_message(name: str, stored: np.ndarray, dtype: np.dtype) -> str:
     if np.isfinite(stored).all():
         return f"The model's {name} overflows in {dtype}. Set model.dtype to float32."
     return (
@@ -206,29 +237,29 @@ def _not_finite(name: str, stored: np.ndarray, dtype: np.dtype) -> str:
 
 
 @contextlib.contextmanager
-def _open_tensors(folder: Path) -> Iterator[Callable[[str, tuple[int, ...]], Any]]:
-    """Yields a function from a name and the expected shape to a tensor that is read by slicing."""
+def _open_tensors(folder: Path) -> Iterator[_TensorOpener]:
+    """Opens a checkpoint, and yields a function that finds a tensor and checks its shape."""
     with _open_files(folder) as files:
-        spellings = {plain_name(name): name for name in files}
+        stored_names = {plain_name(name): name for name in files}
 
-        def tensor(name: str, shape: tuple[int, ...]) -> Any:
-            stored = spellings.get(plain_name(name))
-            found = files[stored].get_slice(stored) if stored else None
-            if found is None or tuple(found.get_shape()) != shape:
+        def open_tensor(name: str, shape: tuple[int, ...]) -> Any:
+            stored = stored_names.get(plain_name(name))
+            tensor = files[stored].get_slice(stored) if stored else None
+            if tensor is None or tuple(tensor.get_shape()) != shape:
                 raise RljaxError(
                     f"The weights in {folder} don't match its config.json, which calls for "
                     f"{name} with shape {list(shape)}. Save or download the model again."
                 )
-            if (dtype := found.get_dtype()) not in _FLOATS:
+            if (dtype := tensor.get_dtype()) not in _FLOATS:
                 raise RljaxError(f"The model's {name} is quantized, as {dtype}. Use the original.")
-            return found
+            return tensor
 
-        yield tensor
+        yield open_tensor
 
 
 @contextlib.contextmanager
 def _open_files(folder: Path) -> Iterator[dict[str, Any]]:
-    """Yields the open file of each tensor."""
+    """Opens a checkpoint's files, and yields the file of each tensor, by the tensor's name."""
     if (folder / hub.SINGLE_FILE).exists():
         names = [hub.SINGLE_FILE]
     elif (folder / hub.INDEX_FILE).exists():
