@@ -1,4 +1,4 @@
-"""The choices whose best value depends on the platform, all in one place."""
+"""The settings whose best value depends on the platform (CPU, GPU or TPU), all in one place."""
 
 import os
 import warnings
@@ -9,28 +9,33 @@ import jax
 
 from rljax.errors import RljaxError
 
-USABLE_SHARE = 0.9  # Of a device's memory. The rest is for fragmentation, and an estimate's error.
+# The share of a device's memory that plans may use. The rest covers fragmentation and their error.
+USABLE_SHARE = 0.9
+_ASSUMED_GIB = 11.25  # For a device that doesn't report its memory. It is what JAX takes of a T4.
 
-# The bytes on each device that a judge or a reward model will take. The cache leaves them free.
+# The bytes on each device that a judge or a reward model will take. The KV cache leaves them.
 claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Hardware:
-    platform: str
-    compute_dtype: str
-    kernels: str  # The best that it runs.
-    page_tokens: int  # The unit of the decode cache, and of prefill.
-    prefill_pages: tuple[int, ...]  # The sizes of a prefill batch, for each replica.
-    dispatches_ahead: int  # They are queued before the last one's tokens are read.
+    """What rljax knows of one kind of device, and the sizes that suit it."""
+
+    platform: str  # "cpu", "gpu" or "tpu".
+    compute_dtype: str  # What model.dtype = "auto" means.
+    kernels: str  # The fastest kernels that it runs: "portable", "gpu" or "tpu".
+    page_tokens: int  # The tokens in a page of the KV cache, which is also the unit of prefill.
+    prefill_pages: tuple[int, ...]  # The bucket sizes of a prefill batch, in pages per replica.
+    dispatches_ahead: int  # The decode dispatches that are queued before the last one is read.
     micro_batch_tokens: int  # For each device.
-    row_unit: int  # The longest row is a multiple of this.
+    row_unit: int  # The longest packed row is a multiple of this many tokens.
     remat_from_tokens: int  # Rows this long recompute each layer in the backward pass.
-    short_rows: tuple[int, ...] = ()  # A CPU step has few rows, so their padding is worth cutting.
+    # More bucket sizes for packed rows. A CPU step has few rows, so their padding is worth cutting.
+    short_rows: tuple[int, ...] = ()
     # A run compiles every size before its first step, on the host's idle cores. A CPU has none
     # idle, so it compiles only the sizes that the run meets.
     compiles_ahead: bool = True
-    scans_layers: bool = False  # In a rollout. Training always does.
+    scans_layers: bool = False  # Whether a rollout scans over the layers. Training always does.
     generation: str = ""  # A GPU's, which selects its kernels' tile sizes.
     memory_bytes: int = 0  # What JAX may use of one device.
 
@@ -40,9 +45,9 @@ class Hardware:
 
 
 _CPU = Hardware(
-    "cpu",
-    "float32",
-    "portable",
+    platform="cpu",
+    compute_dtype="float32",
+    kernels="portable",
     page_tokens=64,
     prefill_pages=(2,),
     dispatches_ahead=0,
@@ -54,9 +59,9 @@ _CPU = Hardware(
     scans_layers=True,
 )
 GPU = Hardware(
-    "gpu",
-    "bfloat16",
-    "gpu",
+    platform="gpu",
+    compute_dtype="bfloat16",
+    kernels="gpu",
     page_tokens=128,
     prefill_pages=(4, 32),
     dispatches_ahead=1,
@@ -67,8 +72,6 @@ GPU = Hardware(
 TPU = replace(GPU, platform="tpu", kernels="tpu")
 # Before compute capability 8 there is no bfloat16 arithmetic, and Triton has no support.
 OLD_GPU = replace(GPU, compute_dtype="float32", kernels="portable", prefill_pages=(2, 8))
-
-_ASSUMED_GIB = 11.25  # What JAX takes of a T4.
 
 
 def gpu_with(capability: str) -> Hardware:
@@ -82,29 +85,33 @@ def gpu_with(capability: str) -> Hardware:
 
 
 def detect() -> Hardware:
-    """The devices that JAX runs on."""
+    """Returns the settings for the devices that JAX runs on, with the memory of one device."""
     device = jax.local_devices()[0]
-    kind = {"cpu": _CPU, "tpu": TPU}.get(device.platform, GPU)
-    if kind is GPU:
-        kind = gpu_with(str(getattr(device, "compute_capability", "")))
-    if kind.is_cpu:
-        host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return replace(kind, memory_bytes=host // jax.local_device_count())
-    if not (limit := (device.memory_stats() or {}).get("bytes_limit")):
+    if device.platform == "cpu":
+        host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return replace(_CPU, memory_bytes=host_bytes // jax.local_device_count())
+    if device.platform == "tpu":
+        settings = TPU
+    else:
+        settings = gpu_with(str(getattr(device, "compute_capability", "")))
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    if not limit:
         limit = int(_ASSUMED_GIB * 2**30)
         warnings.warn(
             f"JAX doesn't report this device's memory, so {_ASSUMED_GIB:.0f} GiB is assumed. "
             "For a larger cache, set rollout.cache_tokens.",
             stacklevel=2,
         )
-    return replace(kind, memory_bytes=limit)
+    return replace(settings, memory_bytes=limit)
 
 
 def with_kernels(devices: Hardware, choice: str) -> Hardware:
-    """Applies `model.kernels`. A CPU that interprets kernels also decodes as their devices do."""
-    if choice in ("auto", "portable"):
-        return devices if choice == "auto" else replace(devices, kernels=choice)
-    if devices.is_cpu:
+    """Returns the settings with `model.kernels` applied, or raises if the devices can't run it."""
+    if choice == "auto":
+        return devices
+    if choice == "portable":
+        return replace(devices, kernels=choice)
+    if devices.is_cpu:  # It interprets the kernels, and decodes as an accelerator does.
         return replace(
             devices,
             kernels=choice,
@@ -113,6 +120,10 @@ def with_kernels(devices: Hardware, choice: str) -> Hardware:
             scans_layers=GPU.scans_layers,
         )
     if choice != devices.kernels:
-        kind = "too old for them" if choice == devices.platform else f"{devices.platform.upper()}s"
-        raise RljaxError(f"model.kernels is {choice}, but the devices are {kind}. Set it to auto.")
+        reason = (
+            "too old for them" if choice == devices.platform else f"{devices.platform.upper()}s"
+        )
+        raise RljaxError(
+            f"model.kernels is {choice}, but the devices are {reason}. Set it to auto."
+        )
     return devices

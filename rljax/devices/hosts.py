@@ -1,7 +1,8 @@
-"""Several hosts, through jax.distributed.
+"""Multi-host runs through jax.distributed, and stopping every host cleanly on a signal.
 
 Every host runs the same code and makes the same decisions. What only one of them knows, such as a
-reward or a signal, goes through here. Each host must call these functions in the same order.
+reward or a signal, is exchanged through this module, so each host must call these functions in the
+same order.
 """
 
 import contextlib
@@ -22,16 +23,12 @@ from rljax.config.fields import HostsConfig
 from rljax.devices import process
 from rljax.errors import RljaxError
 
-# Several hosts, through jax.distributed.
-#
-# Every host runs the same code and makes the same decisions. What only one of them knows, such as a
-# reward or a signal, goes through here. Each host must call these functions in the same order.
-
-_JOINING_SECONDS = 300  # Hosts start at their own pace.
+_JOINING_SECONDS = 300  # The default wait for the other hosts, which start at different times.
+_POLL_SECONDS = 0.2
 
 
 def connect(config: HostsConfig) -> None:
-    """Waits for the other hosts. It must come before JAX first uses a device."""
+    """Sets JAX up, and joins the other hosts if there are any. Call it before using a device."""
     joins = bool(config.coordinator or config.detect)
     # JAX writes its cache from the first host alone, which would then run ahead of the others.
     process.set_up_jax(keeps_programs=not (joins or jax.distributed.is_initialized()))
@@ -44,21 +41,20 @@ def connect(config: HostsConfig) -> None:
                 "Run the same command on each, with --config.hosts.detect."
             )
         return
-    options: dict[str, Any] = {"local_device_ids": _own_gpus_under_slurm()}
+    options: dict[str, Any] = {"local_device_ids": _slurm_task_gpus()}
     if config.coordinator:
         options = {
             "coordinator_address": config.coordinator,
             "coordinator_bind_address": config.coordinator,  # JAX's default is every interface.
             "num_processes": config.count,
             "process_id": config.index,
-            "cluster_detection_method": "deactivate",  # Or it asks cloud metadata servers.
+            "cluster_detection_method": "deactivate",  # Detection asks cloud metadata servers.
         }
+    is_default_timeout = config.timeout == HostsConfig.timeout
     jax.config.update("jax_enable_preemption_service", False)  # The run handles SIGTERM itself.
     try:
         jax.distributed.initialize(
-            initialization_timeout=_JOINING_SECONDS
-            if config.timeout == HostsConfig.timeout
-            else config.timeout,
+            initialization_timeout=_JOINING_SECONDS if is_default_timeout else config.timeout,
             heartbeat_timeout_seconds=config.timeout,
             shutdown_timeout_seconds=config.timeout,
             **options,
@@ -67,87 +63,69 @@ def connect(config: HostsConfig) -> None:
         raise RljaxError(f"Can't join the other hosts: {error} Check the hosts.* flags.") from error
 
 
-def _own_gpus_under_slurm() -> list[int] | None:
-    """Left to itself, JAX gives each of Slurm's tasks one GPU, however many the node has."""
-    variables, visible = os.environ, os.environ.get("CUDA_VISIBLE_DEVICES")
-    if "SLURM_LOCALID" not in variables or "JAX_LOCAL_DEVICE_IDS" in variables:
-        return None
-    gpus = len(visible.split(",")) if visible else int(variables.get("SLURM_GPUS_ON_NODE", 0))
-    nodes = variables.get("SLURM_STEP_NUM_NODES") or variables.get("SLURM_NNODES", "1")
-    tasks = int(variables.get("SLURM_NTASKS", "1")) // int(nodes)
-    if tasks <= 1 or gpus < tasks or "SLURM_GPUS_PER_TASK" in variables:
-        return []  # All that it can see are its own.
-    if gpus % tasks:
-        raise RljaxError(
-            f"A node's {gpus} GPUs can't be shared by {tasks} tasks. Run one task on each."
-        )
-    first = int(variables["SLURM_LOCALID"]) * (gpus // tasks)
-    return list(range(first, first + gpus // tasks))
-
-
 def is_first() -> bool:
+    """Returns whether this is the first host, which writes the run's files."""
     return jax.process_index() == 0
 
 
 def owns(number: int) -> bool:
-    """Whether this host does a numbered piece of the work that is shared out."""
+    """Returns whether piece `number` of some work falls to this host, by round robin."""
     return number % jax.process_count() == jax.process_index()
 
 
-def largest(number: int) -> int:
-    if jax.process_count() == 1:
-        return number
-    return int(multihost_utils.process_allgather(np.int32(number)).max())
-
-
 def share(value: Any) -> list[Any]:
-    """Each host's value, which must suit JSON."""
+    """Returns every host's `value`, in the hosts' order. A value must be JSON-serializable."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    padded = text.ljust(buckets.round_up_by_doubling(4096, largest(len(text))))
+    padded = text.ljust(buckets.round_up_by_doubling(4096, _max_over_hosts(len(text))))
     gathered = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
     return [json.loads(row.tobytes()) for row in gathered]
 
 
 def together(work: Callable[[], Any]) -> list[Any]:
-    """Each host's result of `work`. If it raises RljaxError on one, it does on all."""
+    """Calls `work` on every host, and returns all the results.
+
+    If it raises RljaxError on one host, every host raises, so that none is left waiting.
+    """
     try:
         result = work()
     except RljaxError as error:
         share([None, f"Host {jax.process_index()}: {error}"])
         raise
-    results, faults = zip(*share([result, None]), strict=True)
-    if any(faults):
-        raise RljaxError(next(filter(None, faults)))
+    results, messages = zip(*share([result, None]), strict=True)
+    for message in messages:
+        if message:
+            raise RljaxError(message)
     return list(results)
 
 
 def fetch(arrays: Any) -> Any:
-    """Whole NumPy arrays on every host, however they are sharded."""
+    """Returns a tree of arrays as whole NumPy arrays on every host, however they are sharded."""
     return multihost_utils.process_allgather(arrays, tiled=True)
 
 
-# Turns Ctrl-C and SIGTERM into a request to stop at the next point where the run can be saved.
-
-
-_POLL_SECONDS = 0.2
-
-
 class Interrupted(BaseException):
-    """No `except Exception` in a reward function can catch it."""
+    """Stops a run. It is no `Exception`, so that a reward function can't catch it by accident."""
 
 
 class StopRequest:
+    """Turns Ctrl-C and SIGTERM into a request to stop at the next point where a run can save."""
+
     def __init__(self) -> None:
-        self._signal, self._raises = 0, False
+        self._signal = 0  # The number of the signal that was received, or 0.
+        self._raises = False  # Whether the handler raises at once.
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Handles the two signals inside the block. Only the main thread can, so others don't."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = {s: signal.signal(s, self._receive) for s in (signal.SIGINT, signal.SIGTERM)}
+        previous = {
+            number: signal.signal(number, self._receive)
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
         try:
             yield
         finally:
@@ -155,24 +133,24 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def check(self) -> None:
-        """A signal to one host stops them all."""
-        if number := largest(self._signal):
+        """Raises Interrupted on every host, if any host has received a signal."""
+        if number := _max_over_hosts(self._signal):
             self._signal = number
             raise Interrupted
 
     def wait_for(self, futures: Collection[Future]) -> None:
-        """Returns once they are done on every host, or one has raised on each."""
+        """Waits until, on every host, the futures are done or one has raised. A signal stops it."""
 
         def is_waiting() -> bool:
-            done, others = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
-            return bool(others) and not any(future.exception() for future in done)
+            done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+            return bool(pending) and not any(future.exception() for future in done)
 
-        while largest(is_waiting()):
+        while _max_over_hosts(is_waiting()):
             self.check()
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """A signal raises wherever the code is, unless other hosts would be left waiting."""
+        """Makes a signal raise anywhere in the block, unless other hosts would be left waiting."""
         self._raises = jax.process_count() == 1
         try:
             if self._raises:
@@ -182,7 +160,7 @@ class StopRequest:
             self._raises = False
 
     def exception(self) -> BaseException:
-        """What the signal would have raised, or meant, without us."""
+        """Returns the usual exception for the signal: KeyboardInterrupt, or an exit for SIGTERM."""
         return KeyboardInterrupt() if self._signal == signal.SIGINT else SystemExit(143)
 
     def _receive(self, number: int, frame: Any) -> None:
@@ -191,3 +169,31 @@ class StopRequest:
         self._signal = number
         if self._raises:
             raise Interrupted
+
+
+def _max_over_hosts(number: int) -> int:
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
+def _slurm_task_gpus() -> list[int] | None:
+    """Returns this Slurm task's share of its node's GPUs, or None to leave the choice to JAX.
+
+    Left to itself, JAX gives each of Slurm's tasks one GPU, however many the node has.
+    """
+    variables = os.environ
+    if "SLURM_LOCALID" not in variables or "JAX_LOCAL_DEVICE_IDS" in variables:
+        return None
+    visible = variables.get("CUDA_VISIBLE_DEVICES")
+    gpus = len(visible.split(",")) if visible else int(variables.get("SLURM_GPUS_ON_NODE", 0))
+    nodes = variables.get("SLURM_STEP_NUM_NODES") or variables.get("SLURM_NNODES", "1")
+    tasks = int(variables.get("SLURM_NTASKS", "1")) // int(nodes)
+    if tasks <= 1 or gpus < tasks or "SLURM_GPUS_PER_TASK" in variables:
+        return []  # The task takes every GPU that it can see.
+    if gpus % tasks:
+        raise RljaxError(
+            f"A node's {gpus} GPUs can't be shared by {tasks} tasks. Run one task on each."
+        )
+    first = int(variables["SLURM_LOCALID"]) * (gpus // tasks)
+    return list(range(first, first + gpus // tasks))

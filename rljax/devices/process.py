@@ -1,4 +1,7 @@
-"""The settings that a run changes for its whole process. Importing rljax changes none."""
+"""Settings of the whole process: JAX's flags, its compilation cache, GPU memory and malloc.
+
+A run changes them when it starts. Importing rljax changes none.
+"""
 
 import contextlib
 import ctypes
@@ -15,34 +18,40 @@ import jax
 
 from rljax.errors import RljaxError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
+# The numbers of two of `mallopt`'s options, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
 _WORTH_CACHING_SECONDS = 0.1
 _CACHE_BYTES = 4 * 2**30
 _HEAP_AHEAD_BYTES = 2**31
-_MOST_COMPILING_THREADS = 8  # Each may take a GiB of the host's memory.
+_MAX_COMPILING_THREADS = 8  # Each may take a GiB of the host's memory.
 _GPU_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _GPU_SHARE = 0.9  # JAX would take 0.75. The rest is for CUDA's libraries and for NCCL.
 
 
 def set_up_jax(*, keeps_programs: bool = True) -> None:
-    """Call it before JAX first uses a device."""
+    """Sets JAX's flags for a run. Call it before JAX first uses a device.
+
+    With `keeps_programs`, it turns on the compilation cache, unless the user has configured that.
+    """
     ask_for_gpu_share()
     # A CPU then runs programs one at a time, from the calling thread. That keeps several hosts'
     # messages from crossing, and lets `reuse_freed_memory` work. Other devices aren't affected.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    stated = jax.config.values
+    flags = jax.config.values
     if (
         keeps_programs
-        and stated["jax_enable_compilation_cache"]
-        and stated["jax_compilation_cache_dir"] is None
+        and flags["jax_enable_compilation_cache"]
+        and flags["jax_compilation_cache_dir"] is None
     ):
-        _keep_compiled_programs()
+        _enable_compilation_cache()
 
 
 def gpu_share() -> float:
     """Returns the share of a GPU's memory that a run takes: the user's, or 0.9.
 
-    JAX would answer a value that is no number by running on the CPU.
+    A value that isn't a number is refused here, since JAX would fall back to the CPU.
     """
     for variable in _GPU_SHARE_VARIABLES:
         if text := os.environ.get(variable):
@@ -53,14 +62,14 @@ def gpu_share() -> float:
 
 
 def ask_for_gpu_share() -> None:
-    """Sets the share that JAX reads when it starts, unless the user has set one."""
+    """Sets the share of GPU memory that JAX takes when it starts, unless the user has set one."""
     share = gpu_share()
     if not any(map(os.environ.get, _GPU_SHARE_VARIABLES)):
         os.environ[_GPU_SHARE_VARIABLES[0]] = str(share)
 
 
 def usable_cores() -> int:
-    """A cluster's job may have fewer than its node."""
+    """Returns the cores that this process may use, which on a cluster may not be all the node's."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
@@ -69,30 +78,16 @@ def compile_together(programs: Iterable[jax.stages.Lowered]) -> None:
 
     Several hosts compile one program at a time, because they tune each program together.
     """
-    threads = min(usable_cores(), _MOST_COMPILING_THREADS) if jax.process_count() == 1 else 1
+    threads = min(usable_cores(), _MAX_COMPILING_THREADS) if jax.process_count() == 1 else 1
     return_freed_memory()  # The compiler's threads can't use what this one has freed.
     pool = ThreadPoolExecutor(threads)
     try:
-        for compiling in [pool.submit(program.compile) for program in programs]:
-            compiling.result()
+        futures = [pool.submit(program.compile) for program in programs]
+        for future in futures:
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)
     return_freed_memory()
-
-
-def _keep_compiled_programs() -> None:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.path.join(home, "rljax", "compiled")
-    with contextlib.suppress(OSError):  # With a read-only home, every run compiles.
-        os.makedirs(folder, mode=0o700, exist_ok=True)  # What is in it gets executed.
-        if os.access(folder, os.W_OK):
-            # A bounded cache fails on an entry from before it had a bound, which has no time.
-            for entry in Path(folder).glob("*-cache"):
-                entry.with_name(entry.name.removesuffix("cache") + "atime").touch()
-            jax.config.update("jax_compilation_cache_dir", folder)
-            if jax.config.values["jax_compilation_cache_max_size"] == -1:
-                jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING_SECONDS)
 
 
 def reuse_freed_memory() -> None:
@@ -107,16 +102,33 @@ def reuse_freed_memory() -> None:
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     libc.malloc_trim(0)
-    libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HEAP_AHEAD_BYTES)
+    libc.malloc.restype = ctypes.c_void_p
+    size = ctypes.c_size_t(_HEAP_AHEAD_BYTES)
     if block := libc.malloc(size):  # It is never touched, so it takes addresses but no memory.
         libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
 
 
 def return_freed_memory() -> None:
-    """Closes the holes that an outgrown array or the compiler has left. It changes no setting."""
+    """On a CPU, gives the heap's free memory back to the system. It changes no setting."""
     if _computes_in_glibcs_heap():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _enable_compilation_cache() -> None:
+    """Keeps compiled programs in the user's cache folder, with a bound on their total size."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(home, "rljax", "compiled")
+    with contextlib.suppress(OSError):  # With a read-only home, every run compiles.
+        os.makedirs(folder, mode=0o700, exist_ok=True)  # What is in it gets executed.
+        if os.access(folder, os.W_OK):
+            # A bounded cache fails on an entry from before it had a bound, which has no time.
+            for entry in Path(folder).glob("*-cache"):
+                entry.with_name(entry.name.removesuffix("cache") + "atime").touch()
+            jax.config.update("jax_compilation_cache_dir", folder)
+            if jax.config.values["jax_compilation_cache_max_size"] == -1:
+                jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING_SECONDS)
 
 
 def _computes_in_glibcs_heap() -> bool:

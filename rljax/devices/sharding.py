@@ -1,4 +1,8 @@
-"""The device mesh, and the rules that place each logical axis on it."""
+"""The device mesh, and the rules that shard each logical axis over it.
+
+The mesh has three axes: data, fsdp and tensor. The rest of the code names an array's dimensions by
+logical axes, such as "batch" or "heads", and `_RULES` maps those to the mesh's.
+"""
 
 import functools
 import math
@@ -12,16 +16,17 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rljax.errors import RljaxError
 
-Axes = tuple[str | None, ...]
+Axes = tuple[str | None, ...]  # A logical axis for each dimension, or None to leave it whole.
 
-_AXES = ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3
+_AXIS_NAMES = ("data", "fsdp", "tensor")
+_AXIS_TYPES = (AxisType.Auto,) * 3
 _RULES = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),
     "experts": ("tensor", "fsdp"),
     "heads": ("tensor",),
-    # Of a projection back to the model's width. Gathering its last axis would have XLA transpose
-    # the whole stack, and its gradient.
+    # The inputs of a projection back to the model's width. They take fsdp too, since gathering
+    # the outputs' axis would have XLA transpose the whole stack, and its gradient.
     "inputs": ("tensor", "fsdp"),
     "mlp": ("tensor",),
     "tokens": ("tensor",),
@@ -30,7 +35,7 @@ _RULES = {
 
 
 def make_mesh(data: int = 0, fsdp: int = 0, tensor: int = 1, *, local: bool = False) -> Mesh:
-    """A mesh over the devices of every host, or only of this one."""
+    """Builds a mesh of every host's devices, or with `local` of this host's. See `axis_sizes`."""
     devices = jax.local_devices() if local else jax.devices()
     sizes = axis_sizes(len(devices), data, fsdp, tensor)
     if math.prod(sizes) < len(devices) and jax.process_count() > 1:
@@ -54,14 +59,14 @@ def arrange(devices: Sequence[Any], sizes: tuple[int, int, int]) -> np.ndarray:
     data, fsdp, tensor = sizes
     slices = len(set(map(slice_of, devices)))
     data_slices = math.gcd(data, slices)
-    across = (data_slices, slices // data_slices, 1)
-    within = (data // across[0], fsdp // across[1], tensor)
+    across_slices = (data_slices, slices // data_slices, 1)
+    within_slice = (data // across_slices[0], fsdp // across_slices[1], tensor)
     try:
         if slices == 1:
             return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
-        if math.prod(within) * slices == len(devices):
+        if math.prod(within_slice) * slices == len(devices):
             return mesh_utils.create_hybrid_device_mesh(
-                within, across, devices, allow_split_physical_axes=True
+                within_slice, across_slices, devices, allow_split_physical_axes=True
             )
     except (AssertionError, NotImplementedError, ValueError):
         pass  # The devices form no box, such as 6 of a host's 8. Any order works, if more slowly.
@@ -69,29 +74,30 @@ def arrange(devices: Sequence[Any], sizes: tuple[int, int, int]) -> np.ndarray:
 
 
 def abstract_mesh(sizes: tuple[int, ...], device: Any = None) -> Any:
-    """A mesh of devices that aren't here, which is enough for shapes and for lowering."""
-    return jax.sharding.AbstractMesh(sizes, *_AXES, abstract_device=device)
+    """Returns a mesh with no real devices, which is enough for shapes and for lowering."""
+    return jax.sharding.AbstractMesh(sizes, _AXIS_NAMES, _AXIS_TYPES, abstract_device=device)
 
 
 @functools.cache
 def unplaced() -> Any:
-    """For code that runs on whatever mesh its caller has. It pins no sharding."""
+    """Returns the placeholder mesh that constrains nothing, for code that runs on its caller's."""
     return abstract_mesh((1, 1, 1))
 
 
 def mesh_of(devices: Any, sizes: tuple[int, ...]) -> Mesh:
-    return Mesh(np.reshape(devices, sizes), *_AXES)
+    """Builds a mesh of these devices, in the order given."""
+    return Mesh(np.reshape(devices, sizes), _AXIS_NAMES, _AXIS_TYPES)
 
 
 def reshaped(mesh: Any, sizes: tuple[int, ...]) -> Mesh:
-    """The same devices in the same order, on axes of other sizes."""
+    """Returns a mesh of the same devices in the same order, with axes of other sizes."""
     if isinstance(mesh, Mesh):
         return mesh_of(mesh.devices, sizes)
     return abstract_mesh(sizes, mesh.abstract_device)
 
 
 def axis_sizes(available: int, data: int, fsdp: int, tensor: int) -> tuple[int, int, int]:
-    """A size of 0 takes the devices that are left, fsdp first."""
+    """Returns the sizes of the mesh's axes. A size of 0 takes the devices left, fsdp first."""
     asked = (data or 1) * (fsdp or 1) * tensor
     if asked > available or (available % asked and not (data and fsdp)):
         raise RljaxError(
@@ -99,58 +105,67 @@ def axis_sizes(available: int, data: int, fsdp: int, tensor: int) -> tuple[int, 
             f"{available} device(s). Lower them, or leave them at their defaults."
         )
     fsdp = fsdp or available // asked
-    return data or available // (fsdp * tensor), fsdp, tensor
+    data = data or available // (fsdp * tensor)
+    return data, fsdp, tensor
 
 
 def shard_count(mesh: Mesh, axis: str) -> int:
-    """The number of pieces into which the mesh cuts a logical axis."""
+    """Returns the number of shards into which the mesh cuts a logical axis."""
     return math.prod(mesh.shape[name] for name in _RULES[axis])
 
 
 def named(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
-    """The sharding of an array with these logical axes.
+    """Returns the sharding of an array with this shape and these logical axes.
 
-    Each takes as many of its rule's mesh axes as divide it, of those that aren't taken yet.
+    Each logical axis takes as many of its rule's mesh axes as divide its size, but none that an
+    earlier axis has taken.
     """
     rules = {} if mesh == unplaced() else _RULES
-    spec: list[tuple[str, ...]] = []
+    taken: set[str] = set()
+    spec = []
     for size, axis in zip(shape, axes, strict=True):
-        names = [n for n in rules.get(axis or "", ()) if not any(n in taken for taken in spec)]
+        names = [name for name in rules.get(axis or "", ()) if name not in taken]
         while size % math.prod(mesh.shape[name] for name in names):
             names.pop()
-        spec.append(tuple(names))
-    return NamedSharding(mesh, PartitionSpec(*(names or None for names in spec)))
+        taken.update(names)
+        spec.append(tuple(names) or None)
+    return NamedSharding(mesh, PartitionSpec(*spec))
 
 
 def spec_of(mesh: Mesh, array: Any, axes: Axes) -> PartitionSpec:
+    """Returns the PartitionSpec of an array with these logical axes."""
     return named(mesh, array.shape, axes).spec
 
 
 def mesh_axes(spec: PartitionSpec, dimension: int) -> tuple[str, ...]:
-    """The mesh axes that cut one dimension of an array."""
+    """Returns the mesh axes that shard one dimension of an array."""
     names = spec[dimension] or ()
     return (names,) if isinstance(names, str) else tuple(names)
 
 
 def abstract(mesh: Mesh, shape: Sequence[int], dtype: Any, axes: Axes = ()) -> Any:
-    """An array's shape, dtype and sharding. With no axes, it is whole on each device."""
+    """Returns a ShapeDtypeStruct with a sharding. Without `axes`, it is replicated."""
     placed = named(mesh, shape, axes or (None,) * len(shape))
     return jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype), sharding=placed)
 
 
 def device_bytes(tree: Any) -> int:
-    """What each device holds of some arrays, real or abstract."""
+    """Returns the bytes that one device holds of a tree of arrays, real or abstract."""
     return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree)
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
     )
 
 
 def zeros(tree: Any) -> Any:
-    """Real arrays for abstract ones."""
-    return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), tree)
+    """Allocates zeros for a tree of abstract arrays, with their shardings."""
+    return jax.tree.map(
+        lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), tree
+    )
 
 
 def constrain(array: jax.Array, mesh: Mesh, axes: Axes) -> jax.Array:
+    """Constrains an array inside a jitted function to the sharding of these logical axes."""
     if mesh == unplaced():
         return array
     return jax.lax.with_sharding_constraint(array, named(mesh, array.shape, axes))
@@ -161,7 +176,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def put(array: np.ndarray, mesh: Mesh, axes: Axes) -> jax.Array:
-    """Sends each device its share of an array that every host has."""
+    """Shards a NumPy array, which every host must have, over the mesh."""
     return jax.make_array_from_callback(
         array.shape, named(mesh, array.shape, axes), array.__getitem__
     )

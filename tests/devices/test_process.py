@@ -1,3 +1,5 @@
+"""The compilation cache and the share of GPU memory, which are set for a whole process."""
+
 import os
 import subprocess
 import sys
@@ -17,36 +19,40 @@ print(jax.jit(lambda x: x * 3)(2.0))
 """
 
 
-def events(home, **variables):
-    inherited = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+def run_program(home, **variables):
+    """Runs PROGRAM with `home` as the cache home, and returns JAX's events as it printed them."""
+    inherited = {name: value for name, value in os.environ.items() if "CACHE" not in name}
     environment = inherited | {"XDG_CACHE_HOME": str(home)} | variables
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True)
     assert printed.endswith("6.0\n")
     return printed
 
 
-def test_a_second_process_reuses_compiled_programs(tmp_path):
-    assert "cache_hits" not in events(tmp_path)
-    assert "cache_hits" in events(tmp_path)
-    assert (tmp_path / "rljax/compiled").stat().st_mode & 0o077 == 0
+def test_a_second_process_reuses_compiled_programs_from_a_bounded_private_cache(tmp_path):
+    first = run_program(tmp_path)
+    assert "cache_hits" not in first
+    assert "bound 4294967296" in first
+    cache = tmp_path / "rljax/compiled"
+    assert cache.stat().st_mode & 0o077 == 0
+    assert "cache_hits" in run_program(tmp_path)
 
-
-def test_the_cache_is_bounded_also_if_it_began_without_a_bound(tmp_path):
-    assert "bound 4294967296" in events(tmp_path)
-    (stamp,) = (tmp_path / "rljax/compiled").glob("*lambda*-atime")
+    # An entry that was written while the cache had no bound has no access time.
+    (stamp,) = cache.glob("*lambda*-atime")
     stamp.unlink()
-    assert "cache_hits" in events(tmp_path) and stamp.exists()
+    assert "cache_hits" in run_program(tmp_path)
+    assert stamp.exists()
 
 
 @pytest.mark.parametrize("name", ["JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"])
-def test_the_users_own_cache_settings_stand(tmp_path, name):
-    events(tmp_path, **{name: str(tmp_path / "own") if name.endswith("DIR") else "false"})
+def test_the_users_cache_settings_are_kept(tmp_path, name):
+    value = str(tmp_path / "custom") if name.endswith("DIR") else "false"
+    run_program(tmp_path, **{name: value})
     assert not (tmp_path / "rljax").exists()
 
 
 def test_a_home_that_cannot_be_written_is_no_error(tmp_path):
     (tmp_path / "file").touch()
-    assert "cache_misses" not in events(tmp_path / "file")
+    assert "cache_misses" not in run_program(tmp_path / "file")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +66,7 @@ def test_a_home_that_cannot_be_written_is_no_error(tmp_path):
 def test_jax_is_asked_for_most_of_a_gpu_unless_the_user_has_set_a_share(
     monkeypatch, variables, share
 ):
-    inherited = {name: x for name, x in os.environ.items() if "MEM_FRACTION" not in name}
+    inherited = {name: value for name, value in os.environ.items() if "MEM_FRACTION" not in name}
     monkeypatch.setattr(os, "environ", inherited | variables)
     process.set_up_jax()
     assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == share
