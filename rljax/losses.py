@@ -31,15 +31,26 @@ def ppo_clip(
     clip_high: float = 0.2,
     dual_clip: float | None = None,
 ) -> jax.Array:
-    """−min(ρ·A, clip(ρ, 1 − clip_low, 1 + clip_high)·A).
+    """Computes PPO's clipped surrogate loss for each token.
 
-    With `dual_clip` = c, the loss is at most −c·A where A < 0. Log-probs are [B, T], advantages
-    [B] or [B, T], and the result [B, T]. Sources: arXiv 1707.06347 (PPO), 2503.14476
-    (clip-higher), 1912.09729 (dual clip).
+    loss = −min(ρ·A, clip(ρ, 1 − clip_low, 1 + clip_high)·A), with ρ = π / π_old.
+    Sources: arXiv 1707.06347 (PPO), 2503.14476 (clip-higher), 1912.09729 (dual clip).
+
+    Args:
+        logprobs: [B, T], under the policy that is trained.
+        old_logprobs: [B, T], under the policy before the update.
+        advantages: [B] or [B, T].
+        clip_low: how far ρ may fall below 1.
+        clip_high: how far ρ may rise above 1.
+        dual_clip: if it is c, the loss is at most −c·A where A < 0.
+
+    Returns:
+        [B, T], each token's loss.
     """
     log_ratio = _difference(logprobs, old_logprobs)
     advantages = jax.lax.stop_gradient(_per_token(advantages, log_ratio, "advantages"))
-    ratio, gain = _ratio(log_ratio), jnp.nan_to_num(advantages)
+    ratio = _ratio(log_ratio)
+    gain = jnp.nan_to_num(advantages)
     # Each side is a `where`, since `minimum` would halve the gradient at a tie.
     ratio = jnp.where((gain > 0) & (ratio > 1 + clip_high), 1 + clip_high, ratio)
     ratio = jnp.where((gain < 0) & (ratio < 1 - clip_low), 1 - clip_low, ratio)
@@ -58,18 +69,30 @@ def gspo(
     clip_high: float = 4e-4,
     segment_ids: ArrayLike | None = None,
 ) -> jax.Array:
-    """`ppo_clip` with one ratio per response: exp(the mean over its tokens of log ρ).
+    """Computes GSPO's loss for each token: `ppo_clip`, with one ratio for a whole response.
 
-    Each token's gradient flows through its own log-prob (the paper's GSPO-token), which is the
-    same gradient when a response has one advantage. Log-probs and mask are [B, T], advantages
-    [B] or [B, T], and the result [B, T]. Source: arXiv 2507.18071.
+    ρ = exp(the mean of log π − log π_old over the response's tokens). Each token's gradient flows
+    through that token's log-prob (the paper's GSPO-token), which gives GSPO's gradient when a
+    response has one advantage. Source: arXiv 2507.18071.
+
+    Args:
+        logprobs: [B, T], under the policy that is trained.
+        old_logprobs: [B, T], under the policy before the update.
+        advantages: [B] or [B, T].
+        mask: [B, T], the tokens that the mean is over.
+        clip_low: how far ρ may fall below 1.
+        clip_high: how far ρ may rise above 1.
+        segment_ids: [B, T], for packed rows.
+
+    Returns:
+        [B, T], each token's loss.
     """
     log_ratio = _difference(logprobs, old_logprobs)
     mask = _as_mask(mask, log_ratio)
     log_ratio = jnp.where(mask, log_ratio, 0.0)
-    shared = _response_mean(log_ratio, mask, segment_ids)
-    fixed = jax.lax.stop_gradient
-    log_ratio = fixed(shared) + (log_ratio - fixed(log_ratio))
+    response_log_ratio = jax.lax.stop_gradient(_response_mean(log_ratio, mask, segment_ids))
+    # This has the response's value, and the token's gradient.
+    log_ratio = response_log_ratio + (log_ratio - jax.lax.stop_gradient(log_ratio))
     return ppo_clip(
         log_ratio, jnp.zeros_like(log_ratio), advantages, clip_low=clip_low, clip_high=clip_high
     )
@@ -83,10 +106,20 @@ def cispo(
     clip_low: float = 1.0,
     clip_high: float = 4.0,
 ) -> jax.Array:
-    """−stop_gradient(clip(ρ, 1 − clip_low, 1 + clip_high))·A·log π: no token loses its gradient.
+    """Computes CISPO's loss for each token, which clips the ratio but keeps every gradient.
 
-    Log-probs are [B, T], advantages [B] or [B, T], and the result [B, T].
+    loss = −stop_gradient(clip(ρ, 1 − clip_low, 1 + clip_high))·A·log π, with ρ = π / π_old.
     Source: arXiv 2506.13585.
+
+    Args:
+        logprobs: [B, T], under the policy that is trained.
+        old_logprobs: [B, T], under the policy before the update.
+        advantages: [B] or [B, T].
+        clip_low: how far ρ may fall below 1.
+        clip_high: how far ρ may rise above 1.
+
+    Returns:
+        [B, T], each token's loss.
     """
     log_ratio = _difference(logprobs, old_logprobs)
     advantages = jax.lax.stop_gradient(_per_token(advantages, log_ratio, "advantages"))
@@ -98,25 +131,44 @@ def cispo(
 def value_clip(
     values: ArrayLike, old_values: ArrayLike, returns: ArrayLike, *, clip: float = 0.5
 ) -> jax.Array:
-    """A critic's loss: ½·max((V − R)², (clip(V, V_old ± `clip`) − R)²).
+    """Computes a critic's clipped value loss for each token.
 
-    All three and the result are [B, T], and only `values` has a gradient. Source: arXiv 2005.12729.
+    loss = ½·max((V − R)², (clip(V, V_old − `clip`, V_old + `clip`) − R)²).
+    Source: arXiv 2005.12729.
+
+    Args:
+        values: [B, T], the critic's values V. Only these have a gradient.
+        old_values: [B, T], its values before the update.
+        returns: [B, T], the targets R.
+        clip: how far V may move from V_old.
+
+    Returns:
+        [B, T], each token's loss.
     """
     given = {"values": values, "old_values": old_values, "returns": returns}
-    arrays = [moments.as_float32(x, name, "B", "T") for name, x in given.items()]
-    if len(shapes := {x.shape for x in arrays}) > 1:
+    arrays = [moments.as_float32(array, name, "B", "T") for name, array in given.items()]
+    if len(shapes := {array.shape for array in arrays}) > 1:
         raise ValueError(f"values, old_values and returns must have one shape, not {shapes}")
     new, *fixed = map(jnp.nan_to_num, arrays)
     old, target = jax.lax.stop_gradient(fixed)
-    free, held = (new - target) ** 2, (jnp.clip(new, old - clip, old + clip) - target) ** 2
-    return _restore_nan(0.5 * jnp.where(held > free, held, free), *arrays)
+    unclipped = (new - target) ** 2
+    clipped = (jnp.clip(new, old - clip, old + clip) - target) ** 2
+    return _restore_nan(0.5 * jnp.where(clipped > unclipped, clipped, unclipped), *arrays)
 
 
 def kl(logprobs: ArrayLike, ref_logprobs: ArrayLike, estimator: str = "k3") -> jax.Array:
-    """An estimate of KL(π ‖ π_ref) at each token. [B, T] → [B, T].
+    """Estimates KL(π ‖ π_ref) at each token.
 
     With d = log π − log π_ref: k1 = d, k2 = d²/2, and k3 = exp(−d) + d − 1, for which d is held
     above −20. Source: Schulman, "Approximating KL Divergence" (2020).
+
+    Args:
+        logprobs: [B, T], under the policy that is trained.
+        ref_logprobs: [B, T], under the reference model.
+        estimator: "k1", "k2" or "k3".
+
+    Returns:
+        [B, T], each token's estimate.
     """
     if estimator not in KL_ESTIMATORS:
         raise ValueError(f"estimator must be one of {KL_ESTIMATORS}, not {estimator!r}")
@@ -140,11 +192,22 @@ def mastered_tokens(
     target_entropy: float = 0.2,
     segment_ids: ArrayLike | None = None,
 ) -> jax.Array:
-    """True at the tokens that DMMPT leaves out: use it as `aggregate(..., weights=~mastered)`.
+    """Marks the tokens that UloRL's dynamic masking (DMMPT) leaves out of the loss.
 
-    A token is mastered when its response is positive, its probability is at least `threshold`,
-    and its own response's mean entropy is below `target_entropy`. Log-probs, entropy, mask and
-    the result are [B, T]; `positive` is [B] or [B, T]. Source: arXiv 2507.19766.
+    A token is mastered if its response is positive, its probability is at least `threshold`, and
+    its response's mean entropy is below `target_entropy`. Source: arXiv 2507.19766.
+
+    Args:
+        logprobs: [B, T].
+        entropy: [B, T], the policy's entropy at each token.
+        positive: [B] or [B, T], true for the positive responses.
+        mask: [B, T], the responses' tokens.
+        threshold: the probability from which a token counts as mastered.
+        target_entropy: the mean entropy below which a response's mastered tokens are left out.
+        segment_ids: [B, T], for packed rows.
+
+    Returns:
+        [B, T] booleans. Use them as `aggregate(..., weights=~mastered)`.
     """
     logprobs = _tokens(logprobs, "logprobs")
     mask = _as_mask(mask, logprobs)
@@ -174,7 +237,7 @@ def aggregate(
 
     Args:
         values: [B, T].
-        mask: [B, T]. It decides who counts; a response with no token in it doesn't.
+        mask: [B, T]. Only its tokens count, and only the responses that have one of them.
         mode: a row of the table.
         weights: [B] or [B, T]. They scale the numerator only.
         denominator: the table's denominator for the whole batch, when this is one micro-batch
@@ -183,6 +246,9 @@ def aggregate(
         segment_ids: [B, T], for packed rows.
         axis_name: the mapped axis that splits the batch, as under `shard_map`. Every shard then
             gets the whole batch's loss.
+
+    Returns:
+        The scalar loss: the numerator over the denominator, or over 1 if the denominator is 0.
     """
     if mode not in AGGREGATIONS:
         raise ValueError(f"mode must be one of {AGGREGATIONS}, not {mode!r}")
@@ -194,27 +260,30 @@ def aggregate(
     lengths = jnp.maximum(_response_sum(mask.astype(jnp.float32), segment_ids), 1)
     if denominator is None:
         moments.check_named(axis_name)
-        responses = moments.total(jnp.round(jnp.sum(mask / lengths)), axis_name)
-        if mode != "constant":
-            denominator = moments.total(jnp.sum(mask), axis_name) if mode == "token" else responses
+        responses = moments.sum_shards(jnp.round(jnp.sum(mask / lengths)), axis_name)
+        if mode == "token":
+            denominator = moments.sum_shards(jnp.sum(mask), axis_name)
+        elif mode == "sequence":
+            denominator = responses
         elif max_length is not None:
             denominator = responses * max_length
         else:
             raise ValueError("mode 'constant' needs max_length")
     divisor = jnp.asarray(denominator, jnp.float32)
-    numerator = moments.total(
+    numerator = moments.sum_shards(
         jnp.sum(values / lengths if mode == "sequence" else values), axis_name
     )
     return numerator / jnp.where(divisor > 0, divisor, 1.0)
 
 
 def _response_mean(values: jax.Array, mask: jax.Array, segment_ids: ArrayLike | None) -> jax.Array:
-    """At each token, the masked mean of its response's values."""
+    """Returns, at each token, the masked mean of its response's values."""
     lengths = _response_sum(mask.astype(jnp.float32), segment_ids)
     return _response_sum(jnp.where(mask, values, 0.0), segment_ids) / jnp.maximum(lengths, 1)
 
 
 def _response_sum(values: jax.Array, segment_ids: ArrayLike | None) -> jax.Array:
+    """Returns the sum of each response's values, in a shape that broadcasts to [B, T]."""
     if segment_ids is None:
         return jnp.sum(values, axis=1, keepdims=True)
 
@@ -255,6 +324,7 @@ def _ratio(log_ratio: jax.Array) -> jax.Array:
 
 
 def _restore_nan(loss: jax.Array, *inputs: jax.Array) -> jax.Array:
+    """Sets the loss to NaN wherever an input was, which leaves the gradient finite."""
     for values in inputs:
         loss = jnp.where(jnp.isnan(values), jnp.nan, loss)
     return loss

@@ -1,3 +1,5 @@
+"""The policy losses and their aggregations, against worked values and plain loops."""
+
 import math
 
 import jax
@@ -27,32 +29,35 @@ def random_batch(seed):
     return new, old, rng.normal(size=4).astype(np.float32), mask
 
 
-def total(name, mode="token"):
+def scalar_loss(name, mode="token"):
     def loss(new, old, advantages, mask):
         return losses.aggregate(TERMS[name](new, old, advantages, mask), mask, mode, max_length=8)
 
     return loss
 
 
-def by_loop(name, mode, new, old, advantages, mask):
+def plain_loss(name, mode, new, old, advantages, mask):
     rows = []
     for b, a in enumerate(advantages):
-        differences, row = (new[b] - old[b])[mask[b]], []
+        differences = (new[b] - old[b])[mask[b]]
+        row = []
         for logprob, d in zip(new[b], differences, strict=False):
-            ratio, whole = math.exp(d), math.exp(differences.mean())
-            high = -min(ratio * a, np.clip(ratio, 0.8, 1.28) * a)
+            ratio = math.exp(d)
+            sequence_ratio = math.exp(differences.mean())
+            clip_higher = -min(ratio * a, np.clip(ratio, 0.8, 1.28) * a)
             row.append(
                 {
                     "ppo": -min(ratio * a, np.clip(ratio, 0.8, 1.2) * a),
-                    "dual": min(high, -3 * a) if a < 0 else high,
-                    "gspo": -min(whole * a, np.clip(whole, 0.9, 1.2) * a),
+                    "dual": min(clip_higher, -3 * a) if a < 0 else clip_higher,
+                    "gspo": -min(sequence_ratio * a, np.clip(sequence_ratio, 0.9, 1.2) * a),
                     "cispo": -np.clip(ratio, 0.5, 2) * a * logprob,
                     "k1": d,
                     "k2": d * d / 2,
                     "k3": math.exp(-d) + d - 1,
                 }[name]
             )
-        rows += [row] if row else []
+        if row:
+            rows.append(row)
     if mode == "sequence":
         return np.mean([np.mean(row) for row in rows])
     return sum(map(sum, rows)) / (sum(map(len, rows)) if mode == "token" else len(rows) * 8)
@@ -61,17 +66,17 @@ def by_loop(name, mode, new, old, advantages, mask):
 @pytest.mark.parametrize("mode", losses.AGGREGATIONS)
 @pytest.mark.parametrize("name", TERMS)
 def test_matches_a_plain_loop(name, mode):
-    loss = jax.jit(total(name, mode))
+    loss = jax.jit(scalar_loss(name, mode))
     for batch in map(random_batch, range(20)):
-        assert_allclose(loss(*batch), by_loop(name, mode, *batch), rtol=1e-4, atol=1e-6)
+        assert_allclose(loss(*batch), plain_loss(name, mode, *batch), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["ppo", "dual", "gspo", "k3"])
 def test_gradient_matches_finite_differences(name):
-    gradient = jax.jit(jax.grad(total(name, "sequence")))
+    gradient = jax.jit(jax.grad(scalar_loss(name, "sequence")))
     for new, *rest in map(random_batch, range(10)):
         direction = np.random.default_rng(0).normal(size=new.shape)
-        up, down = (by_loop(name, "sequence", new + h * direction, *rest) for h in (1e-4, -1e-4))
+        up, down = (plain_loss(name, "sequence", new + h * direction, *rest) for h in (1e-4, -1e-4))
         slope = np.sum(gradient(new, *rest) * direction)
         assert_allclose(slope, (up - down) / 2e-4, rtol=5e-3, atol=2e-3)
 
@@ -85,7 +90,8 @@ def test_cispo_keeps_the_gradient_of_a_clipped_token():
     ("mode", "expected"), [("token", 1.75), ("sequence", 2.5), ("constant", 7 / 16)]
 )
 def test_worked_aggregations(mode, expected):
-    values, mask = [[4, 9, 9], [1, 1, 1], [9, 9, 9]], [[1, 0, 0], [1, 1, 1], [0, 0, 0]]
+    values = [[4, 9, 9], [1, 1, 1], [9, 9, 9]]
+    mask = [[1, 0, 0], [1, 1, 1], [0, 0, 0]]
     assert losses.aggregate(values, mask, mode, max_length=8) == pytest.approx(expected)
     packed = {"segment_ids": [[0, 1, 2, 2, 2]], "max_length": 8}
     assert losses.aggregate([[9, 4, 1, 1, 1]], [[0, 1, 1, 1, 1]], mode, **packed) == pytest.approx(
@@ -104,7 +110,7 @@ def test_extreme_and_masked_values_stay_finite(name):
     new = jnp.array([[-150.0, -1, jnp.nan], [0, -1, -jnp.inf], [0, 0, 0], [jnp.nan] * 3])
     old = jnp.array([[0.0, -1, -1], [-150, -1, jnp.nan], [-150] * 3, [0] * 3])
     mask = jnp.array([[1, 1, 0], [1, 1, 0], [1, 1, 1], [0, 0, 0]])
-    evaluate = jax.jit(jax.value_and_grad(total(name)))
+    evaluate = jax.jit(jax.value_and_grad(scalar_loss(name)))
     for sign in (1, -1):
         advantages = sign * jnp.array([1, 1, 1, jnp.nan])
         loss, gradient = evaluate(new, old, advantages, mask)
@@ -115,7 +121,7 @@ def test_extreme_and_masked_values_stay_finite(name):
 
 @pytest.mark.parametrize("name", TERMS)
 def test_nan_on_a_real_token_is_not_hidden(name):
-    assert np.isnan(total(name)([[np.nan, -1]], [[-1, -1]], [1], [[1, 1]]))
+    assert np.isnan(scalar_loss(name)([[np.nan, -1]], [[-1, -1]], [1], [[1, 1]]))
 
 
 def test_mastered_tokens_need_all_three_conditions():
@@ -128,9 +134,12 @@ def test_mastered_tokens_need_all_three_conditions():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["dual", "gspo", "cispo", "k3"])
 def test_sharded_and_vmapped(name, axis_type):
-    batch, evaluate = random_batch(1), jax.value_and_grad(total(name, "sequence"))
+    batch = random_batch(1)
+    evaluate = jax.value_and_grad(scalar_loss(name, "sequence"))
     loss, gradient = evaluate(*batch)
-    assert_allclose(jax.vmap(evaluate)(*(np.stack([x, x]) for x in batch))[1][1], gradient, 1e-5)
+    assert_allclose(
+        jax.vmap(evaluate)(*(np.stack([array, array]) for array in batch))[1][1], gradient, 1e-5
+    )
     mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
     with jax.set_mesh(mesh):
         sharded = jax.jit(evaluate)(

@@ -11,29 +11,29 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rljax import advantages, losses
 
 rng = np.random.default_rng(0)
-LOGPROBS, MASK = -rng.random((8, 5), np.float32), rng.random((8, 5)) < 0.7
-GAINS, VECTORS = (
-    rng.normal(size=8).astype(np.float32),
-    rng.normal(size=(8, 3, 2)) * np.arange(8)[:, None, None],
-)
-VECTORS[1, 1, 0] = np.nan
+LOGPROBS = -rng.random((8, 5), np.float32)
+MASK = rng.random((8, 5)) < 0.7
+ADVANTAGES = rng.normal(size=8).astype(np.float32)
+# Each prompt's rewards have another scale, so a shard's statistics differ from the batch's.
+REWARDS = rng.normal(size=(8, 3, 2)) * np.arange(8)[:, None, None]
+REWARDS[1, 1, 0] = np.nan
 SURROGATES = [losses.ppo_clip, losses.cispo, partial(losses.gspo, mask=np.ones((8, 5)))]
 
 
 @pytest.mark.parametrize("surrogate", SURROGATES)
 def test_a_surrogate_has_a_gradient_through_its_logprobs_alone(surrogate):
-    same = jax.grad(lambda x: surrogate(x, x, GAINS).sum())(LOGPROBS)
-    assert_allclose(same, np.broadcast_to(-GAINS[:, None], same.shape), rtol=1e-6)
-    for grad in jax.grad(lambda *x: surrogate(LOGPROBS, *x).sum(), (0, 1))(LOGPROBS + 1e-4, GAINS):
+    on_policy = jax.grad(lambda logprobs: surrogate(logprobs, logprobs, ADVANTAGES).sum())(LOGPROBS)
+    assert_allclose(on_policy, np.broadcast_to(-ADVANTAGES[:, None], on_policy.shape), rtol=1e-6)
+    others = jax.grad(lambda old, advantages: surrogate(LOGPROBS, old, advantages).sum(), (0, 1))
+    for grad in others(LOGPROBS + 1e-4, ADVANTAGES):
         assert_array_equal(grad, 0)
 
 
 @pytest.mark.parametrize("estimator", losses.KL_ESTIMATORS)
 def test_kl_has_no_gradient_through_the_reference(estimator):
-    own, reference = jax.grad(lambda *x: losses.kl(*x, estimator).sum(), (0, 1))(
-        LOGPROBS, LOGPROBS - 1
-    )
-    assert np.all(own > 0) and not np.any(reference)
+    gradients = jax.grad(lambda new, ref: losses.kl(new, ref, estimator).sum(), (0, 1))
+    policy, reference = gradients(LOGPROBS, LOGPROBS - 1)
+    assert np.all(policy > 0) and not np.any(reference)
 
 
 def over_shards(function, *arguments, result=P("shards")):  # noqa: B008
@@ -44,12 +44,12 @@ def over_shards(function, *arguments, result=P("shards")):  # noqa: B008
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        (advantages.lite_ppo, [VECTORS[..., 0]]),
-        (partial(advantages.normalize, center="batch", scale="group"), [VECTORS[..., 0]]),
-        (advantages.reinforce_pp, [VECTORS[..., 0], rng.integers(1, 9, (8, 3))]),
-        (advantages.gdpo, [VECTORS]),
-        (advantages.maq, [VECTORS]),
-        (advantages.combine, [VECTORS]),
+        (advantages.lite_ppo, [REWARDS[..., 0]]),
+        (partial(advantages.normalize, center="batch", scale="group"), [REWARDS[..., 0]]),
+        (advantages.reinforce_pp, [REWARDS[..., 0], rng.integers(1, 9, (8, 3))]),
+        (advantages.gdpo, [REWARDS]),
+        (advantages.maq, [REWARDS]),
+        (advantages.combine, [REWARDS]),
     ],
 )
 def test_axis_name_gives_the_whole_batchs_advantages(function, arguments):
@@ -64,8 +64,8 @@ def test_axis_name_gives_the_whole_batchs_advantages(function, arguments):
 @pytest.mark.parametrize("function", [advantages.whiten, advantages.rdpo])
 def test_every_shard_gets_the_same_whitening_state(function):
     call = partial(function, advantages.init_whitening(2), warmup=0)
-    found = over_shards(partial(call, axis_name="shards"), VECTORS, result=(P("shards"), P()))
-    jax.tree.map(partial(assert_allclose, atol=1e-5), found, call(VECTORS))
+    found = over_shards(partial(call, axis_name="shards"), REWARDS, result=(P("shards"), P()))
+    jax.tree.map(partial(assert_allclose, atol=1e-5), found, call(REWARDS))
 
 
 @pytest.mark.parametrize("mode", losses.AGGREGATIONS)

@@ -1,6 +1,10 @@
 """Advantage estimators: pure functions of [P, G] rewards, for P prompts with G responses each.
 
-Under `shard_map`, give those that take statistics of the whole batch the `axis_name` that splits P.
+They work under `jit`, `vmap` and `grad`, and compute in float32. A NaN reward is missing, and
+enters no statistic. Every std has ddof = 1, and 1e-6 is added to it before it divides.
+
+Under `shard_map`, a function that takes statistics of the whole batch needs `axis_name`: the mapped
+axis that splits P.
 """
 
 from rljax.advantages.baselines import (

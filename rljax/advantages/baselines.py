@@ -1,4 +1,4 @@
-"""Advantages from one scalar reward per response."""
+"""Advantages from one scalar reward per response: GRPO, its relatives, and GFPO's selection."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,6 @@ from jax.typing import ArrayLike
 
 from rljax.advantages import moments
 from rljax.advantages.moments import AxisName
-
-# Advantages from one scalar reward per response.
 
 _AXES = {"group": 1, "batch": None}
 
@@ -20,9 +18,10 @@ def normalize(
     eps: float = 1e-6,
     axis_name: AxisName = None,
 ) -> jax.Array:
-    """A = (r − mean) / (std + eps), with each statistic taken over the group or the batch.
+    """Centres and scales rewards, with each statistic taken over the group or the whole batch.
 
-    The std has ddof = 1 and is of the raw rewards. Source: arXiv 2508.08221.
+    A = (r − mean) / (std + eps), where the std is of the raw rewards and has ddof = 1.
+    Source: arXiv 2508.08221.
 
     Args:
         rewards: [P, G], for P prompts with G responses each. NaN is a missing reward: it enters
@@ -40,34 +39,70 @@ def normalize(
     if scale not in (*_AXES, "none"):
         raise ValueError(f"scale must be 'group', 'batch' or 'none', not {scale!r}")
     rewards = moments.as_float32(rewards, "rewards", "P", "G")
-    axis_name = axis_name if "batch" in (center, scale) else ()
-    rewards = moments.whole(rewards, axis_name)
+    if "batch" not in (center, scale):
+        axis_name = ()  # A group's statistics need no other shard.
+    rewards = moments.gather_shards(rewards, axis_name)
     centered = moments.deviations(rewards, _AXES[center])
     if scale != "none":
         divisor = moments.std(rewards, _AXES[scale]) + eps
         centered /= jnp.where(divisor > 0, divisor, 1.0)
-    return moments.own(centered, axis_name)
+    return moments.local_shard(centered, axis_name)
 
 
 def grpo(rewards: ArrayLike) -> jax.Array:
-    """A = (r − group mean) / group std. [P, G] → [P, G]. Source: arXiv 2402.03300."""
+    """Computes GRPO's advantages, which standardise each group.
+
+    A = (r − group mean) / group std. Source: arXiv 2402.03300.
+
+    Args:
+        rewards: [P, G], for P prompts with G responses each. NaN is a missing reward.
+
+    Returns:
+        [P, G] advantages, which are 0 where the reward is missing.
+    """
     return normalize(rewards, center="group", scale="group")
 
 
 def lite_ppo(rewards: ArrayLike, *, axis_name: AxisName = None) -> jax.Array:
-    """A = (r − group mean) / batch std. [P, G] → [P, G]. Source: arXiv 2508.08221."""
+    """Computes Lite PPO's advantages, which centre on the group and scale by the batch.
+
+    A = (r − group mean) / batch std. Source: arXiv 2508.08221.
+
+    Args:
+        rewards: [P, G], for P prompts with G responses each. NaN is a missing reward.
+        axis_name: the mapped axis that splits the batch's prompts, as under `shard_map`.
+
+    Returns:
+        [P, G] advantages, which are 0 where the reward is missing.
+    """
     return normalize(rewards, center="group", scale="batch", axis_name=axis_name)
 
 
 def dr_grpo(rewards: ArrayLike) -> jax.Array:
-    """A = r − group mean. [P, G] → [P, G]. Source: arXiv 2503.20783."""
+    """Computes Dr. GRPO's advantages, which centre each group and don't scale it.
+
+    A = r − group mean. Source: arXiv 2503.20783.
+
+    Args:
+        rewards: [P, G], for P prompts with G responses each. NaN is a missing reward.
+
+    Returns:
+        [P, G] advantages, which are 0 where the reward is missing.
+    """
     return normalize(rewards, center="group", scale="none")
 
 
 def rloo(rewards: ArrayLike) -> jax.Array:
-    """A = r − the mean of the group's other rewards. [P, G] → [P, G]. Source: arXiv 2402.14740.
+    """Computes RLOO's advantages, whose baseline is the mean of the group's other rewards.
 
-    That is (r − group mean)·n/(n − 1), for the n rewards that the group has.
+    A = (r − group mean)·n / (n − 1), for the n rewards that the group has.
+    Source: arXiv 2402.14740.
+
+    Args:
+        rewards: [P, G], for P prompts with G responses each. NaN is a missing reward.
+
+    Returns:
+        [P, G] advantages, which are 0 where the reward is missing.
     """
     rewards = moments.as_float32(rewards, "rewards", "P", "G")
     present = moments.count(rewards, 1)
@@ -77,40 +112,65 @@ def rloo(rewards: ArrayLike) -> jax.Array:
 def reinforce_pp(
     rewards: ArrayLike, lengths: ArrayLike, *, axis_name: AxisName = None
 ) -> jax.Array:
-    """A = (r − mean) / std over the batch's tokens: each reward counts `length` times.
+    """Computes REINFORCE++'s advantages, which standardise over all the batch's tokens.
 
-    Rewards and lengths are [P, G], and so is the result. G may be 1. Source: arXiv 2501.03262.
+    A = (r − mean) / std, where each reward counts once for every token of its response. No group
+    statistic is used, so G may be 1. Source: arXiv 2501.03262.
+
+    Args:
+        rewards: [P, G], for P prompts with G responses each. NaN is a missing reward.
+        lengths: [P, G], each response's number of tokens.
+        axis_name: the mapped axis that splits the batch's prompts, as under `shard_map`.
+
+    Returns:
+        [P, G] advantages, which are 0 where the reward is missing.
     """
     rewards = moments.as_float32(rewards, "rewards", "P", "G")
     lengths = moments.as_float32(lengths, "lengths", "P", "G")
     if lengths.shape != rewards.shape:
         raise ValueError(f"lengths have shape {lengths.shape}, but rewards {rewards.shape}")
-    rewards, lengths = (moments.whole(x, axis_name) for x in (rewards, lengths))
-    return moments.own(moments.standardize(rewards, None, lengths), axis_name)
-
-
-# GFPO: sample many responses, and learn from the best few (arXiv 2508.09726).
+    rewards = moments.gather_shards(rewards, axis_name)
+    lengths = moments.gather_shards(lengths, axis_name)
+    return moments.local_shard(moments.standardize(rewards, None, lengths), axis_name)
 
 
 def select(scores: ArrayLike, k: ArrayLike) -> jax.Array:
-    """True at the k highest of each group's [P, G] scores. `k` is an int or [P].
+    """Marks the k highest scores of each group.
 
     A NaN is never kept, and a tie goes to the lower index. Source: arXiv 2508.09726.
+
+    Args:
+        scores: [P, G], for P prompts with G responses each.
+        k: an int, or [P].
+
+    Returns:
+        [P, G] booleans, true for the responses that are kept.
     """
-    scores, k = moments.as_float32(scores, "scores", "P", "G"), jnp.asarray(k)
+    scores = moments.as_float32(scores, "scores", "P", "G")
+    k = jnp.asarray(k)
     if k.shape not in ((), scores.shape[:1]):
         raise ValueError(f"k must be an int or have shape [{len(scores)}], not {list(k.shape)}")
-    own, other = scores[:, :, None], scores[:, None, :]
+    # A response's rank is the number of others that beat it.
+    score = scores[:, :, None]
+    other = scores[:, None, :]
     earlier = jnp.tri(scores.shape[1], k=-1, dtype=bool)
-    rank = jnp.sum((other > own) | ((other == own) & earlier), axis=2)
+    rank = jnp.sum((other > score) | ((other == score) & earlier), axis=2)
     return (rank < k[..., None]) & ~jnp.isnan(scores)
 
 
 def gfpo(rewards: ArrayLike, scores: ArrayLike, k: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """GRPO within the k best-scoring responses that have a reward. The others get 0.
+    """Computes GFPO's advantages: GRPO's, among the k best-scoring responses of each group.
 
-    Rewards and scores are [P, G]: pass −length to keep the shortest, or reward / length for token
-    efficiency. Returns the advantages and the kept mask, both [P, G]. Source: arXiv 2508.09726.
+    A = (r − mean of the kept) / std of the kept, and the others get 0. A response without a reward
+    is never kept. Source: arXiv 2508.09726.
+
+    Args:
+        rewards: [P, G], for P prompts with G responses each. NaN is a missing reward.
+        scores: [P, G]. Pass −length to keep the shortest, or reward / length for token efficiency.
+        k: how many responses to keep: an int, or [P].
+
+    Returns:
+        The advantages and the mask of kept responses, both [P, G].
     """
     rewards = moments.as_float32(rewards, "rewards", "P", "G")
     scores = moments.as_float32(scores, "scores", "P", "G")

@@ -1,4 +1,7 @@
-"""Float32 statistics that skip missing (NaN) values and have finite gradients."""
+"""Float32 statistics that skip missing (NaN) values and have finite gradients.
+
+The last four functions extend them to a batch that a mapped axis splits, as `shard_map` does.
+"""
 
 from collections.abc import Hashable
 
@@ -7,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-# Float32 statistics that skip missing (NaN) values and have finite gradients.
-
 Axis = int | tuple[int, ...] | None
+AxisName = Hashable | None  # A name, or a tuple of them. The empty tuple keeps to one shard.
+
 EPS = 1e-6
 
 
 def as_float32(values: ArrayLike, name: str, *axes: str) -> jax.Array:
-    """`values` as float32, checked to have one dimension per name in `axes`. None becomes NaN."""
+    """Converts to float32, and checks for one dimension per name in `axes`. None becomes NaN."""
     if not isinstance(values, jax.Array):
         values = np.asarray(values, np.float32)
     if values.ndim != len(axes):
@@ -23,11 +26,12 @@ def as_float32(values: ArrayLike, name: str, *axes: str) -> jax.Array:
 
 
 def count(values: jax.Array, axis: Axis) -> jax.Array:
+    """Counts the values that aren't missing over `axis`, which is kept with size 1."""
     return jnp.sum(~jnp.isnan(values), axis, keepdims=True, dtype=jnp.float32)
 
 
 def deviations(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
-    """Values minus their weighted mean over `axis`, and 0 where missing."""
+    """Returns the values minus their weighted mean over `axis`, and 0 where they are missing."""
     present = ~jnp.isnan(values)
     weights = jnp.where(present, weights, 0.0)
     # A mean of equal values can round to a different value. A mean of zeros can't.
@@ -39,7 +43,7 @@ def deviations(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) 
 
 
 def std(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
-    """The standard deviation (ddof = 1) over `axis`, where a weight counts as repetitions."""
+    """Returns the standard deviation (ddof = 1) over `axis`. A weight counts as repetitions."""
     weights = jnp.where(jnp.isnan(values), 0.0, weights)
     squares = jnp.sum(weights * deviations(values, axis, weights) ** 2, axis, keepdims=True)
     variance = squares / jnp.maximum(jnp.sum(weights, axis, keepdims=True) - 1, 1)
@@ -47,14 +51,14 @@ def std(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.
 
 
 def standardize(values: jax.Array, axis: Axis, weights: jax.Array | float = 1.0) -> jax.Array:
-    """Z-scores over `axis`, and 0 where missing."""
+    """Returns z-scores over `axis`, and 0 where a value is missing."""
     return deviations(values, axis, weights) / (std(values, axis, weights) + EPS)
 
 
 def pairwise(values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each pair of [N, R] columns, over the rows that have both, as [R, R] arrays:
+    """Returns statistics of each pair of [N, R] columns, over the rows that have both values.
 
-    their covariance, the first one's variance, and the number of rows.
+    The three results are [R, R]: the covariance, the first column's variance, and the row count.
     """
     both = ~jnp.isnan(values[:, :, None] + values[:, None, :])
     first = deviations(jnp.where(both, values[:, :, None], jnp.nan), 0)
@@ -64,16 +68,11 @@ def pairwise(values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def unsharded(values: jax.Array) -> jax.Array:
-    """Explicit mesh axes allow no sort or gather across shards, and rewards are small."""
+    """Replicates an array, since explicit mesh axes allow no sort or gather across shards."""
     sharding = jax.typeof(values).sharding
     if not any(sharding.spec):
         return values
     return jax.sharding.reshard(values, sharding.update(spec=jax.sharding.PartitionSpec()))
-
-
-# Statistics over a batch that a mapped axis splits, as `shard_map` does.
-
-AxisName = Hashable | None  # A name, or a tuple of them. The empty tuple keeps to one shard.
 
 
 def check_named(axis_name: AxisName) -> None:
@@ -87,23 +86,24 @@ def check_named(axis_name: AxisName) -> None:
         )
 
 
-def total(values: jax.Array, axis_name: AxisName) -> jax.Array:
+def sum_shards(values: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Sums over the mapped axis, if there is one."""
     return values if axis_name in (None, ()) else jax.lax.psum(values, axis_name)
 
 
-def whole(values: jax.Array, axis_name: AxisName) -> jax.Array:
-    """Every shard's groups, along the first axis. Rewards are small enough to gather."""
+def gather_shards(values: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Concatenates every shard's groups along the first axis. Rewards are small enough for that."""
     check_named(axis_name)
     if axis_name in (None, ()):
         return values
     # Unlike a gather's result, a sum's is known to be the same on every shard.
-    places = jnp.arange(jax.lax.axis_size(axis_name)).reshape(-1, *[1] * values.ndim)  # type: ignore[arg-type]
-    placed = jnp.where(places == jax.lax.axis_index(axis_name), values, 0)
-    return total(placed, axis_name).reshape(-1, *values.shape[1:])
+    shards = jnp.arange(jax.lax.axis_size(axis_name)).reshape(-1, *[1] * values.ndim)  # type: ignore[arg-type]
+    placed = jnp.where(shards == jax.lax.axis_index(axis_name), values, 0)
+    return sum_shards(placed, axis_name).reshape(-1, *values.shape[1:])
 
 
-def own(values: jax.Array, axis_name: AxisName) -> jax.Array:
-    """This shard's groups, of those that `whole` gave."""
+def local_shard(values: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Returns this shard's groups of the whole batch, which undoes `gather_shards`."""
     if axis_name in (None, ()):
         return values
     by_shard = values.reshape(jax.lax.axis_size(axis_name), -1, *values.shape[1:])  # type: ignore[arg-type]

@@ -17,25 +17,38 @@ def gae(
     gamma: ArrayLike = 1.0,
     lam: ArrayLike = 1.0,
 ) -> Pair:
-    """δ_t = r_t + γ·V_next − V_t and A_t = δ_t + γλ·A_next. Returns A and the returns A + V.
+    """Computes generalised advantage estimates (GAE) from a critic's values.
 
-    "Next" is the next token in the mask, and nothing follows the last. Other tokens are skipped,
-    whatever they hold, and their results are 0. The three arrays and both results are [B, T], with
-    one response in a row. `gamma` and `lam` are numbers, or [B]. Source: arXiv 1506.02438.
+    δ_t = r_t + γ·V_next − V_t, and A_t = δ_t + γλ·A_next. "Next" is the next token in the mask,
+    and nothing follows the last. Source: arXiv 1506.02438.
+
+    Args:
+        rewards: [B, T], each token's reward, with one response in a row.
+        values: [B, T], the critic's values V.
+        mask: [B, T]. The tokens outside it are skipped, whatever they hold.
+        gamma: the discount γ: a number, or [B].
+        lam: λ: a number, or [B].
+
+    Returns:
+        The advantages A and the returns A + V. Both are [B, T], and 0 outside the mask.
     """
-    given = {"rewards": rewards, "values": values, "mask": mask}
-    rewards, values, mask = (as_float32(x, name, "B", "T") for name, x in given.items())
+    rewards = as_float32(rewards, "rewards", "B", "T")
+    values = as_float32(values, "values", "B", "T")
+    mask = as_float32(mask, "mask", "B", "T")
     if not rewards.shape == values.shape == mask.shape:
-        shapes = [list(x.shape) for x in (rewards, values, mask)]
+        shapes = [list(array.shape) for array in (rewards, values, mask)]
         raise ValueError(f"rewards, values and mask must have one shape, not {shapes}")
-    discount, trace = jnp.asarray(gamma), jnp.asarray(lam)
+    discount = jnp.asarray(gamma)
+    trace = jnp.asarray(lam)
     if {discount.shape, trace.shape} - {(), mask.shape[:1]}:
         raise ValueError(f"gamma and lam must be numbers, or have the shape [{len(mask)}]")
-    counts = mask != 0
-    rewards, values = jnp.where(counts, rewards, 0.0), jnp.where(counts, values, 0.0)
+    in_mask = mask != 0
+    rewards = jnp.where(in_mask, rewards, 0.0)
+    values = jnp.where(in_mask, values, 0.0)
 
     def step(following: Pair, token: tuple[jax.Array, ...]) -> tuple[Pair, jax.Array]:
-        (next_value, next_advantage), (reward, value, is_counted) = following, token
+        next_value, next_advantage = following
+        reward, value, is_counted = token
         advantage = reward + discount * (next_value + trace * next_advantage) - value
         kept = (
             jnp.where(is_counted, value, next_value),
@@ -45,6 +58,6 @@ def gae(
 
     zeros = jnp.zeros_like(values.sum(axis=1))
     _, advantages = jax.lax.scan(
-        step, (zeros, zeros), (rewards.T, values.T, counts.T), reverse=True
+        step, (zeros, zeros), (rewards.T, values.T, in_mask.T), reverse=True
     )
     return advantages.T, advantages.T + values

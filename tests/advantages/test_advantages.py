@@ -1,3 +1,5 @@
+"""The estimators for one reward, against worked values and plain loops."""
+
 import statistics
 
 import jax
@@ -13,14 +15,14 @@ GROUP_CENTRED = [advantages.grpo, advantages.lite_ppo, advantages.dr_grpo, advan
 
 
 def present(values):
-    return [float(x) for x in np.ravel(values) if not np.isnan(x)]
+    return [float(value) for value in np.ravel(values) if not np.isnan(value)]
 
 
-def spread(values):
+def std_with_eps(values):
     return (statistics.stdev(values) if len(values) > 1 else 0) + 1e-6
 
 
-def by_loop(name, rewards, lengths):
+def plain_advantages(name, rewards, lengths):
     tokens = present(np.repeat(rewards.ravel(), lengths.ravel()))
     result = np.zeros(rewards.shape)
     for (p, g), reward in np.ndenumerate(rewards):
@@ -29,11 +31,11 @@ def by_loop(name, rewards, lengths):
         centred = reward - statistics.mean(present(rewards[p]))
         others = present(np.delete(rewards[p], g))
         result[p, g] = {
-            "grpo": centred / spread(present(rewards[p])),
-            "lite_ppo": centred / spread(present(rewards)),
+            "grpo": centred / std_with_eps(present(rewards[p])),
+            "lite_ppo": centred / std_with_eps(present(rewards)),
             "dr_grpo": centred,
             "rloo": reward - statistics.mean(others) if others else 0,
-            "reinforce_pp": (reward - statistics.mean(tokens)) / spread(tokens),
+            "reinforce_pp": (reward - statistics.mean(tokens)) / std_with_eps(tokens),
         }[name]
     return result
 
@@ -47,7 +49,7 @@ def test_matches_a_plain_loop(name):
         rewards = np.where(rng.random(shape) < 0.2, np.nan, rewards).astype(np.float32)
         lengths = rng.integers(1, 9, shape)
         arguments = (rewards, lengths) if name == "reinforce_pp" else (rewards,)
-        expected = by_loop(name, rewards.astype(float), lengths)
+        expected = plain_advantages(name, rewards.astype(float), lengths)
         assert_allclose(getattr(advantages, name)(*arguments), expected, atol=2e-5)
 
 

@@ -16,11 +16,13 @@ WORKED = [[[1, 0.2], [0, 0.9], [0, 0.4], [1, 0.1]], [[0, 0.5], [0, 0.7], [1, 0.3
 KINDS = ["single task", "ties", "outliers", "binary", "missing", "correlated", "mixture"]
 
 
-def draw(kind, seed, shape=(4, 6, 3)):
+def random_rewards(kind, seed, shape=(4, 6, 3)):
     rng = np.random.default_rng(seed)
     rewards = rng.normal(size=shape)
-    if kind in ("ties", "binary"):
-        rewards = rng.integers(0, 4, shape) / 4 if kind == "ties" else rng.random(shape) < 0.2
+    if kind == "ties":
+        rewards = rng.integers(0, 4, shape) / 4
+    elif kind == "binary":
+        rewards = rng.random(shape) < 0.2
     elif kind == "outliers":
         rewards *= np.where(rng.random(shape) < 0.1, 1e4, 1)
     elif kind == "missing":
@@ -37,7 +39,7 @@ def z_scores(values):
     return (values - known.mean()) / (known.std(ddof=1) + 1e-6) if known.size > 1 else values * 0
 
 
-def summed(components, weights):
+def plain_combine(components, weights):
     totals = np.nansum(components * weights, axis=2)
     return np.nan_to_num(z_scores(np.where(np.isnan(components).all(axis=2), NAN, totals)))
 
@@ -45,7 +47,8 @@ def summed(components, weights):
 def plain_maq(rewards, beta):
     scores = rewards * 0
     for p, r in np.ndindex(rewards.shape[::2]):
-        group, batch = rewards[p, :, r], rewards[..., r][~np.isnan(rewards[..., r])]
+        group = rewards[p, :, r]
+        batch = rewards[..., r][~np.isnan(rewards[..., r])]
         order = np.argsort(group)[: np.sum(~np.isnan(group))]
         if len(set(group[order])) < 2:
             continue
@@ -59,7 +62,8 @@ def plain_maq(rewards, beta):
 def plain_whiten(estimates, values, alpha):
     """Updates `estimates`, which maps a pair of rewards to their covariance."""
     size = values.shape[2]
-    covariance, flat = np.eye(size), values.reshape(-1, size).copy()
+    covariance = np.eye(size)
+    flat = values.reshape(-1, size).copy()
     for pair in np.ndindex(size, size):
         both = flat[~np.isnan(flat[:, pair]).any(axis=1)][:, pair]
         if len(both) > 1:
@@ -82,7 +86,7 @@ def test_gfpo_worked_value():
 @pytest.mark.parametrize("kind", KINDS)
 def test_gfpo_matches_a_plain_loop(kind):
     for seed in range(10):
-        rewards, scores, _ = np.moveaxis(draw(kind, seed), 2, 0)
+        rewards, scores, _ = np.moveaxis(random_rewards(kind, seed), 2, 0)
         counts = np.random.default_rng(seed).integers(0, 8, 4)
         values, keep = jax.jit(advantages.gfpo)(rewards, scores, counts)
         for p, count in enumerate(counts):
@@ -129,26 +133,27 @@ def test_rdpo_shifts_a_flat_group_unless_recentred(recenter, shift):
 @pytest.mark.parametrize("shape", [(4, 6, 3), (2, 4, 4)])  # More responses than subspaces; fewer.
 @pytest.mark.parametrize("kind", KINDS)
 def test_gdpo_and_rdpo_match_plain_loops(kind, shape):
-    state, estimates = advantages.init_whitening(shape[2]), {}
+    state = advantages.init_whitening(shape[2])
+    estimates = {}
     for call in range(8):
-        rewards = draw(kind, call, shape)
+        rewards = random_rewards(kind, call, shape)
         weights = np.random.default_rng(call).random(shape[::2] if call % 2 else shape[2])
-        expected = summed(np.apply_along_axis(z_scores, 1, rewards), weights[..., None, :])
+        expected = plain_combine(np.apply_along_axis(z_scores, 1, rewards), weights[..., None, :])
         assert_allclose(jax.jit(advantages.gdpo)(rewards, weights), expected, atol=1e-4)
 
         scores = plain_maq(rewards, 0.5)
         assert_allclose(jax.jit(advantages.maq)(rewards, beta=0.5), scores, atol=1e-4)
         whitened = plain_whiten(estimates, scores, 0.3)
         values, state = jax.jit(advantages.rdpo)(state, rewards, weights, beta=0.5, alpha=0.3)
-        expected = summed(scores if call < 5 else whitened, weights[..., None, :])
+        expected = plain_combine(scores if call < 5 else whitened, weights[..., None, :])
         assert_allclose(values, expected, atol=1e-3)
 
 
 def test_a_reward_that_is_missing_everywhere_changes_nothing():
     padded = np.pad(WORKED, ((0, 0), (0, 0), (0, 1)), constant_values=NAN)
     two, three = (
-        advantages.rdpo(advantages.init_whitening(np.shape(x)[2]), x, warmup=0)[0]
-        for x in (WORKED, padded)
+        advantages.rdpo(advantages.init_whitening(np.shape(rewards)[2]), rewards, warmup=0)[0]
+        for rewards in (WORKED, padded)
     )
     assert_allclose(two, three, atol=1e-5)
     assert_allclose(advantages.gdpo(WORKED), advantages.gdpo(padded), atol=1e-6)
@@ -163,7 +168,8 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_vmap_and_grad(name):
-    function, stacked = FUNCTIONS[name], np.stack([draw("missing", 0), draw("binary", 0)])
+    function = FUNCTIONS[name]
+    stacked = np.stack([random_rewards("missing", 0), random_rewards("binary", 0)])
     assert_allclose(
         jax.jit(jax.vmap(function))(stacked), list(map(jax.jit(function), stacked)), atol=1e-5
     )
@@ -174,7 +180,8 @@ def test_vmap_and_grad(name):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", [*FUNCTIONS, "eta_eff"])
 def test_statistics_cover_all_shards(name, axis_type):
-    function, rewards = jax.jit(FUNCTIONS.get(name, diagnostics.eta_eff)), draw("missing", 1)
+    function = jax.jit(FUNCTIONS.get(name, diagnostics.eta_eff))
+    rewards = random_rewards("missing", 1)
     expected = function(rewards)
     mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
     with jax.set_mesh(mesh):
@@ -183,10 +190,12 @@ def test_statistics_cover_all_shards(name, axis_type):
 
 
 def test_efficiencies_match_numpy():
-    components = draw("correlated", 0)
+    components = random_rewards("correlated", 0)
     flat = components.reshape(-1, 3)
-    w, correlations = flat.std(axis=0, ddof=1), np.abs(np.corrcoef(flat.T))
-    projection, correlation = w.sum() ** 2 / (3 * (w**2).sum()), 3 / correlations.sum()
+    stds = flat.std(axis=0, ddof=1)
+    correlations = np.abs(np.corrcoef(flat.T))
+    projection = stds.sum() ** 2 / (3 * (stds**2).sum())
+    correlation = 3 / correlations.sum()
     padded = np.pad(components, ((0, 1), (0, 0), (1, 0)), constant_values=NAN)
     assert_allclose(diagnostics.eta_proj(padded), projection, rtol=1e-5)
     assert_allclose(diagnostics.eta_corr(padded), correlation, rtol=1e-5)
