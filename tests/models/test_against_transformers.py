@@ -1,3 +1,5 @@
+"""Log-probs and exports, compared with transformers on the same checkpoints."""
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -19,7 +21,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
-STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1000.0}
+ROPE_SCALING = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1000.0}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 PHI = {"pad_token_id": 0, "eos_token_id": 2}
 IDS = np.random.default_rng(0).integers(0, 272, 100).tolist()
@@ -34,11 +36,11 @@ def longrope(original):
     }
 
 
-def torch_logprobs(model, ids, known=None):
+def torch_logprobs(model, ids, vocab_limit=None):
     import torch
 
     with torch.no_grad():
-        logprobs = model.eval()(torch.tensor([ids])).logits[0, :, :known].log_softmax(-1)
+        logprobs = model.eval()(torch.tensor([ids])).logits[0, :, :vocab_limit].log_softmax(-1)
     return logprobs[range(len(ids) - 1), ids[1:]].numpy()
 
 
@@ -58,7 +60,7 @@ def open_in_transformers(folder, **options):
         (
             "llama",
             {
-                "rope_parameters": STRETCHED
+                "rope_parameters": ROPE_SCALING
                 | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
             },
         ),
@@ -66,7 +68,7 @@ def open_in_transformers(folder, **options):
         ("qwen2", {}),
         (
             "qwen2",
-            {"tie_word_embeddings": True, "rope_parameters": STRETCHED | {"rope_type": "yarn"}},
+            {"tie_word_embeddings": True, "rope_parameters": ROPE_SCALING | {"rope_type": "yarn"}},
         ),
         ("qwen3", {"head_dim": 16}),
         ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
@@ -74,7 +76,7 @@ def open_in_transformers(folder, **options):
         (
             "qwen3_moe",
             EXPERTS
-            | {"norm_topk_prob": True, "rope_parameters": STRETCHED | {"rope_type": "yarn"}},
+            | {"norm_topk_prob": True, "rope_parameters": ROPE_SCALING | {"rope_type": "yarn"}},
         ),
         ("phi3", PHI | {"sliding_window": 100}),
         ("phi3", PHI | longrope(original=64)),
@@ -84,10 +86,10 @@ def open_in_transformers(folder, **options):
 def test_random_models(tmp_path, family, options):
     import torch
 
-    library = hub.transformers()
+    transformers = hub.transformers()
     torch.manual_seed(0)
-    theirs = library.AutoModelForCausalLM.from_config(
-        library.AutoConfig.for_model(family, **SIZES, **options)
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **SIZES, **options)
     )
     for weight in theirs.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
@@ -120,11 +122,13 @@ def test_smollm2():
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "phi3"])
 def test_a_trained_model_exports(tmp_path, monkeypatch, family, rank):
-    tied, yarn = family == "llama", 2.0 if rank and family != "phi3" else None
-    scored, update = [], Learner.update
+    tied = family == "llama"
+    yarn = 2.0 if rank and family != "phi3" else None
+    first_response = []  # Its ids with the prompt's, and its log-probs, at the latest step.
+    update = Learner.update
 
     def spy(learner, groups, *arguments):
-        scored[:] = [
+        first_response[:] = [
             [*groups[0].prompt.token_ids, *groups[0].responses[0].token_ids],
             groups[0].responses[0].logprobs,
         ]
@@ -144,7 +148,7 @@ def test_a_trained_model_exports(tmp_path, monkeypatch, family, rank):
     ours = rljax.load_model(tmp_path / "out").logprobs(IDS)
     assert_allclose(ours, torch_logprobs(theirs, IDS), atol=1e-4)
     assert np.abs(ours - rljax.load_model(start).logprobs(IDS)).max() > 0.01
-    ids, sampled = scored  # By the run's own engine, under the weights of step 2.
+    ids, sampled = first_response  # By the run's own engine, under the weights of step 2.
     expected = torch_logprobs(theirs, ids, Tokenizer(start).vocab_size)[-len(sampled) :]
     assert_allclose(sampled, expected, atol=1e-4)
     assert theirs.config.rope_parameters.get("factor") == yarn

@@ -1,3 +1,5 @@
+"""Loading a checkpoint: its log-probs against a plain transformer, and what is refused."""
+
 import json
 
 import jax
@@ -87,37 +89,45 @@ def test_a_checkpoint_that_overflows_says_so(tmp_path, stored, value, message):
         rljax.train(tiny.config(file.parent, tmp_path / "run", changes=changes))
 
 
-def with_tensor(folder, name, values):
+def write_model_with_tensor(folder, name, values):
     file = tiny.write_model(folder, tie_word_embeddings=True) / "model.safetensors"
     safetensors.numpy.save_file(safetensors.numpy.load_file(file) | {name: values}, file)
     return folder
 
 
 def test_activations_that_overflow_say_so(tmp_path):
-    model = rljax.load_model(with_tensor(tmp_path, "model.norm.weight", np.full(32, 3e38, "f4")))
+    model = rljax.load_model(
+        write_model_with_tensor(tmp_path, "model.norm.weight", np.full(32, 3e38, "f4"))
+    )
     with pytest.raises(rljax.RljaxError, match="overflows in float32"):
         model.generate(["Hello"], 4)
 
 
 def test_a_quantized_tensor_is_refused(tmp_path):
     with pytest.raises(rljax.RljaxError, match=r"norm\.weight is quantized, as I8"):
-        rljax.load_model(with_tensor(tmp_path, "model.norm.weight", np.ones(32, np.int8)))
+        rljax.load_model(
+            write_model_with_tensor(tmp_path, "model.norm.weight", np.ones(32, np.int8))
+        )
 
 
-def test_a_head_that_the_config_ties_away_is_refused(tmp_path):
+def test_a_stored_head_is_refused_if_the_config_ties_it(tmp_path):
     with pytest.raises(rljax.RljaxError, match="lm_head of its own"):
-        rljax.load_model(with_tensor(tmp_path, "lm_head.weight", np.ones((272, 32), "f4")))
+        rljax.load_model(
+            write_model_with_tensor(tmp_path, "lm_head.weight", np.ones((272, 32), "f4"))
+        )
 
 
 def test_bfloat16_files_give_float32_weights(tmp_path):
     _, params = tiny.load(tiny.write_model(tmp_path, dtype=ml_dtypes.bfloat16), mesh=(1, 2, 2))
     stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
-    assert all(x.dtype == np.float32 for x in params.values())
+    assert all(array.dtype == np.float32 for array in params.values())
     assert_array_equal(params["up"][1], stored["model.layers.1.mlp.up_proj.weight"].T.astype("f4"))
     assert params["up"].addressable_shards[0].data.size == params["up"].size // 4
 
 
-def test_sharded_files_and_damaged_ones(model, tmp_path, monkeypatch):
+def test_a_checkpoint_in_several_files_round_trips_and_damage_is_reported(
+    model, tmp_path, monkeypatch
+):
     monkeypatch.setattr("rljax.models.weights._FILE_BYTES", 40_000)
     spec, params = tiny.load(model)
     hub.copy_description(model, tmp_path)

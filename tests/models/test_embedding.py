@@ -1,3 +1,5 @@
+"""The embedding lookup whose gradient is deterministic on a GPU."""
+
 import jax
 import numpy as np
 import pytest
@@ -16,13 +18,13 @@ def test_the_gradient_sums_each_tokens_occurrences(sizes):
     dy = rng.normal(size=(4, 33, 6)).astype("f4")
 
     @jax.jit
-    def both(table, tokens):
+    def value_and_gradient(table, tokens):
         rows, backward = jax.vjp(lambda table: decoder.lookup(mesh, table, tokens), table)
         return rows, *backward(dy)
 
     expected = np.zeros_like(table)
     for token, row in zip(tokens.ravel(), dy.reshape(-1, 6), strict=True):
         expected[token] += row
-    rows, dtable = both(table, tokens)
+    rows, dtable = value_and_gradient(table, tokens)
     assert_allclose(rows, table[tokens])
     assert_allclose(dtable, expected, atol=1e-5)

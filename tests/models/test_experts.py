@@ -1,3 +1,5 @@
+"""The sparse mixture of experts, against one that runs outputs expert on outputs token."""
+
 from functools import partial
 
 import jax
@@ -11,32 +13,34 @@ from rljax.models import blocks
 from rljax.models.kernels.dispatch import Kernels
 
 
-def dense(x, shares, chosen, weights):
+def dense(hidden, probs, chosen, weights):
     gate, up, down = weights
-    hidden = jax.nn.silu(jnp.einsum("bti,eio->bteo", x, gate)) * jnp.einsum("bti,eio->bteo", x, up)
-    every = jnp.einsum("bteo,eoi->btei", hidden, down)
-    return jnp.einsum("btk,btke,btei->bti", shares, jax.nn.one_hot(chosen, len(gate)), every)
+    activated = jax.nn.silu(jnp.einsum("bti,eio->bteo", hidden, gate)) * jnp.einsum(
+        "bti,eio->bteo", hidden, up
+    )
+    outputs = jnp.einsum("bteo,eoi->btei", activated, down)
+    return jnp.einsum("btk,btke,btei->bti", probs, jax.nn.one_hot(chosen, len(gate)), outputs)
 
 
 @pytest.mark.parametrize(
-    ("mesh", "count", "skew", "kernels", "moves_tokens"),
+    ("mesh", "experts", "skew", "kernels", "moves_tokens"),
     [
         ((1, 1, 1), 6, 0, Kernels(), False),
         ((1, 1, 1), 6, 9, Kernels(on_cpu=False), False),
-        ((1, 2, 2), 6, 1, Kernels(), False),  # They divide the tensor axis only.
+        ((1, 2, 2), 6, 1, Kernels(), False),  # Only the tensor axis divides the experts.
         ((1, 2, 2), 8, 1, Kernels(grouped="gpu"), False),
         ((1, 2, 2), 8, 1, Kernels(grouped="tpu"), True),
-        ((1, 4, 1), 8, 0, Kernels(), True),  # The batch doesn't divide.
+        ((1, 4, 1), 8, 0, Kernels(), True),  # The mesh doesn't divide the batch.
     ],
 )
-def test_values_and_gradients_match_a_dense_mixture(mesh, count, skew, kernels, moves_tokens):
+def test_values_and_gradients_match_a_dense_mixture(mesh, experts, skew, kernels, moves_tokens):
     rng = np.random.default_rng(0)
-    x, cotangent = rng.normal(size=(2, 2, 37, 4)).astype("f4")
+    hidden, cotangent = rng.normal(size=(2, 2, 37, 4)).astype("f4")
     weights = tuple(
-        rng.normal(size=(count, *shape)).astype("f4") for shape in ((4, 5), (4, 5), (5, 4))
+        rng.normal(size=(experts, *shape)).astype("f4") for shape in ((4, 5), (4, 5), (5, 4))
     )
-    shares, chosen = blocks.route_tokens(
-        rng.normal(size=(2, 37, count)) + skew * np.arange(count), 2, normalize=False
+    probs, chosen = blocks.route_tokens(
+        rng.normal(size=(2, 37, experts)) + skew * np.arange(experts), 2, normalize=False
     )
     results = []
     sparse = partial(
@@ -44,16 +48,19 @@ def test_values_and_gradients_match_a_dense_mixture(mesh, count, skew, kernels, 
     )
     for mix in (sparse, dense):
         output, backward = jax.vjp(
-            jax.jit(lambda x, s, w, mix=mix: mix(x, s, chosen, w)), x, shares, weights
+            jax.jit(lambda hidden, probs, weights, mix=mix: mix(hidden, probs, chosen, weights)),
+            hidden,
+            probs,
+            weights,
         )
         results.append((output, backward(cotangent)))
-    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4, rtol=1e-4), *results)
+    jax.tree.map(partial(assert_allclose, atol=1e-4, rtol=1e-4), *results)
 
 
-@pytest.mark.parametrize("count", [8, 128])
-def test_the_work_follows_the_chosen_experts(count):
+@pytest.mark.parametrize("experts", [8, 128])
+def test_the_work_follows_the_chosen_experts(experts):
     chosen = np.random.default_rng(0).integers(0, 8, 1000)
-    order = blocks.sort_pairs(jnp.array(chosen), count, 16)
+    order = blocks.sort_pairs(jnp.array(chosen), experts, 16)
     assert order.blocks.sum() == sum(-(-n // 16) for n in np.bincount(chosen))
     pairs = np.asarray(order.pairs[: 16 * order.blocks.sum()])
     assert list(pairs[order.rows]) == sorted(pairs[pairs < 1000]) == list(range(1000))

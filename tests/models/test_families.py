@@ -1,5 +1,6 @@
 """The families with windows or recurrence, on random checkpoints that transformers makes."""
 
+import copy
 import functools
 import json
 import shutil
@@ -27,6 +28,7 @@ GEMMA |= {"query_pre_attn_scalar": 24, "rope_scaling": {"rope_type": "linear", "
 QWEN = {"num_hidden_layers": 8, "head_dim": 16, "linear_num_key_heads": 2}
 QWEN |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
 QWEN |= {"rope_parameters": {"rope_theta": 1e3, "rope_type": "default", "mrope_section": [1, 1, 0]}}
+# Each family's text config. These get every comparison.
 TEXT = {
     "mistral": WINDOW,
     "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
@@ -35,47 +37,62 @@ TEXT = {
     "gemma3": GEMMA,
     "qwen3_5": QWEN,
 }
+# These share their code with a family above, so only their log-probs are compared.
 VARIANTS = {
     "ministral": WINDOW | {"head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen3": TEXT["qwen2"],
     "gemma3_text": GEMMA | {"tie_word_embeddings": False, "attention_bias": True},
     "qwen3_5_text": QWEN | {"tie_word_embeddings": True, "linear_conv_kernel_dim": 2},
 }
-SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+VISION_SIZES = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+}
 VISION = {
-    "gemma3": SIGHT | {"image_size": 32, "patch_size": 2},
-    "qwen3_5": SIGHT | {"out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2},
+    "gemma3": VISION_SIZES | {"image_size": 32, "patch_size": 2},
+    "qwen3_5": VISION_SIZES
+    | {"out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2},
 }
 
 
-def loader(family):
-    library = hub.transformers()
-    return library.AutoModelForImageTextToText if family in VISION else library.AutoModelForCausalLM
+def auto_class(family):
+    transformers = hub.transformers()
+    return (
+        transformers.AutoModelForImageTextToText
+        if family in VISION
+        else transformers.AutoModelForCausalLM
+    )
 
 
-def opened(family, folder):
-    model, report = loader(family).from_pretrained(folder, output_loading_info=True)
+def open_in_transformers(family, folder):
+    model, report = auto_class(family).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
+    """Returns a function that writes a family's random checkpoint once, and gives its folder."""
     import torch
 
     @functools.cache
     def make(family):
-        options = json.loads(json.dumps(SIZES | TOKENS | (TEXT | VARIANTS)[family]))
+        options = copy.deepcopy(SIZES | TOKENS | (TEXT | VARIANTS)[family])
         if family in VISION:
             options = {"text_config": options, "vision_config": VISION[family]}
         torch.manual_seed(0)
-        model = loader(family).from_config(
+        model = auto_class(family).from_config(
             hub.transformers().AutoConfig.for_model(family, **options)
         )
         for name, weight in model.named_parameters():
-            # As it is made, a recurrent layer forgets within a token or two.
-            weight.data += 0.1 * torch.randn_like(weight) - 5 * name.endswith("A_log")
-        model.save_pretrained(folder := tmp_path_factory.mktemp(family))
+            noise = 0.1 * torch.randn_like(weight)
+            if name.endswith("A_log"):
+                noise -= 5  # Otherwise a recurrent layer forgets within a token or two.
+            weight.data += noise
+        folder = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
         tiny.write_tokenizer(folder, template=TEMPLATE)
         ends = {"eos_token_id": tiny.END_TOKENS[:8]}
         (folder / "generation_config.json").write_text(json.dumps(ends))
@@ -90,73 +107,81 @@ def tensors_of(folder):
 
 
 def known_tokens(theirs):
-    """Qwen's tokenizer class adds one."""
+    """Returns the tokenizer's size as transformers loads it. Qwen's class adds a token."""
     return len(hub.transformers().AutoTokenizer.from_pretrained(theirs.name_or_path))
 
 
-def check_sampled(theirs, groups):
+def assert_sampled_logprobs_match(theirs, groups):
     known = known_tokens(theirs)
     for group in groups:
         for response in group.responses:
             ids = [*group.prompt.token_ids, *response.token_ids.tolist()]
             expected = torch_logprobs(theirs, ids, known)[-len(response) :]
-            own = response.written
-            assert_allclose(response.logprobs[own], expected[own], atol=1e-4)
+            written = response.written
+            assert_allclose(response.logprobs[written], expected[written], atol=1e-4)
 
 
 @pytest.mark.parametrize("family", VARIANTS)
-def test_variants(checkpoint, family):
-    expected = torch_logprobs(opened(family, checkpoint(family)), IDS)
+def test_a_variants_logprobs_match(checkpoint, family):
+    expected = torch_logprobs(open_in_transformers(family, checkpoint(family)), IDS)
     assert_allclose(rljax.load_model(checkpoint(family)).logprobs(IDS), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", TEXT)
-def test_a_sequence_alone_and_its_gradient(checkpoint, family):
+def test_one_sequences_logprobs_and_gradient_match(checkpoint, family):
     import torch
 
-    theirs, ours = opened(family, checkpoint(family)), rljax.load_model(checkpoint(family))
-    logprobs, backward = jax.vjp(jax.jit(lambda x: ours.apply(x, np.array([IDS]))[0]), ours.params)
+    theirs = open_in_transformers(family, checkpoint(family))
+    ours = rljax.load_model(checkpoint(family))
+    logprobs, backward = jax.vjp(
+        jax.jit(lambda params: ours.apply(params, np.array([IDS]))[0]), ours.params
+    )
     assert_allclose(logprobs, torch_logprobs(theirs, IDS), atol=1e-4)
     theirs(torch.tensor([IDS])).logits[0].log_softmax(-1)[range(99), IDS[1:]].sum().backward()
     (grads,) = backward(np.ones(99, np.float32))
     expected = theirs.get_input_embeddings().weight.grad.numpy()
-    # Torch leaves the padding token's row out. The first layer's norm is below all the others.
+    # Torch leaves the padding token's row out. The first norm's gradient crosses every layer.
     assert_allclose(grads["embedding"][1:], expected[1:], atol=1e-4 * np.abs(expected).max())
     expected = theirs.get_decoder().layers[0].input_layernorm.weight.grad.numpy()
     assert_allclose(grads["attention_norm"][0], expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("family", TEXT)
-def test_paused_responses_and_a_packed_step(checkpoint, tmp_path, family):
+def test_paused_responses_and_a_packed_update_match(checkpoint, tmp_path, family):
     import torch
 
     changes = {"rollout.max_new_tokens": 80, "learner.micro_batch_tokens": 256}
     changes |= {"rollout.schedule": "segment", "rollout.segments": 8, "rollout.max_staleness": 8}
     config = tiny.config(checkpoint(family), tmp_path, changes=changes)
-    config.optimizer.max_grad_norm, config.rollout.slots = 1e9, 12
+    config.optimizer.max_grad_norm = 1e9
+    config.rollout.slots = 12
+    # With plain SGD at rate 1, the change in a weight is its gradient.
     policy = rljax.Policy(config, optimizer=optax.sgd(1.0))
-    theirs, rows = opened(family, checkpoint(family)), [{"prompt": "ab" * n} for n in (30, 2, 9)]
+    theirs = open_in_transformers(family, checkpoint(family))
+    rows = [{"prompt": "ab" * n} for n in (30, 2, 9)]
     assert policy.update(policy.take(rows), np.zeros(8))["reprefilled_tokens"] == 0
-    groups, advantages = policy.take(rows), np.random.default_rng(0).normal(size=8)
-    pairs = [(group.prompt.token_ids, x) for group in groups for x in group.responses]
+    groups = policy.take(rows)
+    advantages = np.random.default_rng(0).normal(size=8)
+    pairs = [(group.prompt.token_ids, response) for group in groups for response in group.responses]
     assert any(len(set(response.versions)) > 1 for _, response in pairs)
-    check_sampled(theirs, groups)
+    assert_sampled_logprobs_match(theirs, groups)
 
     assert policy.update(groups, advantages)["logprob_gap"] < 1e-4
     known = known_tokens(theirs)
+    total_tokens = sum(len(response) for _, response in pairs)
     for (prompt, response), advantage in zip(pairs, advantages, strict=True):
         logits = theirs(torch.tensor([[*prompt, *response.token_ids]])).logits[0]
         logprobs = logits[len(prompt) - 1 : -1, :known].log_softmax(-1)
         chosen = logprobs[range(len(response)), response.token_ids.tolist()]
-        (chosen.sum() * advantage / sum(len(x) for _, x in pairs)).backward()
+        (chosen.sum() * advantage / total_tokens).backward()
     policy.export(tmp_path / "after")
-    after = opened(family, tmp_path / "after").state_dict()
+    after = open_in_transformers(family, tmp_path / "after").state_dict()
     for name, weight in theirs.named_parameters():
-        found = (after[name] - weight.data).numpy()
-        expected = np.zeros(found.shape) if weight.grad is None else weight.grad.numpy()
-        rows = slice(name.endswith("embed_tokens.weight"), None)
+        change = (after[name] - weight.data).numpy()
+        expected = np.zeros(change.shape) if weight.grad is None else weight.grad.numpy()
+        first_row = 1 if name.endswith("embed_tokens.weight") else 0  # Torch skips the pad token.
         limit = 1e-6 + 1e-4 * np.abs(expected).max()
-        assert_allclose(found[rows], expected[rows], atol=limit, err_msg=name)
+        assert_allclose(change[first_row:], expected[first_row:], atol=limit, err_msg=name)
 
 
 @pytest.mark.parametrize("family", TEXT)
@@ -167,45 +192,54 @@ def test_adapters_learn_from_sorted_episodes_on_a_mesh_and_resume(
 
     # Every call is waited for, so which groups a step takes doesn't depend on the threads' timing.
     monkeypatch.setattr("rljax.rollout.interfaces._GRACE_SECONDS", 60)
-    start, run = checkpoint(family), tmp_path / "run"
+    start = checkpoint(family)
+    run = tmp_path / "run"
     changes = {"lora.rank": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "rollout.max_new_tokens": 96}
-    given = {"data": tiny.ROWS, "rewards": tiny.low_ids, "tools": [echo], "parser": parser}
+    arguments = {"data": tiny.ROWS, "rewards": tiny.low_ids, "tools": [echo], "parser": parser}
     for workdir, steps in ((run, 1), (run, 3), (tmp_path / "whole", 3)):
         config = tiny.config(start, workdir, "sorted_rl", changes | {"steps": steps})
-        lines = rljax.train(config, **given)
+        lines = rljax.train(config, **arguments)
     tiny.assert_same_run(run, tmp_path / "whole")
     assert lines[0]["logprob_gap"] < 1e-4 and lines[0]["turns"] > 1
 
     ours = rljax.load_model(run).logprobs(IDS)
-    assert np.abs(ours - torch_logprobs(opened(family, start), IDS)).max() > 0.01
+    assert np.abs(ours - torch_logprobs(open_in_transformers(family, start), IDS)).max() > 0.01
     rljax.export(run, tmp_path / "merged")
-    assert_allclose(torch_logprobs(opened(family, tmp_path / "merged"), IDS), ours, atol=1e-4)
+    assert_allclose(
+        torch_logprobs(open_in_transformers(family, tmp_path / "merged"), IDS), ours, atol=1e-4
+    )
     assert tensors_of(tmp_path / "merged").keys() == tensors_of(start).keys()
     rljax.export(run, tmp_path / "adapter", adapter=True)
-    adapted = peft.PeftModel.from_pretrained(opened(family, start), tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(
+        open_in_transformers(family, start), tmp_path / "adapter"
+    )
     assert_allclose(torch_logprobs(adapted, IDS), ours, atol=1e-4)
     assert_allclose(rljax.load_model(tmp_path / "adapter").logprobs(IDS), ours, atol=1e-4)
 
 
-def test_other_weights_outlive_the_start_and_the_parent_run(checkpoint, tmp_path):
+def test_vision_weights_are_exported_after_the_base_and_the_parent_run_are_deleted(
+    checkpoint, tmp_path
+):
     start = shutil.copytree(checkpoint("gemma3"), tmp_path / "start")
     before = tensors_of(start)
-    respelt = {
-        k.replace("language_model.model", "model.language_model"): x for k, x in before.items()
+    renamed = {
+        name.replace("language_model.model", "model.language_model"): tensor
+        for name, tensor in before.items()
     }
-    safetensors.numpy.save_file(respelt, start / "model.safetensors")
+    safetensors.numpy.save_file(renamed, start / "model.safetensors")
     (start / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     changes = {"steps": 1, "rollout.max_new_tokens": 80, "learner.micro_batch_tokens": 256}
-    given = {"data": tiny.ROWS, "rewards": tiny.low_ids}
-    rljax.train(tiny.config(start, tmp_path / "run", changes=changes), **given)
+    arguments = {"data": tiny.ROWS, "rewards": tiny.low_ids}
+    rljax.train(tiny.config(start, tmp_path / "run", changes=changes), **arguments)
     changes["init_from"] = str(tmp_path / "run")
-    rljax.train(tiny.config(start, tmp_path / "branch", changes=changes), **given)
-    shutil.rmtree(start), shutil.rmtree(tmp_path / "run")
+    rljax.train(tiny.config(start, tmp_path / "branch", changes=changes), **arguments)
+    shutil.rmtree(start)
+    shutil.rmtree(tmp_path / "run")
 
     rljax.export(tmp_path / "branch", tmp_path / "out", dtype="bfloat16")
     after = tensors_of(tmp_path / "out")
     assert after.keys() == before.keys() and (tmp_path / "out/preprocessor_config.json").exists()
-    assert [x.name for x in tmp_path.glob("out/chat_template.*")] == ["chat_template.jinja"]
+    assert [file.name for file in tmp_path.glob("out/chat_template.*")] == ["chat_template.jinja"]
     others = [name for name in before if not name.startswith("language_model")]
     assert len(others) > 10
     for name in others:
@@ -216,17 +250,19 @@ def test_yarn_stretches_a_partial_rope(checkpoint, tmp_path):
     config = tiny.config(checkpoint("qwen3_5"), tmp_path, changes={"model.yarn_factor": 4.0})
     rljax.Policy(config).export(tmp_path / "out")
     ours = rljax.load_model(tmp_path / "out").logprobs(IDS)
-    assert_allclose(ours, torch_logprobs(opened("qwen3_5", tmp_path / "out"), IDS), atol=1e-4)
+    assert_allclose(
+        ours, torch_logprobs(open_in_transformers("qwen3_5", tmp_path / "out"), IDS), atol=1e-4
+    )
     assert np.abs(ours - rljax.load_model(checkpoint("qwen3_5")).logprobs(IDS)).max() > 1e-3
 
 
 @pytest.mark.parametrize("stop", [(), ("a", "b", "c", "d", "e", "f")])
-def test_a_recurrent_state_goes_on_after_a_call(checkpoint, tmp_path, stop):
-    """After a stop string it has run on too far, and is built again."""
+def test_a_recurrent_state_continues_after_a_tool_call(checkpoint, tmp_path, stop):
+    """After a stop string, the state is past the turn's end, so it is prefilled again."""
     changes = {"rollout.max_new_tokens": 160, "rollout.stop": stop, "rollout.slots": 3}
     config = tiny.config(checkpoint("qwen3_5"), tmp_path, changes=changes)
     policy = rljax.Policy(config, tools=[echo], parser=parser)
     groups = policy.take(tiny.ROWS)
-    assert max(x.episode.turns for group in groups for x in group.responses) > 2
-    check_sampled(opened("qwen3_5", checkpoint("qwen3_5")), groups)
+    assert max(response.episode.turns for group in groups for response in group.responses) > 2
+    assert_sampled_logprobs_match(open_in_transformers("qwen3_5", checkpoint("qwen3_5")), groups)
     assert bool(policy.update(groups, np.zeros(8))["reprefilled_tokens"]) == bool(stop)

@@ -1,3 +1,5 @@
+"""BOS, end tokens and decoding, with and without a chat template."""
+
 import pytest
 
 from rljax.models.tokenizer import Tokenizer
