@@ -67,14 +67,14 @@ class PromptFormat:
         if not (isinstance(template, str) and "{prompt}" in template):
             template = self.template
         if isinstance(prompt, str) and not self.system_prompt:
-            return _fill_template(template, row, prompt)
+            return filled(template, row, prompt)
         turns = as_turns(prompt)
         user_turns = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         if user_turns:
             last = turns[user_turns[-1]]
             turns[user_turns[-1]] = {
                 **last,
-                "content": _fill_template(template, row, last["content"]),
+                "content": filled(template, row, last["content"]),
             }
         if self.system_prompt and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": self.system_prompt})
@@ -332,7 +332,7 @@ class TextStream:
         return new_text
 
 
-def _fill_template(template: str, row: Row, prompt: str) -> str:
+def filled(template: str, row: Row, prompt: str) -> str:
     """Fills a text template's placeholders, in one pass so that braces in the row's text stay."""
     values = {**row, "prompt": prompt}
     used = []

@@ -126,7 +126,8 @@ def test_gdpo_and_rdpo_worked_values():
 @pytest.mark.parametrize(("recenter", "shift"), [(False, 0.354), (True, 0)])
 def test_rdpo_shifts_a_flat_group_unless_recentred(recenter, shift):
     rewards = np.array([[0, 0, 0, 1], [0, 0, 0, 0]])[..., None]
-    values, _ = advantages.rdpo(advantages.init_whitening(1), rewards, recenter=recenter)
+    rdpo = jax.jit(advantages.rdpo, static_argnames="recenter")
+    values, _ = rdpo(advantages.init_whitening(1), rewards, recenter=recenter)
     assert_allclose(values[1], shift, atol=1e-3)
 
 
@@ -151,12 +152,10 @@ def test_gdpo_and_rdpo_match_plain_loops(kind, shape):
 
 def test_a_reward_that_is_missing_everywhere_changes_nothing():
     padded = np.pad(WORKED, ((0, 0), (0, 0), (0, 1)), constant_values=NAN)
-    two, three = (
-        advantages.rdpo(advantages.init_whitening(np.shape(rewards)[2]), rewards, warmup=0)[0]
-        for rewards in (WORKED, padded)
-    )
+    two, _ = advantages.rdpo(advantages.init_whitening(2), WORKED, warmup=0)
+    three, _ = jax.jit(advantages.rdpo)(advantages.init_whitening(3), padded, warmup=0)
     assert_allclose(two, three, atol=1e-5)
-    assert_allclose(advantages.gdpo(WORKED), advantages.gdpo(padded), atol=1e-6)
+    assert_allclose(advantages.gdpo(WORKED), jax.jit(advantages.gdpo)(padded), atol=1e-6)
 
 
 FUNCTIONS = {

@@ -148,7 +148,7 @@ def test_a_trained_model_exports(tmp_path, monkeypatch, family, rank):
     ours = rljax.load_model(tmp_path / "out").logprobs(IDS)
     assert_allclose(ours, torch_logprobs(theirs, IDS), atol=1e-4)
     assert np.abs(ours - rljax.load_model(start).logprobs(IDS)).max() > 0.01
-    ids, sampled = first_response  # By the run's own engine, under the weights of step 2.
+    ids, sampled = first_response  # By the run's engine, under the weights of step 2.
     expected = torch_logprobs(theirs, ids, Tokenizer(start).vocab_size)[-len(sampled) :]
     assert_allclose(sampled, expected, atol=1e-4)
     assert theirs.config.rope_parameters.get("factor") == yarn
