@@ -22,9 +22,8 @@ from rljax.models.logprobs import token_logprobs
 from rljax.models.spec import ModelSpec, make_spec
 from rljax.models.tokenizer import TextStream
 from rljax.models.weights import Params
-from rljax.policy_inputs import as_rows
 from rljax.rollout.sampler import with_sampling_settings
-from rljax.tasks.prompts import encode_all
+from rljax.tasks.prompts import as_rows, encode_all
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Group

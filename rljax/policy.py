@@ -38,12 +38,11 @@ from rljax.learner.targets import (
     checked_targets,
 )
 from rljax.models.spec import warnings_of
-from rljax.policy_inputs import as_rows
 from rljax.policy_storage import PolicyStorage
 from rljax.rollout import metrics as rollout_metrics
 from rljax.rollout.sampler import OnFinished, Sampler, fixed_stream, with_sampling_settings
 from rljax.tasks.order import PromptStream
-from rljax.tasks.prompts import EncodedPrompts, encode_all, prompt_limit
+from rljax.tasks.prompts import EncodedPrompts, as_rows, encode_all, prompt_limit
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Group, Prompt

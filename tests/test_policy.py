@@ -248,7 +248,7 @@ def test_no_large_program_compiles_after_a_warm_up(model, tmp_path):
     changes = {"rollout.temperature": 0.83, "optimizer.max_grad_norm": 0.83}
     changes["data.max_prompt_tokens"] = 64
     policy = rljax.Policy(tiny.config(model, tmp_path, changes=changes))
-    large = {"jit(decode)", "jit(accumulate)", "jit(apply)"}
+    large = {"jit(decode)", "jit(accumulate_gradient)", "jit(apply)"}
     jax.monitoring.register_event_duration_secs_listener(record)
     try:
         policy.warm_up()

@@ -3,16 +3,18 @@
 `encode_split` encodes a run's tasks, and `encode_prompts` the rows that a user passes in Python.
 """
 
+import warnings
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rljax import buckets
-from rljax.data.rows import Row
+from rljax.data import sources
+from rljax.data.rows import Columns, Row
 from rljax.errors import RljaxError, listing, naming_row
 from rljax.models.architecture import Architecture
 from rljax.models.tokenizer import Tokenizer
@@ -190,3 +192,31 @@ def _with_episodes(
     else:
         wanted = buckets.round_up(2 * max(tried) + 1, _RESERVE_MULTIPLE)
     return encoded._replace(scripts=handlers, reserved_tokens=min(wanted, limit - encoded.longest))
+
+
+def as_rows(prompts: Any, columns: Columns, toolbox: Toolbox | None = None) -> list[Row]:
+    """Turns a user's strings, lists of messages or rows into rows. A row keeps all its columns."""
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        raise RljaxError("Give a list of prompts. For one, write [prompt].")
+    rows = [prompt if isinstance(prompt, Mapping) else {"prompt": prompt} for prompt in prompts]
+    if not rows:
+        raise RljaxError("The list of prompts is empty.")
+    if rows[0].keys() >= {"role", "content"}:
+        raise RljaxError("This is one conversation. Give a list of them: [messages].")
+    has_environment = bool(toolbox and toolbox.has_environment)
+    if has_environment and all(row.get("prompt") == "" for row in rows):
+        return [dict(row) for row in rows]  # The environment's reset gives each prompt.
+    for number, row in enumerate(rows, 1):
+        if not row.get("prompt", True):
+            raise RljaxError(f"Prompt {number} is empty. Remove it.")
+
+    are_only_prompts = all(row.keys() == {"prompt"} for row in rows)
+    loaded = sources.read(rows, Columns() if are_only_prompts else columns)
+    # A batch is too small to settle how its answers are written, so those faults only warn.
+    loaded = loaded.refusing(["media"] if has_environment else ["media", "unseen column"])
+    if len(loaded.rows) < len(rows):
+        raise RljaxError("One of the rows is empty. Remove it.")
+    if not are_only_prompts:
+        for warning in loaded.warnings:
+            warnings.warn(warning, stacklevel=4)
+    return loaded.rows

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax import diagnostics
-from rljax.rollout.metrics import episode_metrics, teacher_metrics
 from rljax.algorithms.advantage_plugin import Estimate
 from rljax.algorithms.training_batch import RewardedGroup
 from rljax.config.fields import Config
 from rljax.errors import RljaxError
 from rljax.rewards import contract, registry
+from rljax.rollout.metrics import episode_metrics, teacher_metrics
 from rljax.tasks.local_graders import RewardModel
 from rljax.tasks.scoring import ScoredGroup
 from rljax.tasks.task import Task

@@ -207,10 +207,10 @@ def test_an_update_has_the_rope_factors_that_sampled_its_groups(tmp_path):
     with pytest.raises(rljax.RljaxError, match="short factors, and some with its long"):
         policy.update([short, long], np.ones((2, 4)))
     # A prompt of 60 tokens makes room for 64, but only one of 64 switches to the long factors.
-    enlarged = policy.generation.job.holding(60, 4)
-    assert enlarged.longest_prompt >= 64
-    assert enlarged.spec.arch.rope.beyond
-    assert not enlarged.holding(64, 4).spec.arch.rope.beyond
+    capacity = policy.sampler.capacity(60, 4)
+    assert capacity.max_length >= 64 + 4
+    assert capacity.spec.arch.rope.beyond
+    assert not policy.sampler.capacity(64, 4).spec.arch.rope.beyond
 
 
 def test_a_failing_engine_and_a_full_disk_give_messages_not_tracebacks(

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from rljax import RljaxError, cli, data, policy_inputs
+from rljax import RljaxError, cli, data
 from rljax.config.fields import Config, DataConfig
 from rljax.data import cleaning
 from rljax.data.row_maker import for_saving
 from rljax.data.rows import Columns
 from rljax.tasks.loading import load_tasks
+from rljax.tasks.prompts import as_rows
 from tests import tiny
 
 LAYOUTS = Path(__file__).with_name("layouts")
@@ -107,7 +108,7 @@ def test_a_column_that_cannot_be_placed_is_refused(column, value):
     with pytest.raises(RljaxError, match=fix):
         first_prompt(rows)
     with pytest.raises(RljaxError, match=fix):
-        policy_inputs.as_rows(rows, Columns())
+        as_rows(rows, Columns())
     assert first_prompt(rows, ignore_columns=(f"other, {column}",)) == "Q"
     assert first_prompt(rows, template=f"{{prompt}} {{{column}}}") == f"Q {value}"
 

@@ -14,7 +14,7 @@ import rljax
 from rljax.cli.check import synthetic
 from rljax.config.fields import Config, LearnerConfig, RolloutConfig
 from rljax.devices import hardware, sharding
-from rljax.learner.learner import TrainingTargets
+from rljax.learner.targets import TrainingTargets
 from rljax.models.kernels import checks, flash_attention, paged_gpu, tiles
 from rljax.models.kernels.dispatch import Kernels
 from rljax.rollout.capacity import Capacity
@@ -236,7 +236,7 @@ def sample_and_differentiate(folder, kernels, mesh, new_tokens):
     advantages = np.array([[1, -0.5], [0.3, 2]])
     every_response = np.ones(advantages.shape, bool)
     targets = TrainingTargets(advantages, every_response, every_response)
-    grads, stats = learner.gradient(*tiny.prepared(learner, groups, targets))
+    grads, stats = learner.gradient(tiny.minibatch(learner, groups, targets))
     assert stats.logprob_gap < 1e-4
     columns = (response.columns for group in groups for response in group.responses)
     return jax.tree.map(lambda *parts: np.concatenate(parts), *columns), grads
@@ -309,7 +309,7 @@ def test_a_kernel_that_fails_is_replaced_only_under_auto(
     assert cause in printed
     assert "flash" not in printed
     expected = Kernels(packed="gpu", paged="portable", grouped="gpu")
-    assert trainer.policy.generation.job.spec.kernels == expected
+    assert trainer.policy.sampler.spec.kernels == expected
     with pytest.raises(rljax.RljaxError, match=f"(?s){cause}.*model.kernels"):
         rljax.Trainer(tiny.config(model, tmp_path, changes={"model.kernels": "gpu"}))
 

@@ -205,7 +205,9 @@ class Stage:
             self.sampler,
             lambda number, _: prompt._replace(row=number % len(self.rows)),
             detokenize=self.tokenizer.decode,
-            environment_runner=EpisodeRunner([self._handler], self.rollout, len(prompt.token_ids) + 64),
+            environment_runner=EpisodeRunner(
+                [self._handler], self.rollout, len(prompt.token_ids) + 64
+            ),
         )
 
     def play(self):
