@@ -1,8 +1,11 @@
-"""Which checkpoints a run keeps.
+"""Decides which checkpoints a run keeps, and removes the others.
 
 A checkpoint is removed for two reasons only: newer ones have filled the `checkpoint.keep` places,
 or a better one has replaced it as the best. A change of settings is neither. So before a run takes
-up new settings, the checkpoints that the old ones were keeping go into kept.json, for good.
+up new settings, the checkpoints that the old settings were keeping go into kept.json, for good.
+Orbax's preservation policies have no such memory: they apply the present settings to every step.
+
+A save calls `before_saving`, then `Checkpoints.save_policy`, then `prune`.
 """
 
 import json
@@ -17,8 +20,38 @@ from rljax.errors import RljaxError
 NO_STEP = -1
 
 
+def before_saving(
+    folder: RunFolder, step: int, config: CheckpointConfig, best: int = NO_STEP
+) -> None:
+    """Records in kept.json which steps are kept for good, `step` included, and which is the best.
+
+    That comes before the save, so that no kill leaves a checkpoint unrecorded.
+    """
+    folder.checkpoints.wait()
+    saved_steps = folder.checkpoints.steps()
+    record = _read_kept(folder)
+    kept = set(record["steps"] if record else saved_steps)
+    kept.update(filter(config.lasts, [*saved_steps, step]))
+    _write_kept(folder, kept, best)
+
+
+def prune(folder: RunFolder, config: CheckpointConfig) -> None:
+    """Removes the checkpoints that are neither among the newest, nor the best, nor in kept.json.
+
+    It waits for a background save. If that has failed, it raises the error and removes nothing.
+    """
+    folder.checkpoints.wait()
+    record = _read_kept(folder)
+    if folder.writes and record:
+        older = folder.checkpoints.steps()[: -config.keep]
+        folder.checkpoints.remove(set(older) - {*record["steps"], record.get("best")})
+
+
 def best_step(history: Sequence[Mapping[str, Any]], since: int) -> int:
-    """Returns the first step after `since` with the best held-out accuracy and reward, or loss."""
+    """Returns the step after `since` with the best evaluation, or NO_STEP if there is none.
+
+    The held-out accuracy decides, and then the reward or the loss. Of equal steps, the first wins.
+    """
 
     def rank(line: Mapping[str, Any]) -> tuple[float, float]:
         reward = line.get("eval_reward") or -(line.get("eval_loss") or 0)
@@ -33,7 +66,9 @@ def best_step(history: Sequence[Mapping[str, Any]], since: int) -> int:
 
 
 def carry_over(folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool) -> None:
-    """Keeps for good what new settings would remove. Call it before the folder records them.
+    """Adds to kept.json the checkpoints that the old settings kept and `config` would remove.
+
+    Call it before the folder records the new settings.
 
     Args:
         keeps_best: whether the best checkpoint so far stays too, because later evaluations may not
@@ -42,47 +77,28 @@ def carry_over(folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool)
     steps = folder.checkpoints.steps()
     if not steps:
         return
-    earlier = CheckpointConfig(**folder.config()["checkpoint"])
+    old_config = CheckpointConfig(**folder.config()["checkpoint"])
     history = read_lines(folder.path / "metrics.jsonl")
     saved_history = [line for line in history if line.get("step", 0) <= steps[-1]]
     best = best_step(saved_history, folder.record().get("best_since", 0))
-    record = _read(folder)
+    record = _read_kept(folder)
     kept: set[int] = set()
     if record is None or ("best" not in record and not history):
         # Nothing says why the older checkpoints are there, so they all stay.
-        kept.update(steps[: -earlier.keep])
-        kept.update(step for step in steps if earlier.lasts(step))
+        kept.update(steps[: -old_config.keep])
+        kept.update(filter(old_config.lasts, steps))
     record = record or {"steps": []}
-    if config.keep < earlier.keep:
-        kept.update(steps[-earlier.keep :])
+    if config.keep < old_config.keep:
+        kept.update(steps[-old_config.keep :])
     if keeps_best:
         kept.add(best)
-    # The two differ if metrics.jsonl has lost the best one's line.
+    # The two differ if metrics.jsonl has lost the best step's line.
     if record.get("best", best) != best:
         kept.add(record["best"])
-    _write(folder, {*record["steps"], *kept.intersection(steps)}, best)
+    _write_kept(folder, {*record["steps"], *kept.intersection(steps)}, best)
 
 
-def before_saving(
-    folder: RunFolder, step: int, config: CheckpointConfig, best: int = NO_STEP
-) -> None:
-    """Records why steps are kept. That comes first, so that no kill leaves a step unrecorded."""
-    steps = [*folder.checkpoints.steps(), step]
-    record = _read(folder)
-    kept = set(record["steps"] if record else steps[:-1])
-    kept.update(saved for saved in steps if config.lasts(saved))
-    _write(folder, kept, best)
-
-
-def prune(folder: RunFolder, config: CheckpointConfig) -> None:
-    """Removes the checkpoints that are neither among the newest, nor the best, nor in kept.json."""
-    record = _read(folder)
-    if folder.writes and record:
-        older = folder.checkpoints.steps()[: -config.keep]
-        folder.checkpoints.remove(set(older) - {*record["steps"], record.get("best")})
-
-
-def _read(folder: RunFolder) -> dict[str, Any] | None:
+def _read_kept(folder: RunFolder) -> dict[str, Any] | None:
     """Returns the contents of kept.json, or None if there is no such file."""
     file = folder.path / "kept.json"
     try:
@@ -97,8 +113,8 @@ def _read(folder: RunFolder) -> dict[str, Any] | None:
         ) from error
 
 
-def _write(folder: RunFolder, kept: Collection[int], best: int) -> None:
+def _write_kept(folder: RunFolder, kept: Collection[int], best: int) -> None:
     record = {"steps": sorted(kept), "best": best}
-    if record != _read(folder):
+    if record != _read_kept(folder):
         replace_file(folder.path / "kept.json", json.dumps(record) + "\n")
         folder.publish()

@@ -1,4 +1,15 @@
-"""A run's folder: who may write in it, and whether a config continues the run that it holds."""
+"""A run's folder, the workdir: its files, its lock, and whether a config may resume it.
+
+    run.json      the format's version, the pins, and fingerprints of the data and the code
+    config.json   the resolved config, without secrets
+    model/        the starting model's config and tokenizer
+    critic/       the same for a critic
+    start/        a branch's first weights
+    checkpoints/  see `store.py`
+    kept.json     see `retention.py`
+
+The metrics and samples that a run logs are there too.
+"""
 
 import contextlib
 import dataclasses
@@ -15,7 +26,7 @@ from typing import Any
 import safetensors.numpy
 
 from rljax import redaction
-from rljax.checkpoints import files
+from rljax.checkpoints import files, migration
 from rljax.checkpoints.files import replace_file, retrying
 from rljax.checkpoints.store import Checkpoints
 from rljax.config.conversion import flatten
@@ -25,128 +36,124 @@ from rljax.models import hub
 from rljax.models.architecture import read_config
 
 FORMAT_VERSION = 3
-OTHER_WEIGHTS = "other_weights.safetensors"  # Beside a text model, such as a vision encoder's.
+# The weights beside a text model, such as a vision encoder's.
+OTHER_WEIGHTS = "other_weights.safetensors"
 
-# These don't change what is being learned. Data is compared by its content, not by its path.
+# The fields that start with these may change on a resume, since they don't change what is learned.
+# Data is compared by its content, not by its path.
 _FREE_TO_CHANGE = (
     *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "hosts.", "learner.", "scoring."),
     *("rollout.slots", "rollout.cache_tokens", "model.kernels", "keep_all_samples"),
     *("data.train", "data.eval", "wandb.", "episodes.concurrency", "episodes.timeout"),
     *("judge.url", "judge.api_key_env", "judge.concurrency", "judge.timeout", "judge.retries"),
 )
+_LARGE_FOLDERS = ("checkpoints", "start", "samples", "evaluations", "tensorboard")
+_FINGERPRINT_LABELS = {
+    "data": "training rows",
+    "held_out": "held-out rows and sampling",
+    "rewards": "code of the rewards",
+    "plug_ins": "code of the plug-ins",
+}
 
 
 class RunFolder:
-    """`home` is where the run is kept, and `path` is where its small files are read and written.
+    """The folder of a run, on a disk or in a bucket. It need not exist yet.
 
-    For a bucket, `path` is a local copy that `publish` sends back. A host that doesn't write has a
-    copy too, which it never sends. So it runs the same code, and only one host's logs are kept.
+    Attributes:
+        home: where the run is kept.
+        path: where its small files are read and written. On a disk, that is `home`. For a bucket,
+            it is a local copy that `publish` uploads.
+        writes: whether this host writes in the folder. Any other host works in a local copy that it
+            never publishes, so all hosts run the same code and only one host's logs are kept.
     """
 
     def __init__(self, name: str | os.PathLike[str], *, writes: bool = True) -> None:
-        self.home, self.writes, self._mirror = files.locate(name), writes, None
+        self.home = files.locate(name)
+        self.writes = writes
+        self._mirror: files.Mirror | None = None
         if files.is_remote(name) or not writes:
             self._mirror = files.Mirror(self.home)
             if self.is_at_home:
-                self._mirror.pull(
-                    skip=("checkpoints", "start", "samples", "evaluations", "tensorboard")
-                )
+                self._mirror.pull(skip=_LARGE_FOLDERS)
         self.path: Path = self._mirror.path if self._mirror else self.home
         self.model = self.path / "model"
         self.critic = self.path / "critic"
         self.checkpoints = Checkpoints(self.home / "checkpoints")
-        self.start = Checkpoints(self.home / "start")  # A branch has its first weights there.
+        self.start = Checkpoints(self.home / "start")
 
     @property
     def address(self) -> str:
-        """The same for any way of writing its name."""
+        """The folder's absolute name, which is the same however the user spelt it."""
         return str(self.home if files.is_remote(self.home) else self.home.resolve())
 
     @property
-    def is_at_home(self) -> bool:
-        return retrying((self.home / "run.json").exists, f"read {self.home}")
-
-    def publish(self) -> None:
-        if self._mirror and self.writes:
-            self._mirror.push()
-
-    def remove_leftovers(self) -> None:
-        """Removes what interrupted saves have left, and no checkpoint."""
-        if self.writes:
-            self.checkpoints.remove_leftovers()
-            self.start.remove_leftovers()
-
-    def keep_critic_description(self, description: Path) -> None:
-        """Copies a critic's config and tokenizer. With them, a checkpoint holds all of it."""
-        if description == self.critic:
-            return
-        draft = self.path / ".rljax-critic"
-        shutil.rmtree(draft, ignore_errors=True)
-        hub.copy_description(description, draft)
-        shutil.rmtree(self.critic, ignore_errors=True)
-        draft.rename(self.critic)
-        self.publish()
-
-    @property
     def is_run(self) -> bool:
+        """Whether `path` has a run.json."""
         return (self.path / "run.json").is_file()
 
-    def config(self) -> dict[str, Any]:
-        """config.json, of a run whose format can be read."""
-        self.record()
-        # A run that was killed as it began has no config yet, and nothing to lose.
-        saved = self.path / "config.json"
-        has_config = saved.exists() or self.checkpoints.steps()
-        # Before format 3, secrets were saved too.
-        return redaction.redacted_config(hub.read_json(saved)) if has_config else {}
+    @property
+    def is_at_home(self) -> bool:
+        """Whether `home` has a run.json, which a local copy may have before it is published."""
+        return retrying((self.home / "run.json").exists, f"read {self.home}")
 
     def record(self) -> dict[str, Any]:
-        """run.json."""
+        """Returns the contents of run.json. It refuses a format that this version can't read."""
         if not self.is_run:
             raise RljaxError(f"{self.home} isn't a run's folder. Name the run's workdir.")
-        run = hub.read_json(self.path / "run.json")
-        if run.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        record = hub.read_json(self.path / "run.json")
+        version = record.get("format_version")
+        if version not in range(migration.OLDEST_FORMAT_VERSION, FORMAT_VERSION + 1):
             raise RljaxError(
-                f"{self.home} has format version {run.get('format_version')}, and this rljax reads "
-                f"versions 1 to {FORMAT_VERSION}. Upgrade rljax."
+                f"{self.home} has format version {version}, and this rljax reads versions "
+                f"{migration.OLDEST_FORMAT_VERSION} to {FORMAT_VERSION}. Upgrade rljax."
             )
-        return run
+        return record
+
+    def config(self) -> dict[str, Any]:
+        """Returns the contents of config.json, or {} for a run that was killed as it began."""
+        self.record()  # It checks the format.
+        file = self.path / "config.json"
+        if not file.exists() and not self.checkpoints.steps():
+            return {}
+        return migration.upgrade_config(hub.read_json(file))
 
     def fingerprints(self) -> dict[str, Any]:
-        """Of what the config only names."""
+        """Returns the fingerprints of the data and code that the config only names, by label."""
         record = self.record()
-        kinds = {"data": "training rows", "held_out": "held-out rows and sampling"}
-        kinds |= {"rewards": "code of the rewards", "plug_ins": "code of the plug-ins"}
-        return {f"({label})": record.get(kind) for kind, label in kinds.items()}
+        return {f"({label})": record.get(key) for key, label in _FINGERPRINT_LABELS.items()}
 
     def experiment(self) -> str:
-        """The same for runs that differ only in their seed, and for branches of such runs."""
-        saved, parent = self.config(), self.record().get("origin") or {}
-        method = redaction.without_secrets(_without_sources({"tasks": [], **saved}))
-        values = default_values() | flatten(method)
-        free = (*_FREE_TO_CHANGE, "seed", "init_from")
-        own = sorted(item for item in values.items() if not item[0].startswith(free))
-        parts = [own, self.fingerprints(), parent.get("experiment"), parent.get("step")]
-        parts += [(x["step"], sorted(x["changed"])) for x in self.record().get("changes", [])]
+        """Returns an id shared by runs that differ only in their seed, or by their branches."""
+        config = redaction.without_secrets(_without_task_data({"tasks": [], **self.config()}))
+        values = default_values() | flatten(config)
+        ignored = (*_FREE_TO_CHANGE, "seed", "init_from")
+        settings = sorted(item for item in values.items() if not item[0].startswith(ignored))
+        record = self.record()
+        parent = record.get("origin") or {}
+        parts = [settings, self.fingerprints(), parent.get("experiment"), parent.get("step")]
+        for change in record.get("changes", []):
+            parts.append((change["step"], sorted(change["changed"])))
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
     def saved_step(self, step: int | None) -> int:
-        """That one, or the last."""
-        self.config()
+        """Returns `step` if it has a checkpoint, or the latest saved step if `step` is None."""
+        self.config()  # It refuses a folder that isn't a readable run.
         steps = self.checkpoints.steps()
         if not steps or step not in (None, *steps):
             saved = f"only steps {steps}" if steps else "no checkpoint yet"
             raise RljaxError(
                 f"{self.home} has {saved}. Name a step that was saved, or train on. "
-                f"checkpoint.keep_every keeps more."
+                "checkpoint.keep_every keeps more."
             )
         return steps[-1] if step is None else step
 
     def check_is_free_or_a_run(self) -> None:
+        """Refuses a folder that has files in it and isn't a run's."""
+
         def has_contents() -> bool:
             if self.home.exists() and not self.home.is_dir():
                 return True
-            return any(not x.name.startswith(".rljax") for x in files.entries(self.home))
+            return any(not path.name.startswith(".rljax") for path in files.list_folder(self.home))
 
         if not self.is_at_home and retrying(has_contents, f"list {self.home}"):
             raise RljaxError(
@@ -165,20 +172,21 @@ class RunFolder:
         saved_config = self.config()
         if not self.checkpoints.steps():
             return
-        before, now = map(_compared_on_resume, (saved_config, config))
-        # A field that the run's version lacked had the value that is now the default.
-        before = default_values() | before
-        changes = [  # By repr, since the order of a task's rewards matters.
-            f"  {name}: {before.get(name)!r} → {now.get(name)!r}"
-            for name in before | now
-            if repr(_resolved(before.get(name))) != repr(_resolved(now.get(name)))
-            and not name.startswith(_FREE_TO_CHANGE)
-            and name not in verified
-        ]
+        # A field that config.json lacks counts as its default.
+        old = default_values() | _compared_on_resume(saved_config)
+        new = _compared_on_resume(config)
+        changes = []
+        for name in old | new:
+            if name.startswith(_FREE_TO_CHANGE) or name in verified:
+                continue
+            # Equal dicts may differ in order, and the order of a task's rewards matters.
+            if repr(_with_real_path(old.get(name))) != repr(_with_real_path(new.get(name))):
+                changes.append(f"  {name}: {old.get(name)!r} → {new.get(name)!r}")
         if changes:
             raise self.refusal(changes)
 
     def refusal(self, changes: list[str]) -> RljaxError:
+        """Returns the error that refuses a resume, with a line for each setting that changed."""
         return RljaxError(
             "\n".join([f"{self.home} holds a run with other settings:", *changes])
             + "\nChange them back to resume it, or choose another --config.workdir."
@@ -186,7 +194,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when the process ends, however it ends."""
+        """Keeps other runs out of the folder. The system drops the lock if the process dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".rljax-lock").open("w")
@@ -212,45 +220,84 @@ class RunFolder:
         template: str,
         other_weights: Callable[[], dict[str, Any]],
     ) -> None:
-        """`template` is a chat template that replaces the model's own."""
-        run = {"format_version": FORMAT_VERSION, **record, "compute_dtype": compute_dtype}
-        replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
+        """Writes run.json and config.json, and model/ if the run has no checkpoint yet.
+
+        Args:
+            record: the contents of run.json, apart from the format's version and `compute_dtype`.
+            model: a folder with the starting model's config and tokenizer.
+            template: a chat template that replaces the model's, or "".
+            other_weights: reads the weights that aren't the text model's.
+        """
+        record = {"format_version": FORMAT_VERSION, **record, "compute_dtype": compute_dtype}
+        _write_json(self.path / "run.json", record)
         self.publish()  # First, so that whatever follows is known to be a run's.
-        replace_file(self.path / "config.json", json.dumps(config, indent=2) + "\n")
+        _write_json(self.path / "config.json", config)
         if model != self.model and not self.checkpoints.steps():
             for stale in self.model.glob("*"):
                 stale.unlink()
             hub.copy_description(model, self.model)
-            stated = read_config(model, *map(config["model"].get, ("yarn_factor", "yarn_original")))
-            replace_file(self.model / "config.json", json.dumps(stated, indent=2) + "\n")
-            if self.writes and (others := other_weights()):
-                (self.model / OTHER_WEIGHTS).write_bytes(safetensors.numpy.save(others))
+            settings = config["model"]
+            model_config = read_config(
+                model, settings.get("yarn_factor"), settings.get("yarn_original")
+            )
+            _write_json(self.model / "config.json", model_config)
+            if self.writes and (weights := other_weights()):
+                (self.model / OTHER_WEIGHTS).write_bytes(safetensors.numpy.save(weights))
         if template:
             replace_file(self.model / "chat_template.jinja", template)
         self.publish()
 
+    def keep_critic_description(self, description: Path) -> None:
+        """Copies a critic's config and tokenizer, so that a resume needs nothing of its source."""
+        if description == self.critic:
+            return
+        draft = self.path / ".rljax-critic"
+        shutil.rmtree(draft, ignore_errors=True)
+        hub.copy_description(description, draft)
+        shutil.rmtree(self.critic, ignore_errors=True)
+        draft.rename(self.critic)
+        self.publish()
+
+    def publish(self) -> None:
+        """Uploads the small files that have changed, if the run is kept in a bucket."""
+        if self._mirror and self.writes:
+            self._mirror.push()
+
+    def remove_leftovers(self) -> None:
+        """Removes what interrupted saves have left, and no checkpoint."""
+        if self.writes:
+            self.checkpoints.remove_leftovers()
+            self.start.remove_leftovers()
+
 
 def default_values() -> dict[str, Any]:
-    """By dotted name, as they would be read from config.json."""
+    """Returns the config's defaults by dotted name, as they would be read from config.json."""
     return flatten(json.loads(json.dumps(dataclasses.asdict(Config()))))
 
 
-def _resolved(value: Any) -> Any:
-    """The same for every spelling of a path, also in file.py:name."""
-    path, colon, name = value.partition(":") if isinstance(value, str) else ("", "", "")
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    replace_file(path, json.dumps(value, indent=2) + "\n")
+
+
+def _with_real_path(value: Any) -> Any:
+    """Resolves a value that is an existing path, also in file.py:name. Others stay as they are."""
+    if not isinstance(value, str):
+        return value
+    path, colon, name = value.partition(":")
     return os.path.realpath(path) + colon + name if os.path.exists(path) else value
 
 
 def _compared_on_resume(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the values by dotted name. A plug-in's arguments may change, as its code may."""
-    values = flatten(redaction.without_secrets(_without_sources(config)))
+    """Returns the values by dotted name, without secrets, tasks' data or plug-ins' arguments."""
+    values = flatten(redaction.without_secrets(_without_task_data(config)))
     for field in PLUG_INS.values():
         if is_from_python(values.get(field)):
             values[field] = re.sub(r"\(.*\)", "", values[field])
     return values
 
 
-def _without_sources(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_task_data(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the names of the tasks' data, and the tasks that only evaluate."""
     tasks = [
         {name: task[name] for name in sorted(task) if name not in ("train", "eval")}
         for task in config["tasks"]

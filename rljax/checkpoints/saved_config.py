@@ -1,4 +1,8 @@
-"""A config as a run's folder holds it, and the part of it that goes with the model."""
+"""Converts a config to and from a run's config.json, and passes a model's prompt settings on.
+
+The prompt settings say how a model was prompted in training. A run or an export keeps them, so
+that the model is prompted in the same way when it is evaluated, served or loaded.
+"""
 
 import dataclasses
 import json
@@ -10,6 +14,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rljax import redaction
+from rljax.checkpoints import migration
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.config.conversion import annotations_by_name, assign, build
 from rljax.config.fields import Config
@@ -17,13 +22,14 @@ from rljax.config.recipes import recipe
 from rljax.errors import from_python
 from rljax.importing import function_name
 from rljax.models import hub
-from rljax.rewards.endpoint import OPENAI_KEY_VARIABLE
 
-_SOURCES = ("train", "eval")
-# How a model was prompted in training, which is how it should be prompted later.
-PROMPT_FIELDS = (
-    *("model.chat_template", "model.template_kwargs"),
-    *("data.system_prompt", "data.template", "rollout.stop"),
+_DATA_KEYS = ("train", "eval")
+_PROMPT_FIELDS = (
+    "model.chat_template",
+    "model.template_kwargs",
+    "data.system_prompt",
+    "data.template",
+    "rollout.stop",
 )
 
 
@@ -31,52 +37,63 @@ def as_json(config: Config) -> dict[str, Any]:
     """Returns config.json's content. Python objects are only named, and secrets are left out."""
     saved = dataclasses.asdict(dataclasses.replace(config, tasks=()))
     saved["tasks"] = [
-        {name: source_name(x) if name in _SOURCES else x for name, x in task.items()}
+        {key: source_name(value) if key in _DATA_KEYS else value for key, value in task.items()}
         for task in config.tasks
     ]
 
     def describe(value: Any) -> Any:
-        is_config = isinstance(value, ConfigDict)
-        return value.to_dict() if is_config else from_python(function_name(value))
+        if isinstance(value, ConfigDict):
+            return value.to_dict()
+        return from_python(function_name(value))
 
     return redaction.redacted_config(json.loads(json.dumps(saved, default=describe)))
 
 
 def source_name(source: Any) -> Any:
-    """Rows are left out, or they would be copied into the report and sent to Weights & Biases."""
+    """Returns what config.json says of a data source: its name, or that it was given from Python.
+
+    Rows are left out, or they would be copied into the report and sent to Weights & Biases.
+    """
     if source is None:
         return None
     if isinstance(source, Mapping | ConfigDict):
-        return {name: source_name(each) for name, each in source.items()}
-    is_name = isinstance(source, str | os.PathLike)
-    return redaction.redacted_urls(str(source)) if is_name else from_python("rows")
+        return {name: source_name(named_source) for name, named_source in source.items()}
+    if isinstance(source, str | os.PathLike):
+        return redaction.redacted_urls(str(source))
+    return from_python("rows")
 
 
 def config_of(source: str | os.PathLike[str]) -> ConfigDict:
-    """A run's own config, on today's devices. For a model, `lite_ppo` with its prompt settings."""
+    """Returns a run's config, without the mesh and the hosts that it ran on.
+
+    For a model that isn't a run, it returns the recipe `lite_ppo` with the model's prompt settings.
+    """
     run = RunFolder(source)
+    config = recipe("lite_ppo")
     if not run.is_run:
-        return _with(recipe("lite_ppo"), prompt_settings(source))
-    config, saved = recipe("lite_ppo"), run.config()
-    records_plug_ins_defaults = run.record()["format_version"] >= 3
+        for name, value in _saved_prompt_settings(source).items():
+            assign(config, name, value)
+        return config
+    saved = run.config()
+    record = run.record()
     for name in annotations_by_name():
         section, _, field = name.rpartition(".")
         values = saved.get(section, {}) if section else saved
         if field not in values or section in ("mesh", "hosts"):
             continue
-        # An assigned default would beat a plug-in's own, which an older run had.
-        if records_plug_ins_defaults or values[field] != config[name]:
+        if migration.should_assign(record, config, name, values[field]):
             assign(config, name, values[field])
-    # Earlier releases saved this name in every run, so it doesn't show that the user chose it.
-    if config.judge.api_key_env == OPENAI_KEY_VARIABLE:
-        config.judge.api_key_env = ""
+    migration.clear_old_defaults(config)
     return config
 
 
 def as_started(config: Config, assigned: Collection[str], run: RunFolder) -> Config:
-    """Returns the config for resuming a run, which keeps the importance correction off if it was.
+    """Returns `config` with the importance correction off, if `run` began without it.
 
-    The correction wasn't always the default, and a run's method mustn't change on the way.
+    A default must not change a run's method on a resume.
+
+    Args:
+        assigned: the fields that the user has set. With `loss.importance_cap`, nothing changes.
     """
     has_begun = run.is_run and run.checkpoints.steps()
     is_set = "loss.importance_cap" in assigned or config.loss.importance_cap is None
@@ -85,41 +102,53 @@ def as_started(config: Config, assigned: Collection[str], run: RunFolder) -> Con
     return dataclasses.replace(config, loss=dataclasses.replace(config.loss, importance_cap=None))
 
 
-def prompt_settings(source: str | os.PathLike[str], revision: str = "") -> dict[str, Any]:
-    """Those of a run, or of an export of one, that aren't the default."""
-    if RunFolder(source).is_run:
-        return of_prompts(build(Config, config_of(source)))
-    notes = hub.locate(source, weights=False, revision=revision) / hub.EXPORT_NOTES
-    stated = hub.read_json(notes).get("config", {}) if notes.exists() else {}
-    return {name: stated[name] for name in PROMPT_FIELDS if name in stated}
-
-
 def of_prompts(config: Config) -> dict[str, Any]:
-    """The prompt settings that aren't the default. What all the tasks agree on counts too."""
-    found: dict[str, Any] = {}
-    for name in PROMPT_FIELDS:
-        value, default = map(operator.attrgetter(name), (config, Config()))
-        key = name.partition(".")[2]
-        own = [task.get(key) for task in config.tasks]
-        if own and own[0] is not None and all(each == own[0] for each in own):
-            value = value | dict(own[0].items()) if isinstance(value, dict) else own[0]
-        found |= {name: value} if value != default else {}
-    return found
+    """Returns the config's prompt settings that aren't the default, by dotted name.
+
+    A value on which all the tasks agree counts as the config's.
+    """
+    settings: dict[str, Any] = {}
+    for name in _PROMPT_FIELDS:
+        get_field = operator.attrgetter(name)
+        value = get_field(config)
+        task_values = [task.get(name.partition(".")[2]) for task in config.tasks]
+        shared = task_values[0] if task_values else None
+        if shared is not None and all(task_value == shared for task_value in task_values):
+            value = value | dict(shared.items()) if isinstance(value, dict) else shared
+        if value != get_field(Config()):
+            settings[name] = value
+    return settings
 
 
 def inheriting(config: Config, source: str | os.PathLike[str]) -> tuple[Config, list[str]]:
-    """With the source's prompt settings wherever it has the default, and the names of those."""
-    own, values = of_prompts(config), dataclasses.asdict(dataclasses.replace(config, tasks=()))
-    theirs = prompt_settings(source, "" if RunFolder(source).is_run else config.model.revision)
-    taken = {name: value for name, value in theirs.items() if name not in own}
-    for name, value in taken.items():
+    """Gives `config` the prompt settings of a run or an export, wherever it has the default.
+
+    Returns:
+        The new config, and the names of the fields that it inherited.
+    """
+    already_set = of_prompts(config)
+    saved = _saved_prompt_settings(source, config.model.revision)
+    inherited = [name for name in saved if name not in already_set]
+    values = dataclasses.asdict(dataclasses.replace(config, tasks=()))
+    for name in inherited:
         section, field = name.split(".")
-        values[section][field] = value
-    return build(Config, values | {"tasks": config.tasks}), list(taken)
+        values[section][field] = saved[name]
+    return build(Config, values | {"tasks": config.tasks}), inherited
+
+
+def prompted_as(values: ConfigDict, source: str | os.PathLike[str]) -> ConfigDict:
+    """Assigns the prompt settings of a run or an export to the fields that have their default."""
+    config, inherited = inheriting(build(Config, values), source)
+    for name in inherited:
+        assign(values, name, operator.attrgetter(name)(config))
+    return values
 
 
 def with_tools_of(config: Config, source: str | os.PathLike[str]) -> Config:
-    """Of a run. An export names none, since a downloaded model must not choose code to run."""
+    """Returns `config` with the tools, environment and episode settings of the run `source`.
+
+    An export passes none on, since a downloaded model must not choose code to run.
+    """
     if not RunFolder(source).is_run:
         return config
     saved = build(Config, config_of(source))
@@ -132,13 +161,10 @@ def with_tools_of(config: Config, source: str | os.PathLike[str]) -> Config:
     )
 
 
-def prompted_as(values: ConfigDict, source: str | os.PathLike[str]) -> ConfigDict:
-    """The same, for a config that flags may still change."""
-    config, taken = inheriting(build(Config, values), source)
-    return _with(values, {name: operator.attrgetter(name)(config) for name in taken})
-
-
-def _with(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
-    for name, value in changes.items():
-        assign(config, name, value)
-    return config
+def _saved_prompt_settings(source: str | os.PathLike[str], revision: str = "") -> dict[str, Any]:
+    """Returns the prompt settings of a run or an export that aren't the default."""
+    if RunFolder(source).is_run:
+        return of_prompts(build(Config, config_of(source)))
+    notes = hub.locate(source, weights=False, revision=revision) / hub.EXPORT_NOTES
+    saved = hub.read_json(notes).get("config", {}) if notes.exists() else {}
+    return {name: saved[name] for name in _PROMPT_FIELDS if name in saved}

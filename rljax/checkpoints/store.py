@@ -1,18 +1,53 @@
-"""Checkpoints, through Orbax. Each is whole or absent, and opens on any mesh.
+"""Saves and loads checkpoints, through Orbax. Each is whole or absent, and opens on any mesh.
 
-A checkpoint leaves only through `remove`, or once a whole one of the same step has replaced it.
-`retention.py` decides which ones to remove.
+What a checkpoint holds
+-----------------------
+A checkpoint is the folder `checkpoints/step_N/` of a run. It has a subfolder for each of these
+trees of arrays, unless the tree is empty:
+
+    params            the trained weights, or with LoRA only the adapters
+    optimizer         the optimizer's state, such as AdamW's moments and its count of updates
+    critic            the critic's trained weights or adapters
+    critic_optimizer  the state of the critic's optimizer
+    in_flight         the groups that have been drawn but not trained on: their prompts' token ids,
+                      and their responses' per-token columns (token ids, the sampler's log-probs,
+                      entropy, the weights' version, and so on), each joined into one array
+
+Its file `_CHECKPOINT_METADATA` has a checksum of every array and of the state. The state is JSON:
+
+    in_flight         the step, the next group's number, and each group's task and row; for each
+                      response, its length, whether it has finished, and its episode (messages, tool
+                      results and the environment's saved state)
+    optimizer         the shape of each of the optimizer's arrays, to refuse another optimizer
+    starting_model    the name and fingerprint of the model that the run started from
+    companions        the fingerprints of the teacher and of a critic's frozen base
+    sampled           how many groups `Policy.sample` has numbered
+    run               from a trainer: the number of prompts drawn from each task, the state of the
+                      curricula and of the advantage estimator, and a line of metrics that is
+                      still waiting for its evaluation
+    user              from `Policy.save`: the caller's `state`
+
+It holds no frozen weights: the KL reference, LoRA's base and the teacher are read again from their
+sources. It holds no KV cache, since responses in flight are prefilled again, and no random state,
+since random numbers are derived from the seed and the counts above. The config, the tokenizer and
+the metrics are elsewhere in the run's folder: see `run_folder.py`.
+
+A checkpoint is deleted only by `Checkpoints.remove`, or once a whole checkpoint of the same step
+has replaced it. `retention.py` decides which steps to remove.
 """
 
+import concurrent.futures
 import contextlib
+import functools
 import itertools
 import json
 import logging
 import os
 import re
+import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -28,113 +63,21 @@ from rljax.devices import hosts
 from rljax.errors import RljaxError, advice_for
 from rljax.trajectories import Episode, Group, Prompt, Response, SchedulerState
 
-# Checksums of a checkpoint's contents. Orbax has none over an array's values.
-
-_ODD = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)
-
-
-def checksum_of_tree(tree: Any) -> list[int]:
-    """One for each array. Those on devices are summed there, alike under any sharding."""
-    # Each is read before the next begins: a mesh of CPUs deadlocks with dozens of programs queued.
-    return [
-        int(_on_devices(x).addressable_data(0)) if isinstance(x, jax.Array) else _on_host(x)
-        for x in jax.tree.leaves(tree)
-    ]
-
-
-def checksum_of_json(value: Any) -> int:
-    return checksum_of_text(json.dumps(value))
-
-
-def checksum_of_text(text: str) -> int:
-    return zlib.crc32(text.encode())
-
-
-def _on_host(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).data)
-
-
-@jax.jit
-def _on_devices(array: jax.Array) -> jax.Array:
-    """Each value is mixed with its place, so values that have changed places are found too."""
-    array = array.astype(jnp.uint8) if array.dtype == bool else array
-    unsigned = jnp.dtype(f"uint{8 * min(array.dtype.itemsize, 4)}")
-    bits = jax.lax.bitcast_convert_type(array, unsigned).astype(jnp.uint32)
-    for axis in range(bits.ndim):
-        places = jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)
-        bits += places * np.uint32(_ODD[axis % len(_ODD)])
-    return jnp.sum((bits ^ (bits >> 15)) * np.uint32(_ODD[0]), dtype=jnp.uint32)
-
-
-# How a checkpoint holds the groups that have been drawn but not trained.
-#
-# Each column of their responses is one array, and a small JSON index says whose its values are.
-
-Arrays = dict[str, np.ndarray]
-
-_PROMPTS = "prompt-token_ids"  # No argument can have this name, so no column does.
-
-
-def encode_in_flight(state: SchedulerState) -> tuple[dict[str, Any], Arrays]:
-    """The index, and the arrays that aren't empty: Orbax refuses those."""
-    parts, groups = defaultdict(list), []
-    for group in state.groups:
-        parts[_PROMPTS].append(np.array(group.prompt.token_ids, np.int32))
-        responses = []
-        for response in group.responses:
-            flags: dict[str, Any] = {"finished": response.finished, "truncated": response.truncated}
-            if episode := response.episode:  # A call may finish while this is being written.
-                flags["episode"] = episode._replace(results=episode.results.copy())._asdict()
-            columns = response.columns if len(response) else {}
-            responses.append({"length": len(response), "columns": list(columns), **flags})
-            for name, column in columns.items():
-                parts[name].append(column)
-        task, row, ids = group.prompt
-        prompt = {"task": task, "row": row, "length": len(ids)}
-        groups.append({"number": group.number, "prompt": prompt, "responses": responses})
-    arrays = {name: np.concatenate(own) for name, own in parts.items()}
-    return {**state._asdict(), "groups": groups}, arrays
-
-
-def decode_in_flight(index: dict[str, Any], arrays: Arrays) -> SchedulerState:
-    ends: dict[str, int] = defaultdict(int)
-
-    def take(name: str, length: int) -> np.ndarray:
-        ends[name] += length
-        return arrays[name][ends[name] - length : ends[name]].copy()
-
-    def response(saved: dict[str, Any]) -> Response:
-        columns = {name: take(name, saved["length"]) for name in saved["columns"]}
-        episode = Episode(**saved["episode"]) if "episode" in saved else None
-        flags = saved["finished"], saved["truncated"]
-        return Response(Response().columns | columns, *flags, episode=episode)
-
-    def group(number: int, prompt: dict[str, int], responses: list) -> Group:
-        ids = take(_PROMPTS, prompt["length"]).tolist()
-        return Group(
-            number, Prompt(prompt["task"], prompt["row"], ids), [*map(response, responses)]
-        )
-
-    return SchedulerState(
-        index["version"], index["next_number"], [group(**g) for g in index["groups"]]
-    )
-
-
-# Checkpoints, through Orbax. Each is whole or absent, and opens on any mesh.
-#
-# A checkpoint leaves only through `remove`, or once a whole one of the same step has replaced it.
-# `retention.py` decides which ones to remove.
-
-_COMMITTED = "commit_success.txt"
-_DAMAGE_MARK = ".is-damaged"  # A bucket can't rename, so there a file beside the folder says so.
+_COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
+_DAMAGE_MARK = ".is-damaged"  # A bucket can't rename, so a file beside the folder marks the damage.
 # A step whose usual name is taken is saved as step_N-2.
-_CHECKPOINT = re.compile(r"step_(\d+)(-\d+)?")
-_LEFTOVER = re.compile(r"step_\d{6,}(-\d+)?\.(removed|orbax-checkpoint-tmp.*)")
+_CHECKPOINT_NAME = re.compile(r"step_(\d+)(-\d+)?")
+_LEFTOVER_NAME = re.compile(r"step_\d{6,}(-\d+)?\.(removed|orbax-checkpoint-tmp.*)")
 # TensorStore got all the bytes that it asked for, and they failed its checksum or zstd's checks.
 _FAILED_CHECK = re.compile(
     r"checksum verification failed|Digest mismatch|ZSTD_decompressStream\(\) failed"
 )
-_LARGEST_WEIGHT = 1e8
+_ODD_MULTIPLIERS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)
+_PROMPT_IDS = "prompt-token_ids"  # Columns are named like arguments, so none can have this name.
+
+# The writes that are under way in the background, by folder. They are listed for the whole process,
+# because a reader such as `rljax.export` opens the folder with a `Checkpoints` object of its own.
+_background_writes: dict[str, concurrent.futures.Future[None]] = {}
 
 
 class DamagedCheckpointError(RljaxError):
@@ -142,6 +85,8 @@ class DamagedCheckpointError(RljaxError):
 
 
 class PolicyCheckpoint(NamedTuple):
+    """The contents of a policy's checkpoint. The module's docstring describes them."""
+
     params: dict[str, Any]
     optimizer: dict[str, Any]
     in_flight: SchedulerState  # Its version is the step.
@@ -150,39 +95,130 @@ class PolicyCheckpoint(NamedTuple):
 
 
 class Checkpoints:
-    """Orbax renames a checkpoint once it is whole. In a bucket, it adds a file to say so."""
+    """A folder of checkpoints, on a disk or in a bucket.
+
+    Orbax writes a checkpoint, in the background if asked, and commits it atomically: on a disk by
+    renaming its folder, and in a bucket by adding a commit file. Every method that reads or changes
+    the folder first waits for a background write to end.
+    """
+
+    # Steps are listed, replaced and removed here, since `ocp.training.Checkpointer` could lose one:
+    # - It lists with `exists`, so a failed request to a bucket can hide a whole checkpoint. It also
+    #   knows one name for each step, and can't pass over a damaged checkpoint that keeps that name.
+    # - To overwrite a step, it deletes the old checkpoint before it writes the new one.
+    # - It deletes in place, as `ocp.delete` does, so a kill leaves part of a checkpoint that is
+    #   still listed as whole.
 
     def __init__(self, folder: Any) -> None:
         self._is_remote = files.is_remote(folder)
         self._folder = folder if self._is_remote else folder.absolute()
+        self._address = str(folder) if self._is_remote else os.path.realpath(folder)
+        self._write: concurrent.futures.Future[None] | None = None
 
     def steps(self) -> list[int]:
+        """Returns the steps that have a whole checkpoint, in ascending order."""
         return sorted(self._paths_by_step())
 
-    def save(self, step: int, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        """`arrays` holds named trees of arrays, and `state` is JSON. It waits for the write."""
-        sums = {name: checksum_of_tree(tree) for name, tree in arrays.items()}
-        sums["state"] = [checksum_of_json(state)]
-        metadata = {"state": json.dumps(state), "checksums": json.dumps(sums)}
+    def save_policy(self, checkpoint: PolicyCheckpoint, *, background: bool = False) -> None:
+        """Saves a policy at the step `checkpoint.in_flight.version`. See `save`."""
+        index, columns = encode_in_flight(checkpoint.in_flight)
+        trees = {
+            "params": checkpoint.params,
+            "optimizer": checkpoint.optimizer,
+            "in_flight": columns,
+            **checkpoint.others,
+        }
+        trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty tree.
+        state = checkpoint.state | {"in_flight": index, "optimizer": _shapes(checkpoint.optimizer)}
+        self.save(checkpoint.in_flight.version, trees, state, background=background)
+
+    def load_policy(
+        self, step: int, params: dict[str, Any], optimizer: dict[str, Any]
+    ) -> PolicyCheckpoint:
+        """Loads a policy's checkpoint into the shardings of the two abstract trees."""
+        _, state = self.load(step, {})
+        if migration.is_one(state):
+            load = functools.partial(self.load, step)
+            return PolicyCheckpoint(**migration.load_policy(load, params, optimizer))
+        index = state.pop("in_flight")
+        if state.pop("optimizer") != _shapes(optimizer):
+            raise RljaxError(
+                f"{self._path(step)} has another optimizer's state, or another model's. Use the "
+                "same."
+            )
+        abstract: dict[str, Any] = {"params": params}
+        if optimizer:
+            abstract["optimizer"] = optimizer
+        if index["groups"]:
+            abstract["in_flight"] = None
+        trees, _ = self.load(step, abstract)
+        return PolicyCheckpoint(
+            params=trees["params"],
+            optimizer=trees.get("optimizer", {}),
+            in_flight=decode_in_flight(index, trees.get("in_flight", {})),
+            state=state,
+        )
+
+    def save(
+        self, step: int, trees: dict[str, Any], state: dict[str, Any], *, background: bool = False
+    ) -> None:
+        """Saves named trees of arrays and a JSON state. Every host must call it.
+
+        Args:
+            background: return once the arrays are in the host's memory, so that the caller may
+                donate or change them. Call `wait` before relying on the checkpoint. A step that
+                was saved before is never written in the background.
+        """
+        self.wait()
+        checksums = {name: checksum_of_tree(tree) for name, tree in trees.items()}
+        checksums["state"] = [checksum_of_json(state)]
+        metadata = {"state": json.dumps(state), "checksums": json.dumps(checksums)}
         earlier = self._paths_by_step()
         path = self._folder / hosts.share(self._free_name(step))[0]
-        try:
+        # Orbax copies all the arrays to the host, and holds the copy until it is written. On a CPU
+        # that is a view, and XLA keeps it intact by not reusing the buffer of a donated array.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._saving(step, earlier))
             self._folder.mkdir(parents=True, exist_ok=True)
-            with _orbax_silenced():
-                ocp.save_checkpointables(path, arrays, custom_metadata=metadata)
-        except Exception as error:
-            lines = [f"Saving step {step} in {self._folder} failed: {str(error)[:300]}"]
-            if earlier:
-                lines.append(f"Step {max(earlier)} is still whole.")
-            lines.append(advice_for(error, "Run the same command again."))
-            raise RljaxError("\n".join(lines)) from error
+            response = ocp.save_checkpointables_async(path, trees, custom_metadata=metadata)
+            still_saving = stack.pop_all()
+
+        def finish() -> None:
+            # A failed write isn't repeated: its arrays may be gone, and no host can start over
+            # alone. TensorStore repeats each request to a bucket by itself.
+            with still_saving:
+                response.result()
+
         if path.name != _usual_name(step):
+            finish()  # Replacing takes a collective, which only the main thread may start.
             hosts.together(lambda: self._replace(earlier.get(step, []), path))
+        elif background:
+            # Orbax's threads meet through JAX's coordination service, and start no collective.
+            self._write = _finish_in_background(self._address, finish)
+        else:
+            finish()
+
+    def wait(self) -> None:
+        """Blocks until this object's background save has ended, and raises its error, once.
+
+        Readers wait too, but raise no such error: they find no checkpoint of that step.
+        """
+        write = self._write
+        if write is not None:
+            concurrent.futures.wait([write])  # After Ctrl-C here, the next call waits again.
+            self._write = None
+            write.result()
 
     def load(self, step: int, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns the trees that `abstract` describes, in its shardings, and the JSON state.
+        """Returns the trees of arrays that `abstract` names, and the JSON state.
 
-        It raises Damaged if a checksum fails, and StorageError if the files can't be read.
+        Args:
+            abstract: for each tree to read, the shapes and shardings to read it into, or None to
+                read it as it was saved.
+
+        Raises:
+            DamagedCheckpointError: a checksum fails.
+            StorageError: the files can't be read.
         """
         path = self._path(step)
         # Hosts read arrays together, so one of them can't start over alone.
@@ -190,11 +226,10 @@ class Checkpoints:
 
         def read() -> tuple[dict[str, Any], dict[str, Any]]:
             if not once:
-                with contextlib.suppress(
-                    DamagedCheckpointError
-                ):  # The bytes may have been spoilt on their way.
-                    return _read(path, abstract)
-            return _read(path, abstract)
+                # Damage counts only if it is seen twice: bytes can also be corrupted in transit.
+                with contextlib.suppress(DamagedCheckpointError):
+                    return _read_and_verify(path, abstract)
+            return _read_and_verify(path, abstract)
 
         try:
             return retrying(read, f"read the checkpoint {path}", once=once)
@@ -204,47 +239,12 @@ class Checkpoints:
                 f"{self._folder}, and the one before it is used."
             ) from error
 
-    def save_policy(self, saved: PolicyCheckpoint) -> None:
-        index, columns = encode_in_flight(saved.in_flight)
-        trees = {"params": saved.params, "optimizer": saved.optimizer, "in_flight": columns}
-        trees |= saved.others
-        trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty one.
-        self.save(
-            saved.in_flight.version,
-            trees,
-            saved.state | {"in_flight": index, "optimizer": _shapes(saved.optimizer)},
-        )
-
-    def load_policy(
-        self, step: int, params: dict[str, Any], optimizer: dict[str, Any]
-    ) -> PolicyCheckpoint:
-        """Into the shardings of these abstract trees. A folder may hold both formats."""
-        _, state = self.load(step, {})
-        if migration.is_one(state):
-            names = migration.adam(optimizer)
-            wanted = {"params": params, "optimizer": jax.tree.map(optimizer.get, names)}
-            arrays, _ = self.load(step, wanted)
-            moments = migration.flat(names, arrays["optimizer"])
-            return PolicyCheckpoint(
-                arrays["params"], moments, migration.scheduler(state), migration.state(state)
-            )
-        index = state.pop("in_flight")
-        if state.pop("optimizer") != _shapes(optimizer):
-            raise RljaxError(
-                f"{self._path(step)} has another optimizer's state, or another model's. Use the "
-                "same."
-            )
-        wanted = {"params": params} | ({"optimizer": optimizer} if optimizer else {})
-        arrays, _ = self.load(step, wanted | ({"in_flight": None} if index["groups"] else {}))
-        groups = decode_in_flight(index, arrays.get("in_flight", {}))
-        return PolicyCheckpoint(arrays["params"], arrays.get("optimizer", {}), groups, state)
-
     def fingerprint(self, step: int) -> str:
-        """Of the weights. Format 1 has no checksums, so there it is only the step."""
+        """Returns a text that identifies a step's weights, from their saved checksums."""
         path = self._path(step)
         metadata = retrying(lambda: _read_metadata(path), f"read the checkpoint {path}")
-        sums = json.loads(metadata.custom_metadata.get("checksums", "{}")).get("params")
-        return f"step {step}, {checksum_of_json(sums)}"
+        checksums = migration.saved_checksums(metadata.custom_metadata)
+        return f"step {step}, {checksum_of_json(checksums.get('params'))}"
 
     def set_aside(self, step: int) -> None:
         """Marks a damaged checkpoint, so that it is never resumed from, removed or overwritten."""
@@ -253,32 +253,44 @@ class Checkpoints:
             mark = self._folder / (path.name + _DAMAGE_MARK)
             retrying(lambda: mark.write_text(f"{path.name} failed a checksum.\n"), f"write {mark}")
         else:
-            candidates = (path.with_suffix(".damaged" + "_" * n) for n in itertools.count())
-            path.rename(next(new for new in candidates if not new.exists()))
+            new_path = path.with_suffix(".damaged")
+            while new_path.exists():
+                new_path = new_path.with_name(new_path.name + "_")
+            path.rename(new_path)
 
     def remove(self, steps: Collection[int]) -> None:
+        """Deletes the checkpoints of `steps`."""
         for step, paths in self._paths_by_step().items():
             if step in steps:
                 for path in paths:
                     self._remove(path)
 
     def remove_leftovers(self) -> None:
-        """Removes what interrupted saves and removals have left."""
+        """Deletes what interrupted saves and removals have left."""
         names = self._names()
         for name in names:
             path = self._folder / name
-            is_unmarked = _CHECKPOINT.fullmatch(name) and name + _DAMAGE_MARK not in names
-            if _LEFTOVER.fullmatch(name) or (is_unmarked and self._is_unfinished(path)):
+            is_unmarked = _CHECKPOINT_NAME.fullmatch(name) and name + _DAMAGE_MARK not in names
+            if _LEFTOVER_NAME.fullmatch(name) or (is_unmarked and self._is_unfinished(path)):
                 epath.Path(path).rmtree()
 
-    def _is_unfinished(self, path: Any) -> bool:
-        """Whether a save in a bucket was cut short. Two different requests must agree on that."""
-        return not self._is_committed(path) and not (path / _COMMITTED).exists()
+    @contextlib.contextmanager
+    def _saving(self, step: int, whole_steps: Collection[int]) -> Iterator[None]:
+        """Turns any error of a save into a message that says what is left and what to do."""
+        try:
+            with _orbax_silenced():
+                yield
+        except Exception as error:
+            lines = [f"Saving step {step} in {self._folder} failed: {str(error)[:300]}"]
+            if whole_steps:
+                lines.append(f"Step {max(whole_steps)} is still whole.")
+            lines.append(advice_for(error, "Run the same command again."))
+            raise RljaxError("\n".join(lines)) from error
 
     def _remove(self, path: Any) -> None:
-        """The folder stops being a checkpoint before any of its contents go."""
+        """Deletes a checkpoint, which stops being listed before any of its contents go."""
         if self._is_remote:
-            (path / _COMMITTED).unlink()
+            (path / _COMMIT_FILE).unlink()
         else:
             path = path.rename(path.with_suffix(".removed"))
         epath.Path(path).rmtree()
@@ -289,9 +301,9 @@ class Checkpoints:
             return
         for path in old_paths:
             self._remove(path)
-        usual = self._folder / new_path.name.partition("-")[0]
-        if not self._is_remote and not {usual.name, usual.name + _DAMAGE_MARK} & self._names():
-            new_path.rename(usual)
+        usual_name = new_path.name.partition("-")[0]
+        if not self._is_remote and not {usual_name, usual_name + _DAMAGE_MARK} & self._names():
+            new_path.rename(self._folder / usual_name)
 
     def _path(self, step: int) -> Any:
         paths = self._paths_by_step().get(step)
@@ -304,22 +316,25 @@ class Checkpoints:
         names = self._names()
         paths: dict[int, list[Any]] = {}
         for name in sorted(names):
-            match = _CHECKPOINT.fullmatch(name)
+            match = _CHECKPOINT_NAME.fullmatch(name)
             path = self._folder / name
             if match and name + _DAMAGE_MARK not in names and self._is_committed(path):
                 paths.setdefault(int(match[1]), []).append(path)
         return paths
 
     def _free_name(self, step: int) -> str:
+        """Returns the first of step_N, step_N-2, step_N-3, ... that is unused."""
         taken = {name.removesuffix(_DAMAGE_MARK) for name in self._names()}
-        usual = _usual_name(step)
-        candidates = itertools.chain([usual], (f"{usual}-{n}" for n in itertools.count(2)))
-        return next(name for name in candidates if name not in taken)
+        usual_name = _usual_name(step)
+        numbered = (f"{usual_name}-{number}" for number in itertools.count(2))
+        return next(name for name in itertools.chain([usual_name], numbered) if name not in taken)
 
     def _names(self) -> set[str]:
-        """Lists the folder. A listing that fails is an error, and never an empty folder."""
+        """Lists the folder, once no write is under way in it. A failed listing raises an error."""
+        if write := _background_writes.get(self._address):
+            concurrent.futures.wait([write])
 
-        def listing() -> set[str]:
+        def list_folder() -> set[str]:
             if self._is_remote:
                 return {path.name for path in self._folder.glob("step_*")}
             try:
@@ -327,17 +342,24 @@ class Checkpoints:
             except (FileNotFoundError, NotADirectoryError):
                 return set()
 
-        return retrying(listing, f"list {self._folder}")
+        return retrying(list_folder, f"list {self._folder}")
 
     def _is_committed(self, path: Any) -> bool:
+        if not self._is_remote:
+            return True  # On a disk, only a whole checkpoint has a checkpoint's name.
+
         def has_commit_file() -> bool:
             try:
-                (path / _COMMITTED).read_bytes()  # `exists` may answer False on any error.
+                (path / _COMMIT_FILE).read_bytes()  # `exists` may answer False on any error.
             except FileNotFoundError:
                 return False
             return True
 
-        return not self._is_remote or retrying(has_commit_file, f"read {path / _COMMITTED}")
+        return retrying(has_commit_file, f"read {path / _COMMIT_FILE}")
+
+    def _is_unfinished(self, path: Any) -> bool:
+        """Whether a save in a bucket was cut short. Two different requests must agree on that."""
+        return not self._is_committed(path) and not (path / _COMMIT_FILE).exists()
 
 
 def _usual_name(step: int) -> str:
@@ -345,31 +367,62 @@ def _usual_name(step: int) -> str:
 
 
 def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
-    return {name: list(x.shape) for name, x in arrays.items()}
+    return {name: list(array.shape) for name, array in arrays.items()}
 
 
-def _read(path: Any, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Makes one attempt to read a checkpoint, and verifies what it got."""
+def _finish_in_background(
+    address: str, finish: Callable[[], None]
+) -> concurrent.futures.Future[None]:
+    """Calls `finish` in a thread, and lists the folder in `_background_writes` until it returns."""
+    write = concurrent.futures.Future[None]()
+
+    def run() -> None:
+        try:
+            try:
+                finish()
+            finally:
+                del _background_writes[address]
+        except BaseException as error:
+            write.set_exception(error)
+        else:
+            write.set_result(None)
+
+    _background_writes[address] = write
+    threading.Thread(target=run, name="rljax-checkpoint", daemon=True).start()
+    return write
+
+
+def _wait_for_background_writes() -> None:
+    concurrent.futures.wait(list(_background_writes.values()))
+
+
+# A program may end in the middle of a trainer's loop. `atexit` would be too late to finish the
+# write, because Python has by then shut down the thread pools that Orbax writes with.
+threading._register_atexit(_wait_for_background_writes)  # type: ignore[attr-defined]
+
+
+def _read_and_verify(path: Any, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Makes one attempt to read a checkpoint, and compares what it got with the checksums."""
     metadata = _read_metadata(path)
-    texts = metadata.custom_metadata
-    stated = json.loads(texts.get("checksums", "{}"))
-    if stated and stated["state"] != [checksum_of_text(texts["state"])]:
-        raise _damaged(path, "the checksum of its state doesn't match.")
-    state = json.loads(texts["state"])
+    checksums = migration.saved_checksums(metadata.custom_metadata)
+    state_text = metadata.custom_metadata["state"]
+    if checksums and checksums["state"] != [_checksum_of_text(state_text)]:
+        raise _damage_error(path, "the checksum of its state doesn't match.")
+    state = json.loads(state_text)
     with _reading(path):
-        arrays = ocp.load_checkpointables(path, abstract) if abstract else {}
+        trees = ocp.load_checkpointables(path, abstract) if abstract else {}
     if migration.is_one(state):
-        _check_is_plausible(path, arrays)
-        return arrays, state
+        migration.verify_arrays(path, trees)
+        return trees, state
     for name in abstract:
-        if checksum_of_tree(arrays[name]) == stated[name]:
+        if checksum_of_tree(trees[name]) == checksums[name]:
             continue
         if metadata.metadata[name] is None:  # Orbax gives None for metadata that it failed to read.
             raise ValueError(f"the metadata of its {name} can't be read")
-        if _dtypes(arrays[name]) != _dtypes(metadata.metadata[name]):  # Orbax has converted them.
+        if _dtypes(trees[name]) != _dtypes(metadata.metadata[name]):  # Orbax has converted them.
             raise RljaxError(f"{path} holds its {name} in another dtype. Use the same.")
-        raise _damaged(path, f"the checksum of its {name} doesn't match.")
-    return arrays, state
+        raise _damage_error(path, f"the checksum of its {name} doesn't match.")
+    return trees, state
 
 
 def _read_metadata(path: Any) -> Any:
@@ -384,23 +437,13 @@ def _dtypes(tree: Any) -> list[str]:
     return [str(leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
 
-def _check_is_plausible(path: Any, arrays: dict[str, Any]) -> None:
-    """Format 1 has no checksums, but damage seldom leaves a likely number."""
-    largest = (abs(x).max() for x in jax.tree.leaves(arrays) if x.dtype.kind == "f")
-    if not all(x < _LARGEST_WEIGHT for x in largest):
-        raise RljaxError(
-            f"The checkpoint {path} holds numbers that no weight has. Move it out of "
-            f"{path.parent}, and the one before it is used."
-        )
-
-
-def _damaged(path: Any, proof: str) -> DamagedCheckpointError:
+def _damage_error(path: Any, proof: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"The checkpoint {path} is damaged: {proof}")
 
 
 @contextlib.contextmanager
 def _reading(path: Any) -> Iterator[None]:
-    """Raises the error that Orbax has wrapped, or Damaged if that reports a failed check."""
+    """Raises the error that Orbax has wrapped, or DamagedCheckpointError for a failed check."""
     try:
         with _orbax_silenced():
             yield
@@ -409,20 +452,123 @@ def _reading(path: Any) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        if found := _FAILED_CHECK.search(str(cause)):
-            raise _damaged(path, f"TensorStore reports {found[0]!r}.") from error
+        if failed_check := _FAILED_CHECK.search(str(cause)):
+            raise _damage_error(path, f"TensorStore reports {failed_check[0]!r}.") from error
         raise cause from None
 
 
 @contextlib.contextmanager
 def _orbax_silenced() -> Iterator[None]:
-    """It logs a traceback for each error that it also raises."""
+    """Hides Orbax's logs, which have a traceback for each error that it also raises."""
+
+    # Each use has a filter of its own, since a background write and a read may end in any order.
+    def is_critical(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.CRITICAL
+
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels = [logger.level for logger in loggers]
     for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
+        logger.addFilter(is_critical)
     try:
         yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        for logger in loggers:
+            logger.removeFilter(is_critical)
+
+
+def encode_in_flight(state: SchedulerState) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns the groups in flight as a JSON index, and one array for each per-token column.
+
+    An array joins that column of all the responses, and the index gives their lengths.
+    """
+    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def encode_response(response: Response) -> dict[str, Any]:
+        columns = response.columns if len(response) else {}  # Orbax refuses an empty array.
+        for name, column in columns.items():
+            pieces[name].append(column)
+        entry = {
+            "length": len(response),
+            "columns": list(columns),
+            "finished": response.finished,
+            "truncated": response.truncated,
+        }
+        if episode := response.episode:  # A tool call may finish while this is being written.
+            entry["episode"] = episode._replace(results=episode.results.copy())._asdict()
+        return entry
+
+    def encode_group(group: Group) -> dict[str, Any]:
+        prompt = group.prompt
+        pieces[_PROMPT_IDS].append(np.array(prompt.token_ids, np.int32))
+        return {
+            "number": group.number,
+            "prompt": {"task": prompt.task, "row": prompt.row, "length": len(prompt.token_ids)},
+            "responses": [encode_response(response) for response in group.responses],
+        }
+
+    index = {**state._asdict(), "groups": [encode_group(group) for group in state.groups]}
+    return index, {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+
+
+def decode_in_flight(index: dict[str, Any], arrays: dict[str, np.ndarray]) -> SchedulerState:
+    """Rebuilds the groups in flight from what `encode_in_flight` returned."""
+    offsets: dict[str, int] = defaultdict(int)
+
+    def read_next(name: str, length: int) -> np.ndarray:
+        start = offsets[name]
+        offsets[name] += length
+        return arrays[name][start : start + length].copy()
+
+    def decode_response(entry: dict[str, Any]) -> Response:
+        columns = {name: read_next(name, entry["length"]) for name in entry["columns"]}
+        return Response(
+            columns=Response().columns | columns,
+            finished=entry["finished"],
+            truncated=entry["truncated"],
+            episode=Episode(**entry["episode"]) if "episode" in entry else None,
+        )
+
+    def decode_group(entry: dict[str, Any]) -> Group:
+        token_ids = read_next(_PROMPT_IDS, entry["prompt"]["length"]).tolist()
+        prompt = Prompt(entry["prompt"]["task"], entry["prompt"]["row"], token_ids)
+        responses = [decode_response(response) for response in entry["responses"]]
+        return Group(entry["number"], prompt, responses)
+
+    groups = [decode_group(entry) for entry in index["groups"]]
+    return SchedulerState(index["version"], index["next_number"], groups)
+
+
+def checksum_of_tree(tree: Any) -> list[int]:
+    """Returns a checksum of each array's values, which Orbax doesn't keep.
+
+    An array on devices is summed there, and has the same checksum under any sharding.
+    """
+    checksums = []
+    for array in jax.tree.leaves(tree):
+        if isinstance(array, jax.Array):
+            # Each is read at once, since a mesh of CPUs deadlocks with dozens of programs queued.
+            checksums.append(int(_checksum_on_devices(array).addressable_data(0)))
+        else:
+            checksums.append(zlib.crc32(np.ascontiguousarray(array).data))
+    return checksums
+
+
+def checksum_of_json(value: Any) -> int:
+    """Returns the CRC-32 of a value's JSON text."""
+    return _checksum_of_text(json.dumps(value))
+
+
+def _checksum_of_text(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+@jax.jit
+def _checksum_on_devices(array: jax.Array) -> jax.Array:
+    """Sums a hash of each value and its index, so that swapped values change the sum too."""
+    if array.dtype == bool:
+        array = array.astype(jnp.uint8)
+    unsigned = jnp.dtype(f"uint{8 * min(array.dtype.itemsize, 4)}")
+    bits = jax.lax.bitcast_convert_type(array, unsigned).astype(jnp.uint32)
+    for axis in range(bits.ndim):
+        indices = jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)
+        bits += indices * np.uint32(_ODD_MULTIPLIERS[axis % len(_ODD_MULTIPLIERS)])
+    return jnp.sum((bits ^ (bits >> 15)) * np.uint32(_ODD_MULTIPLIERS[0]), dtype=jnp.uint32)

@@ -10,8 +10,7 @@ from etils import epath
 
 import rljax
 from rljax import cli
-from rljax.checkpoints import files as locations
-from rljax.checkpoints import store
+from rljax.checkpoints import files, store
 from rljax.checkpoints.store import Checkpoints
 from tests import tiny
 
@@ -35,12 +34,13 @@ def saved_steps(run):
 
 
 def contents(folder):
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return {file.relative_to(folder): file.read_bytes() for file in files}
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
+    """A run of four steps. It keeps step 1 as the best, and steps 3 and 4 as the newest."""
     folder = tmp_path_factory.mktemp("trained") / "run"
     train(model, folder, 4)
     assert saved_steps(folder) == [1, 3, 4]
@@ -60,18 +60,21 @@ def no_waiting(monkeypatch):
 @pytest.fixture
 def in_bucket(run, monkeypatch):
     """Makes the folder `run` stand in for a bucket, and returns its address."""
-    locate = locations.locate
-    monkeypatch.setattr(
-        locations, "is_remote", lambda name: str(name).startswith(("gs://", str(run)))
-    )
-    monkeypatch.setattr(
-        locations, "locate", lambda name: epath.Path(run) if name == "gs://run" else locate(name)
-    )
+    real_locate = files.locate
+
+    def is_remote(name):
+        return str(name).startswith(("gs://", str(run)))
+
+    def locate(name):
+        return epath.Path(run) if name == "gs://run" else real_locate(name)
+
+    monkeypatch.setattr(files, "is_remote", is_remote)
+    monkeypatch.setattr(files, "locate", locate)
     return "gs://run"
 
 
 def fail(monkeypatch, owner, function, error, times, when):
-    """Makes a function raise, for the first calls whose path contains `when`."""
+    """Makes a function's first calls on a path that contains `when` raise, and lists them."""
     original = getattr(owner, function)
     failures = []
 
@@ -85,12 +88,12 @@ def fail(monkeypatch, owner, function, error, times, when):
     return failures
 
 
-def spoil_checksum(checkpoint):
+def corrupt_checksum(checkpoint):
     file = checkpoint / "_CHECKPOINT_METADATA"
     metadata = json.loads(file.read_text())
-    sums = json.loads(metadata["custom_metadata"]["checksums"])
-    sums["params"][0] += 1
-    metadata["custom_metadata"]["checksums"] = json.dumps(sums)
+    checksums = json.loads(metadata["custom_metadata"]["checksums"])
+    checksums["params"][0] += 1
+    metadata["custom_metadata"]["checksums"] = json.dumps(checksums)
     file.write_text(json.dumps(metadata))
 
 
@@ -121,6 +124,7 @@ def test_a_lost_or_unreadable_list_of_kept_steps_removes_none(model, run):
     train(model, run, 6)
     assert saved_steps(run) == [1, 3, 5, 6]
 
+    # A step that the user takes out of the list is removed.
     record = json.loads((run / "kept.json").read_text())
     record["steps"].remove(3)
     (run / "kept.json").write_text(json.dumps(record))
@@ -128,7 +132,7 @@ def test_a_lost_or_unreadable_list_of_kept_steps_removes_none(model, run):
     assert saved_steps(run) == [1, 6, 7]
 
 
-def test_a_policy_keeps_what_a_higher_keep_was_keeping(model, tmp_path):
+def test_lowering_a_policys_keep_removes_none_that_were_being_kept(model, tmp_path):
     def save_next_step(policy):
         policy.generation.advance()
         policy.save(tmp_path / "saved")
@@ -161,18 +165,20 @@ def test_a_read_that_keeps_failing_stops_the_run_with_everything_kept(
     model, run, request, monkeypatch, is_remote
 ):
     workdir = request.getfixturevalue("in_bucket") if is_remote else run
-    before = contents(run / "checkpoints"), (run / "metrics.jsonl").read_text()
+    checkpoints_before = contents(run / "checkpoints")
+    metrics_before = (run / "metrics.jsonl").read_text()
     error = ValueError(UNAVAILABLE)
     fail(monkeypatch, store.ocp, "load_checkpointables", error, 99, "step_000004")
     with pytest.raises(rljax.RljaxError, match=r"(?s)503.*Every checkpoint is kept"):
         train(model, workdir, 5)
-    assert (contents(run / "checkpoints"), (run / "metrics.jsonl").read_text()) == before
+    assert contents(run / "checkpoints") == checkpoints_before
+    assert (run / "metrics.jsonl").read_text() == metrics_before
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_damaged_checkpoint_stays_when_its_step_is_reached_again(model, run, request, is_remote):
     workdir = request.getfixturevalue("in_bucket") if is_remote else run
-    spoil_checksum(run / "checkpoints/step_000004")
+    corrupt_checksum(run / "checkpoints/step_000004")
     damaged = contents(run / "checkpoints/step_000004")
     train(model, workdir, 4)
     assert saved_steps(run) == [1, 3, 4]
@@ -184,23 +190,24 @@ def test_a_damaged_checkpoint_stays_when_its_step_is_reached_again(model, run, r
 
 def test_a_step_is_replaced_only_once_its_new_save_is_whole(tmp_path, monkeypatch):
     def saved_value():
-        return saves.load(1, {"params": None})[0]["params"]["x"].tolist()
+        trees, _ = checkpoints.load(1, {"params": None})
+        return trees["params"]["weights"].tolist()
 
-    saves = Checkpoints(tmp_path)
-    saves.save(1, {"params": {"x": np.array([1])}}, {})
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(1, {"params": {"weights": np.array([1])}}, {})
     with monkeypatch.context() as patch:
         full = OSError(28, "No space left on device")
         fail(patch, os, "rename", full, 99, "orbax-checkpoint-tmp")
         with pytest.raises(rljax.RljaxError, match="free disk space"):
-            saves.save(1, {"params": {"x": np.array([2])}}, {})
+            checkpoints.save(1, {"params": {"weights": np.array([2])}}, {})
     assert saved_value() == [1]
-    saves.save(1, {"params": {"x": np.array([3])}}, {})
+    checkpoints.save(1, {"params": {"weights": np.array([3])}}, {})
     assert saved_value() == [3]
     assert os.listdir(tmp_path) == ["step_000001"]
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda content: bytes(len(content)), "is damaged.*Digest mismatch"),
         (lambda content: b"?" + content[1:], "is damaged.*ZSTD"),
@@ -208,20 +215,20 @@ def test_a_step_is_replaced_only_once_its_new_save_is_whole(tmp_path, monkeypatc
     ],
     ids=["zeroed", "overwritten", "still being copied"],
 )
-def test_damage_is_told_from_a_failed_read_by_tensorstores_own_error(tmp_path, spoil, message):
-    saves = Checkpoints(tmp_path)
-    saves.save(1, {"params": {"x": np.random.default_rng(0).normal(size=2000)}}, {})
+def test_damage_is_told_from_a_failed_read_by_tensorstores_own_error(tmp_path, corrupt, message):
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(1, {"params": {"weights": np.random.default_rng(0).normal(size=2000)}}, {})
     file = max(tmp_path.glob("*/params/*/d/*"), key=os.path.getsize)
-    file.write_bytes(spoil(file.read_bytes()))
+    file.write_bytes(corrupt(file.read_bytes()))
     with pytest.raises(rljax.RljaxError, match=message):
-        saves.load(1, {"params": None})
+        checkpoints.load(1, {"params": None})
 
 
 def test_another_dtype_is_not_taken_for_damage(tmp_path):
-    saves = Checkpoints(tmp_path)
-    saves.save(1, {"optimizer": {"x": np.full(2, 0.1, np.float32)}}, {})
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(1, {"optimizer": {"weights": np.full(2, 0.1, np.float32)}}, {})
     with pytest.raises(rljax.RljaxError, match="optimizer in another dtype"):
-        saves.load(1, {"optimizer": {"x": np.zeros(2, np.float16)}})
+        checkpoints.load(1, {"optimizer": {"weights": np.zeros(2, np.float16)}})
 
 
 def test_a_branchs_only_copy_of_its_first_weights_stays(model, run, tmp_path):
@@ -237,7 +244,7 @@ def test_a_branchs_only_copy_of_its_first_weights_stays(model, run, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "function", "path"),
     [
-        (store.ocp, "save_checkpointables", "step_000005"),
+        (store.ocp, "save_checkpointables_async", "step_000005"),
         (store.ocp, "load_checkpointables", "step_000004"),
         (os, "replace", "metrics.jsonl"),
     ],

@@ -1,3 +1,5 @@
+"""A run that is stopped and resumed ends exactly as an unbroken one does."""
+
 import json
 import os
 import signal
@@ -25,18 +27,19 @@ def trainer(model, tmp_path):
 @pytest.mark.parametrize("recipe", ["grpo", "dapo", "ulorl", "sorted_rl", "sorted_rl_on_policy"])
 def test_stopping_after_every_step_changes_nothing(trainer, tmp_path, recipe):
     """Six prompts in steps of two, over two epochs, with warm-up."""
-    unbroken = list(trainer("whole", {"steps": 6}, recipe))
+    history = list(trainer("unbroken", {"steps": 6}, recipe))
     for step in range(1, 7):
-        assert next(iter(trainer("pieces", {"steps": 6}, recipe)))["step"] == step
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "pieces")
+        assert next(iter(trainer("resumed", {"steps": 6}, recipe)))["step"] == step
+    tiny.assert_same_run(tmp_path / "unbroken", tmp_path / "resumed")
     if recipe == "grpo":
-        assert unbroken[0]["kl"] < 1e-9 and unbroken[-1]["kl"] > 1e-3
-        files = sorted((tmp_path / "pieces/samples").iterdir())
-        order = [s["prompt"] for file in files for s in tiny.read_lines(file)[::4]]
+        assert history[0]["kl"] < 1e-9 and history[-1]["kl"] > 1e-3
+        files = sorted((tmp_path / "resumed/samples").iterdir())
+        # Each epoch has every prompt once, in a new order. A group has four samples.
+        order = [sample["prompt"] for file in files for sample in tiny.read_lines(file)[::4]]
         assert sorted(order[:6]) == sorted(order[6:]) == sorted(row["prompt"] for row in tiny.ROWS)
         assert order[:6] != order[6:]
     if recipe in ("ulorl", "sorted_rl"):
-        assert any(line["max_staleness"] and line["reprefilled_tokens"] for line in unbroken)
+        assert any(line["max_staleness"] and line["reprefilled_tokens"] for line in history)
 
 
 @pytest.mark.slow
@@ -48,52 +51,65 @@ def test_another_mesh_resumes(trainer, tmp_path):
 
 
 def test_a_failed_save_stops_the_run_and_the_last_whole_one_resumes(trainer, tmp_path, monkeypatch):
-    save = store.ocp.save_checkpointables
+    rename = os.rename
 
-    def fill_the_disk(path, *arguments, **options):
-        save(path, *arguments, **options)
-        if path.name == "step_000004":
-            path.rename(path.with_suffix(".orbax-checkpoint-tmp"))
+    def fill_the_disk_at_step_4(path, *arguments, **options):
+        if "step_000004.orbax-checkpoint-tmp" in str(path):
             raise OSError(28, "No space left on device")
+        rename(path, *arguments, **options)
 
     changes = {"steps": 5, "checkpoint.every": 2}
     with monkeypatch.context() as patch:
-        patch.setattr(store.ocp, "save_checkpointables", fill_the_disk)
+        patch.setattr(os, "rename", fill_the_disk_at_step_4)
         with pytest.raises(rljax.RljaxError, match=r"(?s)No space.*Step 2 is still whole"):
             list(trainer("run", changes))
     assert [line["step"] for line in trainer("run", changes)] == [3, 4, 5]
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step_000004", "step_000005"]
-    list(trainer("whole", changes))
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "run")
+    list(trainer("unbroken", changes))
+    tiny.assert_same_run(tmp_path / "unbroken", tmp_path / "run")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize(
-    "call", [3, 9, 14]
-)  # In the first evaluation, a rollout, a later evaluation.
-def test_a_signal_saves_and_stops(trainer, tmp_path, number, call):
-    calls = []
-
+def train_with_evaluations(model, workdir, on_reward_call):
     @in_process
     def low_ids(completion_ids):
-        calls.append(None)
-        if len(calls) == call:
-            signal.raise_signal(number)
+        on_reward_call()
         return tiny.low_ids(completion_ids)
 
-    def run(name):
-        changes = {"steps": 4, "eval.every": 2, "eval.samples": 4}
-        return list(trainer(name, changes, eval_data=tiny.ROWS, rewards=low_ids))
-
-    handler = signal.getsignal(number)
-    with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
-        run("stopped")
-    assert signal.getsignal(number) == handler and os.listdir(tmp_path / "stopped/checkpoints")
-    run("stopped"), run("whole")
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "stopped")
+    config = tiny.config(model, workdir, changes={"steps": 4, "eval.every": 2, "eval.samples": 4})
+    list(rljax.Trainer(config, data=tiny.ROWS, eval_data=tiny.ROWS, rewards=low_ids))
 
 
-KILLER = """
+@pytest.fixture(scope="module")
+def unbroken_with_evaluations(model, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken") / "run"
+    train_with_evaluations(model, workdir, lambda: None)
+    return workdir
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "reward_call", [3, 9, 14], ids=["first evaluation", "rollout", "later evaluation"]
+)
+def test_a_signal_saves_and_stops(
+    model, tmp_path, unbroken_with_evaluations, signal_number, reward_call
+):
+    calls = []
+
+    def signal_once():
+        calls.append(None)
+        if len(calls) == reward_call:
+            signal.raise_signal(signal_number)
+
+    handler = signal.getsignal(signal_number)
+    with pytest.raises(KeyboardInterrupt if signal_number == signal.SIGINT else SystemExit):
+        train_with_evaluations(model, tmp_path / "stopped", signal_once)
+    assert signal.getsignal(signal_number) == handler
+    assert os.listdir(tmp_path / "stopped/checkpoints")
+    train_with_evaluations(model, tmp_path / "stopped", signal_once)
+    tiny.assert_same_run(unbroken_with_evaluations, tmp_path / "stopped")
+
+
+KILLING_REWARD = """
 import os, signal, rljax.rewards
 calls = []
 
@@ -109,7 +125,7 @@ def odd(completion_ids):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["ulorl", "sorted_rl", "ppo", "distill"])
 def test_sigkill_with_responses_in_flight(model, tmp_path, recipe):
-    (tmp_path / "killer.py").write_text(KILLER)
+    (tmp_path / "killer.py").write_text(KILLING_REWARD)
     changes = {"steps": 8, "checkpoint.every": 3, "rewards": f"{tmp_path}/killer.py:odd"}
     changes["data.train"] = tiny.write_rows(tmp_path / "rows.jsonl")
     if recipe == "ppo":
@@ -122,32 +138,34 @@ def test_sigkill_with_responses_in_flight(model, tmp_path, recipe):
     def run(name, kill_at):
         flags = [f"--config={recipe}", *tiny.flags(model, tmp_path / name, changes)]
         environment = os.environ | {"KILL_AT": str(kill_at)}
-        return subprocess.run(
-            [sys.executable, "-m", "rljax", "train", *flags], env=environment
-        ).returncode
+        command = [sys.executable, "-m", "rljax", "train", *flags]
+        return subprocess.run(command, env=environment).returncode
 
     assert run("killed", 12) == -signal.SIGKILL
     assert len(tiny.read_lines(tmp_path / "killed/metrics.jsonl")) > 3
     _, state = store.Checkpoints(tmp_path / "killed/checkpoints").load(3, {"params": None})
-    pending = [r for group in state["in_flight"]["groups"] for r in group["responses"]]
+    pending = [
+        response for group in state["in_flight"]["groups"] for response in group["responses"]
+    ]
     assert any(response["length"] and not response["finished"] for response in pending)
-    assert run("killed", 0) == run("whole", 0) == 0
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "killed")
+    assert run("killed", 0) == run("unbroken", 0) == 0
+    tiny.assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
 
 
 def test_a_disk_that_fills_up_stops_the_run_and_loses_no_checkpoint(trainer, tmp_path):
     """Every write to /dev/full fails as on a full disk."""
     if not os.path.exists("/dev/full"):
         pytest.skip("there is no /dev/full")
-    changes, draft = {"steps": 4, "checkpoint.every": 2}, "run/samples/.rljax-step_000004.jsonl"
+    changes = {"steps": 4, "checkpoint.every": 2}
+    draft = "run/samples/.rljax-step_000004.jsonl"
     with pytest.raises(rljax.RljaxError, match=r"No space left.*checkpoints are whole"):
         for line in trainer("run", changes):
             if line["step"] == 3:
                 (tmp_path / draft).symlink_to("/dev/full")
     (tmp_path / draft).unlink()
     assert [line["step"] for line in trainer("run", changes)] == [4]
-    list(trainer("whole", changes))
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "run")
+    list(trainer("unbroken", changes))
+    tiny.assert_same_run(tmp_path / "unbroken", tmp_path / "run")
 
 
 def test_a_changed_run_says_what_changed(trainer):
@@ -184,7 +202,7 @@ def test_a_mixture_resumes_after_its_files_move(model, tmp_path):
         trainer("there.jsonl", 3)
 
 
-def test_other_folders_are_left_alone(trainer, tmp_path):
+def test_a_foreign_a_busy_and_a_newer_folder_are_refused(trainer, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/config.json").write_text("{}")
     with pytest.raises(rljax.RljaxError, match="isn't a run"):
@@ -203,9 +221,10 @@ def test_the_best_checkpoint_outlives_pruning(trainer, tmp_path):
     accuracies = iter([0, 0, 1, 0, 0, 0])
 
     @in_process
-    def scripted(prompts):
+    def preset_scores(prompts):
+        """An evaluation, which has one prompt, gets the next accuracy."""
         return [next(accuracies)] if len(prompts) == 1 else np.arange(4)
 
     changes = {"steps": 5, "eval.every": 1, "checkpoint.every": 3, "checkpoint.keep": 1}
-    list(trainer("run", changes, eval_data=tiny.ROWS[:1], rewards=scripted))
+    list(trainer("run", changes, eval_data=tiny.ROWS[:1], rewards=preset_scores))
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step_000002", "step_000005"]
