@@ -1,1 +1,1 @@
-"""What is kept on disk or in a bucket: models, checkpoints, run folders and exports."""
+"""Saving, restoring and exporting: checkpoints, run folders, and the models that a run uses."""

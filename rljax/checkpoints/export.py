@@ -1,4 +1,8 @@
-"""Writes a model as a folder that transformers opens, or its adapters as one that PEFT does."""
+"""Exports a model as a folder that transformers opens, or its adapters as one that PEFT opens.
+
+The export's chat template includes the run's prompt settings, so that other libraries prompt the
+model as it was prompted in training.
+"""
 
 import contextlib
 import json
@@ -12,66 +16,36 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rljax.checkpoints import files as locations
-from rljax.checkpoints import saved_config
+from rljax.checkpoints import files, saved_config
 from rljax.checkpoints.model_source import ModelSource, PathLike, TrainedWeights
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.starting_model import StartingModel
 from rljax.devices import sharding
 from rljax.errors import RljaxError, advice_for, unknown_name
 from rljax.models import hub, lora, weights
-from rljax.models import tokenizer as wording
 from rljax.models.architecture import read_config
 from rljax.models.pretrained import OWN_BASE, OWN_BASE_NAME
-from rljax.models.tokenizer import ADDITION, Tokenizer
+from rljax.models.tokenizer import ADDITION, Tokenizer, filled
 
-# Puts a run's wording into an export's chat template, so that other libraries prompt it alike.
+_DTYPES = ("float32", "bfloat16")
+_LOCAL_PATH = re.compile(r"(~|\.\.?|file:)?/.|[A-Za-z]:[/\\]")
+# These fields hold text for the model, in which "/think" is no path.
+_TEXT_FIELD = re.compile(r".*(token|tokens|tokens_decoder|template|schema|label)")
 
-_PLACE = "\ue000"  # A character for private use, which no template has.
-_DEFAULT = "{{% if {0} is not defined %}}{{% set {0} = {1!r} %}}{{% endif %}}"
-_SYSTEM = (
+_PLACEHOLDER = "\ue000"  # Stands for the prompt. No template has this private-use character.
+# The pieces of Jinja that go before the model's chat template.
+_SET_DEFAULT = "{{% if {0} is not defined %}}{{% set {0} = {1!r} %}}{{% endif %}}"
+_ADD_SYSTEM_PROMPT = (
     "{{% if messages[0]['role'] != 'system' %}}"
     "{{% set messages = [{{'role': 'system', 'content': {!r}}}] + messages %}}{{% endif %}}"
 )
-_LAST_QUESTION = (
+_WRAP_LAST_USER_TURN = (
     "{{% set rljax = namespace(turns=[], is_done=false) %}}{{% for turn in messages[::-1] %}}"
     "{{% if turn['role'] == 'user' and not rljax.is_done %}}{{% set rljax.is_done = true %}}"
     "{{% set turn = dict(turn, content={!r} | join(turn['content'])) %}}{{% endif %}}"
     "{{% set rljax.turns = [turn] + rljax.turns %}}{{% endfor %}}{{% set messages = rljax.turns %}}"
 )
-_PLAIN = r"{{ messages | map(attribute='content') | join('\n\n') }}"
-
-
-def exported_chat_template(tokenizer: Tokenizer) -> str:
-    """Empty if there is none. Where rljax opens the export, it takes the additions out again."""
-    own, original = tokenizer.wording.for_bare_prompts(), str(tokenizer.chat_template or "")
-    try:
-        question = wording.filled(own.template, {}, _PLACE)
-    except RljaxError:
-        warnings.warn(
-            "data.template names columns, which a chat template can't know. rljax applies it to "
-            "the export, but with another library you must fill it in yourself.",
-            stacklevel=5,
-        )
-        question = _PLACE
-    before = [_DEFAULT.format(name, value) for name, value in own.template_kwargs.items()]
-    before += [_LAST_QUESTION.format(question.split(_PLACE))] * (question != _PLACE)
-    before += [_SYSTEM.format(own.system_prompt)] * bool(own.system_prompt)
-    if not before:
-        return original
-    if tokenizer.wraps(_PLACE if own.system_prompt else question):
-        return "".join(before).join(ADDITION) + original
-    bos = tokenizer.as_seen(tokenizer.start)
-    before += [f"{{{{ {bos!r} }}}}" * (not question.startswith(bos)), _PLAIN, "{% if false %}"]
-    return "".join(before).join(ADDITION) + original + "{% endif %}".join(ADDITION)
-
-
-# Writes a model as a folder that transformers opens, or its adapters as one that PEFT does.
-
-_DTYPES = ("float32", "bfloat16")
-_LOCAL_PATH = re.compile(r"(~|\.\.?|file:)?/.|[A-Za-z]:[/\\]")
-# These hold text for the model, in which "/think" is no path.
-_TEXT_FIELD = re.compile(r".*(token|tokens|tokens_decoder|template|schema|label)")
+_JOIN_TURNS = r"{{ messages | map(attribute='content') | join('\n\n') }}"
 
 
 def export(
@@ -85,56 +59,58 @@ def export(
     """Writes a run's model to a new folder that transformers opens, and returns its step.
 
     Args:
-        step: a saved one, in place of the last.
+        step: the saved step to export. By default it is the latest.
         adapter: write only a LoRA run's adapters, for PEFT.
-        dtype: or "bfloat16", which is half the size, and rounds the smallest changes away.
+        dtype: "float32", or "bfloat16", which is half the size and rounds small changes away.
     """
     step = RunFolder(run).saved_step(step)
     model = ModelSource(run, step)
-    write(
-        model, lambda: model.trained(model.arch, sharding.make_mesh()), destination, adapter, dtype
-    )
+
+    def read_weights() -> TrainedWeights:
+        return model.trained(model.arch, sharding.make_mesh())
+
+    write(model, read_weights, destination, adapter, dtype)
     return step
 
 
 def write(
     model: ModelSource,
-    read: Callable[[], TrainedWeights],
+    read_weights: Callable[[], TrainedWeights],
     destination: PathLike,
     adapter: bool,
     dtype: str,
 ) -> None:
-    """The weights are asked for only once the destination is known to be free."""
+    """Writes an export. It calls `read_weights` only once the destination is known to be free."""
     if dtype not in _DTYPES:
         raise unknown_name("dtype", str(dtype), _DTYPES)
-    if locations.is_remote(destination):
+    if files.is_remote(destination):
         raise RljaxError(f"Can't export to {destination}. Name a local folder, and copy that.")
     target = Path(destination).expanduser().resolve()
     if target.is_file() or any(target.glob("*")):
         raise RljaxError(f"{destination} isn't empty. Name a new folder.")
-    trained = read()
+    trained = read_weights()
     if adapter and not trained.lora.rank:
         raise RljaxError("This run trained all the weights, so it has no adapter. Export it whole.")
-    with _drafted(target) as draft:
+    with _atomic_folder(target) as draft:
         if adapter:
             _write_adapter(model, trained, draft, dtype)
         else:
-            _describe(model, draft, dtype)
+            _write_config_and_tokenizer(model, draft, dtype)
             mesh = next(iter(trained.params.values())).sharding.mesh  # type: ignore[attr-defined]
             params = trained.merged(model.arch, mesh)
             weights.write_params(draft, model.arch, params, dtype, others=model.other_weights())
 
 
 @contextlib.contextmanager
-def _drafted(target: Path) -> Iterator[Path]:
-    """The folder appears whole, or not at all."""
+def _atomic_folder(target: Path) -> Iterator[Path]:
+    """Yields a path to write a folder at, and then moves the whole folder to `target`."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".rljax-") as scratch:
-            yield (draft := Path(scratch) / "model")
-            for file in draft.rglob(
-                "*.safetensors"
-            ):  # They are made readable by their owner alone.
+            draft = Path(scratch) / "model"
+            yield draft
+            # safetensors makes its files readable by their owner alone.
+            for file in draft.rglob("*.safetensors"):
                 shutil.copymode(draft / "generation_config.json", file)
             draft.replace(target)
     except (OSError, SafetensorError) as error:
@@ -143,69 +119,130 @@ def _drafted(target: Path) -> Iterator[Path]:
 
 
 def _write_adapter(model: ModelSource, trained: TrainedWeights, draft: Path, dtype: str) -> None:
-    """The adapter names a base that is on the Hub. Any other base comes with it, in a subfolder."""
-    start, arch = trained.start, model.arch
+    """Writes PEFT's files. They name a base model on the Hub, or have the base in a subfolder."""
+    start = trained.start
+    arch = model.arch
     if isinstance(start, StartingModel) and _is_on_hub_as_trained(start, model):
-        named = start.name, start.commits.get(start.name, start.revision)
+        name_and_revision = (start.name, start.commits.get(start.name, start.revision))
         fingerprint = start.fingerprint
     else:
-        base, named = draft / OWN_BASE, (OWN_BASE_NAME, "")
-        _describe(model, base, dtype)
+        name_and_revision = (OWN_BASE_NAME, "")
+        base = draft / OWN_BASE
+        _write_config_and_tokenizer(model, base, dtype)
         params = start.params(arch, sharding.make_mesh())
         weights.write_params(base, arch, params, dtype, others=model.other_weights())
         fingerprint = weights.fingerprint(base, arch)
-    _describe(model, draft, dtype, base=fingerprint)
+    _write_config_and_tokenizer(model, draft, dtype, base=fingerprint)
     (draft / "config.json").unlink()  # With it, transformers would take this for a whole model.
-    lora.write_peft_adapter(draft, arch, trained.params, trained.lora, named, dtype)
+    lora.write_peft_adapter(draft, arch, trained.params, trained.lora, name_and_revision, dtype)
 
 
 def _is_on_hub_as_trained(start: StartingModel, model: ModelSource) -> bool:
+    """Whether the starting model is a whole model on the Hub, with the config that the run used."""
     if Path(start.name).is_absolute() or Path(start.name).is_dir():
         return False
     base, adapter = start.published.folders(weights=False)
-    return not adapter and read_config(base) == _config(model)
+    return not adapter and read_config(base) == _model_config(model)
 
 
-def _config(model: ModelSource) -> dict[str, Any]:
+def _model_config(model: ModelSource) -> dict[str, Any]:
     return read_config(model.description, model.config.yarn_factor, model.config.yarn_original)
 
 
-def _describe(model: ModelSource, folder: Path, dtype: str, **notes: str) -> None:
-    """It is prompted and stops as in training, and names no code of the model's own."""
+def _write_config_and_tokenizer(model: ModelSource, folder: Path, dtype: str, **notes: str) -> None:
+    """Writes all but the weights, so that the model is prompted and stops as in training.
+
+    Args:
+        notes: further entries for the file in which rljax keeps the prompt settings.
+    """
     hub.copy_description(model.description, folder)
-    config, tokenizer = _config(model), model.tokenizer
+    config = _model_config(model)
     # transformers loads in the dtype that the config states, under either name.
-    for part in (config, config.get("text_config", {})):
-        part.update(dict.fromkeys({"dtype", *part.keys() & {"torch_dtype"}}, dtype))
-    settings = saved_config.of_prompts(model.settings)
-    files = {
-        "config.json": config,
-        hub.EXPORT_NOTES: notes | ({"config": settings} if settings else {}),
-    }
-    for name in ("generation_config.json", "tokenizer_config.json"):
-        files[name] = hub.read_json(folder / name) if (folder / name).exists() else {}
-    generation = files["generation_config.json"]
+    for section in (config, config.get("text_config", {})):
+        section["dtype"] = dtype
+        if "torch_dtype" in section:
+            section["torch_dtype"] = dtype
+    _write_json(folder / "config.json", config)
+
+    export_notes: dict[str, Any] = dict(notes)
+    if prompt_settings := saved_config.of_prompts(model.settings):
+        export_notes["config"] = prompt_settings
+    _write_json(folder / hub.EXPORT_NOTES, export_notes)
+
+    tokenizer = model.tokenizer
+    generation = _read_json(folder / "generation_config.json")
     if not generation:  # transformers would have taken these from the config.
-        generation |= {n: config[n] for n in ("bos_token_id", "pad_token_id") if n in config}
-    generation |= {"eos_token_id": list(tokenizer.end_tokens) or None, "_from_model_config": False}
-    texts = {
-        name: json.dumps({x: y for x, y in fields.items() if x != "auto_map"}, indent=2) + "\n"
-        if fields
-        else ""
-        for name, fields in files.items()
-    }
+        generation = {key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config}
+    generation["eos_token_id"] = list(tokenizer.end_tokens) or None
+    generation["_from_model_config"] = False
+    _write_json(folder / "generation_config.json", generation)
+    _write_json(folder / "tokenizer_config.json", _read_json(folder / "tokenizer_config.json"))
+
     if not isinstance(tokenizer.chat_template, dict):
-        texts["chat_template.jinja"] = exported_chat_template(tokenizer)
-    if texts.get("chat_template.jinja"):
-        texts["chat_template.json"] = ""  # A processor would prefer it.
-    for name, text in texts.items():
-        (folder / name).unlink(missing_ok=True)
-        if text:
-            (folder / name).write_text(text, encoding="utf-8")
+        template = _chat_template_with_prompt_settings(tokenizer)
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
+        if template:
+            (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+            (folder / "chat_template.json").unlink(missing_ok=True)  # A processor would prefer it.
+
     for file in folder.glob("*config.json"):
-        stated = hub.read_json(file)
-        if (cleaned := _without_local_paths(stated)) != stated:
+        fields = hub.read_json(file)
+        cleaned = _without_local_paths(fields)
+        if cleaned != fields:
             file.write_text(json.dumps(cleaned, indent=2) + "\n", encoding="utf-8")
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    return hub.read_json(file) if file.exists() else {}
+
+
+def _write_json(file: Path, fields: dict[str, Any]) -> None:
+    """Writes the fields but `auto_map`, which names a model's own code. No fields give no file."""
+    file.unlink(missing_ok=True)
+    if fields:
+        kept = {key: value for key, value in fields.items() if key != "auto_map"}
+        file.write_text(json.dumps(kept, indent=2) + "\n", encoding="utf-8")
+
+
+def _chat_template_with_prompt_settings(tokenizer: Tokenizer) -> str:
+    """Returns the model's chat template after Jinja that applies the run's prompt settings.
+
+    The additions are marked, so that rljax can take them out when it opens the export. The result
+    is empty if there is neither a template nor a setting.
+    """
+    prompt_format = tokenizer.wording.for_bare_prompts()
+    original = str(tokenizer.chat_template or "")
+    try:
+        question = filled(prompt_format.template, {}, _PLACEHOLDER)
+    except RljaxError:
+        warnings.warn(
+            "data.template names columns, which a chat template can't know. rljax applies it to "
+            "the export, but with another library you must fill it in yourself.",
+            stacklevel=5,
+        )
+        question = _PLACEHOLDER
+    prefix = ""
+    for name, value in prompt_format.template_kwargs.items():
+        prefix += _SET_DEFAULT.format(name, value)
+    if question != _PLACEHOLDER:
+        prefix += _WRAP_LAST_USER_TURN.format(question.split(_PLACEHOLDER))
+    if prompt_format.system_prompt:
+        prefix += _ADD_SYSTEM_PROMPT.format(prompt_format.system_prompt)
+    if not prefix:
+        return original
+    if tokenizer.wraps(_PLACEHOLDER if prompt_format.system_prompt else question):
+        return _marked_as_added(prefix) + original
+    # The run prompted with plain text, so the original template is kept but switched off.
+    bos = tokenizer.as_seen(tokenizer.start)
+    if not question.startswith(bos):
+        prefix += f"{{{{ {bos!r} }}}}"
+    prefix += _JOIN_TURNS + "{% if false %}"
+    return _marked_as_added(prefix) + original + _marked_as_added("{% endif %}")
+
+
+def _marked_as_added(jinja: str) -> str:
+    opening, closing = ADDITION
+    return opening + jinja + closing
 
 
 def _without_local_paths(value: Any) -> Any:
