@@ -1,4 +1,4 @@
-"""Whatever goes wrong, no finished step that could be kept is lost, and the cause is named."""
+"""When a run fails, its last finished step is saved if it can be, and the cause is named."""
 
 import json
 import os
@@ -37,7 +37,9 @@ def saved_steps(run):
     return Checkpoints(run / "checkpoints").steps()
 
 
-def faulty(switch, fault):
+def faulty_reward(switch, fault):
+    """Returns a reward that calls `fault` once the file `switch` exists."""
+
     def reward(completion_ids):
         if switch.exists():
             fault()
@@ -46,86 +48,103 @@ def faulty(switch, fault):
     return reward
 
 
-def until_it_stops(run, switch):
+def switch_on_after_step_5(run, switch):
     for line in run:
         if line["step"] == 5:
             switch.touch()
 
 
 def test_a_reward_that_starts_to_raise(trainer, tmp_path):
-    reward = in_process(faulty(tmp_path / "on", lambda: 1 / 0))
+    reward = in_process(faulty_reward(tmp_path / "on", lambda: 1 / 0))
+    run = trainer("run", {"steps": 9}, rewards={"mine": reward})
     with pytest.raises(rljax.RljaxError, match="ZeroDivisionError"):
-        until_it_stops(trainer("run", {"steps": 9}, rewards={"mine": reward}), tmp_path / "on")
-    assert saved_steps(tmp_path / "run") == [7]  # Two steps with no score are put up with.
+        switch_on_after_step_5(run, tmp_path / "on")
+    assert saved_steps(tmp_path / "run") == [7]  # A run tolerates two steps with no score.
     assert [line["step"] for line in trainer("run", {"steps": 9})] == [8, 9]
 
 
 def test_a_plug_in_that_starts_to_raise(trainer, tmp_path):
     def advantage(rewards, step, groups):
-        assert step < 6 or (tmp_path / "mended").exists()
+        assert step < 6 or (tmp_path / "fixed").exists()
         return rljax.advantages.grpo(rewards)
 
     with pytest.raises(rljax.RljaxError, match="'advantage' raised AssertionError"):
         list(trainer("run", {"steps": 7}, "sorted_rl", advantage=advantage))
     assert saved_steps(tmp_path / "run") == [5]
-    (tmp_path / "mended").touch()
-    for name in ("run", "whole"):
+    (tmp_path / "fixed").touch()
+    for name in ("run", "unbroken"):
         list(trainer(name, {"steps": 7}, "sorted_rl", advantage=advantage))
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "run")
+    tiny.assert_same_run(tmp_path / "unbroken", tmp_path / "run")
 
 
 def test_weights_from_the_middle_of_a_step_are_never_saved(trainer, tmp_path, monkeypatch, capsys):
     run = iter(trainer("run", {"optimizer.epochs": 2}))
     next(run)
     apply = Learner.apply
-    monkeypatch.setattr(Learner, "apply", lambda *arguments: (apply(*arguments), 1 / 0))
+
+    def apply_then_fail(*arguments):
+        apply(*arguments)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(Learner, "apply", apply_then_fail)
     with pytest.raises(ZeroDivisionError):
         next(run)
-    assert not saved_steps(tmp_path / "run") and "couldn't be saved" in capsys.readouterr().out
+    assert not saved_steps(tmp_path / "run")
+    assert "couldn't be saved" in capsys.readouterr().out
 
 
 def test_a_reward_that_starts_to_hang(trainer, tmp_path):
-    reward, changes = faulty(tmp_path / "on", lambda: time.sleep(600)), {"scoring.timeout": 0.5}
+    reward = faulty_reward(tmp_path / "on", lambda: time.sleep(600))
+    run = trainer("run", {"steps": 9, "scoring.timeout": 0.5}, rewards={"mine": reward})
     with pytest.raises(rljax.RljaxError, match="'mine' timed out"):
-        until_it_stops(
-            trainer("run", {"steps": 9} | changes, rewards={"mine": reward}), tmp_path / "on"
-        )
+        switch_on_after_step_5(run, tmp_path / "on")
     assert saved_steps(tmp_path / "run") == [5]
 
 
-@pytest.mark.parametrize("mark", [in_process, lambda function: function])
-def test_sigterm_while_a_reward_hangs(trainer, tmp_path, mark):
-    """The hang outlasts any test's patience, so passing shows that it wasn't waited for."""
-    hanging, main = tmp_path / "hanging", threading.get_ident()
-    reward = mark(faulty(tmp_path / "on", lambda: (hanging.touch(), time.sleep(3600))))
+@pytest.mark.parametrize("is_in_process", [True, False])
+def test_sigterm_while_a_reward_hangs(trainer, tmp_path, is_in_process):
+    """The reward hangs for an hour, so passing shows that the run didn't wait for it."""
+    hanging = tmp_path / "hanging"
+    main_thread = threading.get_ident()
+
+    def hang():
+        hanging.touch()
+        time.sleep(3600)
 
     def terminate():
         while not hanging.exists():
             time.sleep(0.05)
-        signal.pthread_kill(main, signal.SIGTERM)
+        signal.pthread_kill(main_thread, signal.SIGTERM)
 
+    reward = faulty_reward(tmp_path / "on", hang)
+    if is_in_process:
+        reward = in_process(reward)
     threading.Thread(target=terminate, daemon=True).start()
     run = trainer("run", {"steps": 9, "scoring.timeout": 3600.0}, rewards={"mine": reward})
     with pytest.raises(SystemExit):
-        until_it_stops(run, tmp_path / "on")
+        switch_on_after_step_5(run, tmp_path / "on")
     assert saved_steps(tmp_path / "run") == [5]
 
 
 def zeroed(content):
-    middle = max(len(content) // 2 - 256, 0)
-    return content[:middle] + bytes(len(content[middle : middle + 512])) + content[middle + 512 :]
+    """Overwrites 512 bytes in the middle with zeros."""
+    start = max(len(content) // 2 - 256, 0)
+    end = min(start + 512, len(content))
+    return content[:start] + bytes(end - start) + content[end:]
 
 
-@pytest.mark.parametrize(
-    "damage", [zeroed, pytest.param(lambda content: content[:-9], marks=pytest.mark.slow)]
-)
+def truncated(content):
+    return content[:-9]
+
+
+@pytest.mark.parametrize("damage", [zeroed, pytest.param(truncated, marks=pytest.mark.slow)])
 def test_a_checkpoint_that_is_damaged_in_any_file(trainer, tmp_path, capfd, monkeypatch, damage):
-    """A failed checksum sets it aside. A file that can't be read stops the run, and stays."""
+    """A failed checksum sets the checkpoint aside. An unreadable file stops the run, and stays."""
     monkeypatch.setattr("rljax.checkpoints.files.WAITS_IN_SECONDS", ())
     changes = {"checkpoint.every": 1}
     set_aside = stopped = 0
     list(trainer("start", changes, "sorted_rl"))
-    list(trainer("whole", changes | {"steps": 3}, "sorted_rl"))
+    list(trainer("unbroken", changes | {"steps": 3}, "sorted_rl"))
     newest = tmp_path / "start/checkpoints/step_000002"
     for file in sorted(file for file in newest.rglob("*") if file.is_file()):
         run = shutil.copytree(tmp_path / "start", tmp_path / "run")
@@ -133,19 +152,29 @@ def test_a_checkpoint_that_is_damaged_in_any_file(trainer, tmp_path, capfd, monk
         try:
             list(trainer("run", changes | {"steps": 3}, "sorted_rl"))
         except rljax.RljaxError as error:
-            assert "move it out of" in str(error) and saved_steps(run) == [1, 2], file
-            (run / "checkpoints/step_000002").rename(run / "unreadable")
-            list(trainer("run", changes | {"steps": 3}, "sorted_rl"))
+            assert "move it out of" in str(error), file
+            assert saved_steps(run) == [1, 2], file
             stopped += 1
+            (run / "checkpoints/step_000002").rename(run / "unreadable")
+            # Whichever file was damaged, the folder is now the same, so one resume is enough.
+            if stopped > 1:
+                printed = "".join(capfd.readouterr())
+                assert "Traceback" not in printed and "is damaged" not in printed, file
+                shutil.rmtree(run)
+                continue
+            list(trainer("run", changes | {"steps": 3}, "sorted_rl"))
         printed = "".join(capfd.readouterr())
-        is_found = "step_000002 is damaged" in printed
-        assert is_found == (run / "checkpoints/step_000002.damaged").exists(), file
-        assert "Traceback" not in printed and saved_steps(run) == [2, 3]
-        tiny.assert_same_run(tmp_path / "whole", run)
+        is_reported = "step_000002 is damaged" in printed
+        assert is_reported == (run / "checkpoints/step_000002.damaged").exists(), file
+        assert "Traceback" not in printed
+        assert saved_steps(run) == [2, 3]
+        tiny.assert_same_run(tmp_path / "unbroken", run)
         shutil.rmtree(run)
-        set_aside += is_found
+        if is_reported:
+            set_aside += 1
     assert set_aside + stopped >= 7
-    assert set_aside or damage is not zeroed
+    if damage is zeroed:
+        assert set_aside
 
 
 def test_with_no_whole_checkpoint_nothing_is_touched_or_exported(trainer, tmp_path):
@@ -156,17 +185,16 @@ def test_with_no_whole_checkpoint_nothing_is_touched_or_exported(trainer, tmp_pa
         list(trainer("run", {"steps": 3}))
     with pytest.raises(rljax.RljaxError, match="is damaged"):
         rljax.export(tmp_path / "run", tmp_path / "out")
-    assert saved_steps(tmp_path / "run") == [2] and not (tmp_path / "out").exists()
+    assert saved_steps(tmp_path / "run") == [2]
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_checksum_is_the_same_on_any_mesh_and_sees_values_swapped():
     values = np.arange(32, dtype=np.float32).reshape(4, 8)
-    whole, split = (sharding.put(values, sharding.make_mesh(1, n), ("embed", None)) for n in (1, 4))
-    assert (
-        store.checksum_of_tree(whole)
-        == store.checksum_of_tree(split)
-        != store.checksum_of_tree(whole[::-1])
-    )
+    unsharded = sharding.put(values, sharding.make_mesh(1, 1), ("embed", None))
+    sharded = sharding.put(values, sharding.make_mesh(1, 4), ("embed", None))
+    assert store.checksum_of_tree(unsharded) == store.checksum_of_tree(sharded)
+    assert store.checksum_of_tree(unsharded) != store.checksum_of_tree(unsharded[::-1])
 
 
 @pytest.mark.parametrize("change", ["nothing", "comment", "helper", "held-out rows"])
@@ -181,7 +209,8 @@ def test_the_best_starts_afresh_when_evaluations_no_longer_compare(model, tmp_pa
     source += "def mine(prompts): return [score()] * len(prompts)\n"
     train(2, source, tiny.ROWS[:1])
     edited = {"comment": f"# Mine.\n{source}", "helper": source.replace("1", "0")}
-    train(4, edited.get(change, source), tiny.ROWS[: 2 if change == "held-out rows" else 1])
+    held_out = tiny.ROWS[:2] if change == "held-out rows" else tiny.ROWS[:1]
+    train(4, edited.get(change, source), held_out)
     afresh = change in ("helper", "held-out rows")
     assert ("is chosen afresh" in capsys.readouterr().out) == afresh
     assert saved_steps(tmp_path / "run") == ([1, 3, 4] if afresh else [1, 4])
@@ -189,7 +218,7 @@ def test_the_best_starts_afresh_when_evaluations_no_longer_compare(model, tmp_pa
 
 def test_a_file_that_now_reads_differently_resumes_with_a_warning(trainer, capsys, monkeypatch):
     rows = [row | {"body": "So."} for row in tiny.ROWS]
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch:  # As a version that left `body` out of the prompt.
         patch.setattr("rljax.data.row_maker.RULES", ())
         patch.setattr("rljax.data.layouts.looks_like_a_part", lambda name: False)
         list(trainer("run", data=rows))
@@ -213,11 +242,12 @@ def test_groups_in_flight_start_over_if_their_rows_now_read_differently(trainer,
 def test_in_format_1_only_the_number_of_rows_decides(tmp_path, monkeypatch, capsys, same_number):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     rows = [row | {"body": "So."} for row in tiny.read_lines(Path("rows.jsonl"))]
-    tiny.write_rows(
-        Path("rows.jsonl"), rows if same_number else [*rows, {"prompt": "x", "answer": 1}]
-    )
+    if not same_number:
+        rows.append({"prompt": "x", "answer": 1})
+    tiny.write_rows(Path("rows.jsonl"), rows)
     config = config_of("run")
-    config.steps, config.mesh.data, config.mesh.fsdp = 4, 1, 1
+    config.steps = 4
+    config.mesh.data = config.mesh.fsdp = 1
     if same_number:
         assert rljax.train(config)[-1]["step"] == 4
         assert "doesn't give the same rows" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Run folders written by released versions. They must open for ever, so never regenerate one.
+"""Run folders written by released versions. They must always open, so never regenerate one.
 
 Each has KL, RDPO, adaptive GFPO and responses in flight, and from format 2 a curriculum with state.
 Beside it are its starting model, its rows and reward, and the log-probs that its last checkpoint
@@ -27,13 +27,14 @@ STORED = Path(__file__).parent / "stored_runs"
 def flags_that_made(run):
     """Returns a flag for each setting that wasn't the default when the run was made."""
     saved = flatten(json.loads(Path(run, "config.json").read_text()))
-    then = default_values() | {"loss.importance_cap": None, "judge.api_key_env": "OPENAI_API_KEY"}
-    changed = {name: value for name, value in saved.items() if value != then.get(name)}
+    old_defaults = {"loss.importance_cap": None, "judge.api_key_env": "OPENAI_API_KEY"}
+    defaults = default_values() | old_defaults
+    changed = {name: value for name, value in saved.items() if value != defaults.get(name)}
     return ["--config=lite_ppo", *(f"--config.{name}={value}" for name, value in changed.items())]
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_it_exports_and_resumes(tmp_path, monkeypatch, version):
+def test_a_stored_run_exports_and_resumes(tmp_path, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}", tmp_path / "copy"))
     assert cli.main(["export", "run", "exported"]) == 0
     expected = json.loads(Path("logprobs.json").read_text())
@@ -45,16 +46,20 @@ def test_it_exports_and_resumes(tmp_path, monkeypatch, version):
     assert cli.main(["train", *flags_that_made("run"), "--config.steps=4"]) == 0
     *earlier, line = tiny.read_lines(Path("run/metrics.jsonl"))
     assert config_of("run").loss.importance_cap == (2 if version >= 3 else None)
-    assert earlier == logged and line["step"] == 4
+    assert earlier == logged
+    assert line["step"] == 4
+    # The responses in flight and the KL reference came back.
     assert line["reprefilled_tokens"] and line["max_staleness"] and line["kl"] > 0
-    arrays, state = Checkpoints(Path("run/checkpoints")).load(4, {"optimizer": None})
-    (count,) = (x for name, x in arrays["optimizer"].items() if name.endswith("count"))
+    # The optimizer and the estimator went on counting from step 3.
+    trees, state = Checkpoints(Path("run/checkpoints")).load(4, {"optimizer": None})
+    (updates,) = (array for name, array in trees["optimizer"].items() if name.endswith("count"))
+    assert updates == 4
     whitening = state["run"]["loop"]["advantage"]["estimator"]
-    assert count == plugin_state.decode(whitening, rljax.advantages.init_whitening(2)).calls == 4
+    assert plugin_state.decode(whitening, rljax.advantages.init_whitening(2)).calls == 4
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_its_model_may_move_but_not_change(tmp_path, monkeypatch, version):
+def test_a_stored_runs_model_may_move_but_not_change(tmp_path, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}", tmp_path / "copy"))
     config = config_of("run")
     config.mesh.data = config.mesh.fsdp = 1
@@ -70,9 +75,11 @@ def test_its_model_may_move_but_not_change(tmp_path, monkeypatch, version):
 
 def test_format_1_comes_back_whole_and_is_saved_as_arrays(tmp_path, monkeypatch):
     monkeypatch.chdir(STORED / "format_1")
-    arrays, stored = Checkpoints(Path("run/checkpoints")).load(3, {"optimizer": None})
-    config, stored = config_of("run"), stored["loop"]["scheduler"]
+    old_trees, old_state = Checkpoints(Path("run/checkpoints")).load(3, {"optimizer": None})
+    stored = old_state["loop"]["scheduler"]
+    config = config_of("run")
     config.mesh.data = config.mesh.fsdp = 1
+    # The second round reads what the first one saved in the present format.
     for source, destination in (("run", tmp_path / "a"), (tmp_path / "a", tmp_path / "b")):
         policy = rljax.Policy(config)
         policy.restore(source)
@@ -85,10 +92,10 @@ def test_format_1_comes_back_whole_and_is_saved_as_arrays(tmp_path, monkeypatch)
             fields["token_ids"] = fields.pop("tokens")
             assert {name: np.asarray(getattr(response, name)).tolist() for name in fields} == fields
             assert response.written.all()
-    saved = Checkpoints(tmp_path / "b/checkpoints").load(3, {"in_flight": None, "optimizer": None})[
-        0
-    ]
-    assert len(saved["in_flight"]["token_ids"]) == sum(g.token_count for g in state.groups) > 0
+    new_checkpoints = Checkpoints(tmp_path / "b/checkpoints")
+    new_trees, _ = new_checkpoints.load(3, {"in_flight": None, "optimizer": None})
+    tokens_in_flight = sum(group.token_count for group in state.groups)
+    assert len(new_trees["in_flight"]["token_ids"]) == tokens_in_flight > 0
     for moment in ("mu", "nu"):
-        for name, expected in arrays["optimizer"][moment].items():
-            np.testing.assert_array_equal(saved["optimizer"][f"1-0-{moment}-{name}"], expected)
+        for name, expected in old_trees["optimizer"][moment].items():
+            np.testing.assert_array_equal(new_trees["optimizer"][f"1-0-{moment}-{name}"], expected)
