@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
 # The quick tests that depend most on the versions of Python, JAX, Orbax and transformers.
 VERSION_TESTS := tests/advantages/test_advantages.py tests/test_losses.py tests/test_pure_function_traps.py \
 	tests/test_imports.py tests/devices/test_process.py tests/models tests/rollout/test_engine.py \
-	tests/learner/test_learner.py tests/learner/test_packing.py tests/devices/test_buckets.py tests/devices/test_meshes.py \
+	tests/learner/test_learner.py tests/learner/test_packing.py tests/checkpoints/test_cloud_storage.py tests/devices/test_meshes.py \
 	tests/checkpoints/test_stored_runs.py tests/checkpoints/test_kept_checkpoints.py \
 	tests/checkpoints/test_recorded_settings.py tests/test_loaded_model.py \
 	tests/rewards/test_pool.py tests/rewards/test_code_tests.py tests/tools/test_calls.py

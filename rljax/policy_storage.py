@@ -111,7 +111,7 @@ class PolicyStorage:
         policy = self._learners.policy
         store.checksum_of_tree([policy.params, policy.optimizer_state, self._auxiliary_trees()])
 
-    def write_checkpoint(self, checkpoints: Checkpoints, sampler: Sampler, **states: Any) -> None:
+    def write_checkpoint(self, checkpoints: Checkpoints, sampler: Sampler, *, background: bool = False, **states: Any) -> None:
         """Saves the present step. `states` are more JSON, under the names of their owners."""
         self.load()
         if any(learner.is_mid_step for learner in self._learners.all):
@@ -134,7 +134,7 @@ class PolicyStorage:
             state=state | states,
             others=self._auxiliary_trees(),
         )
-        checkpoints.save_policy(checkpoint)
+        checkpoints.save_policy(checkpoint, background=background)
 
     def read_checkpoint(
         self, folder: RunFolder, step: int, sampler: Sampler, pinned: Mapping[str, Pin]

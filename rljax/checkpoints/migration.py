@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from rljax import plugin_state, redaction
 from rljax.errors import RljaxError
-from rljax.rollout.scheduler import SchedulerState
+from rljax.trajectories import SchedulerState
 from rljax.trajectories import Group, Prompt, Response, given
 
 OLDEST_FORMAT_VERSION = 1

@@ -30,7 +30,7 @@ from rljax.checkpoints import files, migration
 from rljax.checkpoints.files import replace_file, retrying
 from rljax.checkpoints.store import Checkpoints
 from rljax.config.conversion import flatten
-from rljax.config.fields import PLUG_INS, Config
+from rljax.config.fields import changeable_on_resume, PLUG_INS, Config
 from rljax.errors import RljaxError, is_from_python
 from rljax.models import hub
 from rljax.models.architecture import read_config
@@ -39,14 +39,7 @@ FORMAT_VERSION = 3
 # The weights beside a text model, such as a vision encoder's.
 OTHER_WEIGHTS = "other_weights.safetensors"
 
-# The fields that start with these may change on a resume, since they don't change what is learned.
-# Data is compared by its content, not by its path.
-_FREE_TO_CHANGE = (
-    *("workdir", "steps", "eval.", "checkpoint.", "mesh.", "hosts.", "learner.", "scoring."),
-    *("rollout.slots", "rollout.cache_tokens", "model.kernels", "keep_all_samples"),
-    *("data.train", "data.eval", "wandb.", "episodes.concurrency", "episodes.timeout"),
-    *("judge.url", "judge.api_key_env", "judge.concurrency", "judge.timeout", "judge.retries"),
-)
+_FREE_TO_CHANGE = changeable_on_resume()
 _LARGE_FOLDERS = ("checkpoints", "start", "samples", "evaluations", "tensorboard")
 _FINGERPRINT_LABELS = {
     "data": "training rows",

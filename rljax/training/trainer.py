@@ -216,6 +216,7 @@ class Trainer:
         stack.enter_context(self._loop.running(self._stop))
 
         self._best_since = folder.record()["best_since"]
+        self._is_saving = False
         self._save_failed = False
         self._saved_step = -1
         saved_steps = hosts.share(folder.checkpoints.steps())[0]
@@ -358,11 +359,12 @@ class Trainer:
             result = self._loop.evaluate(policy)
             self._logs.write_samples(step, result.samples, held_out=True)
             metrics = metrics | result.metrics
+        self._finish_saving()  # Pruning must see the metrics as they were at that save.
         self._write_metrics(metrics)
 
         is_save_due = _is_due(step, config.checkpoint.every) or config.checkpoint.lasts(step)
         if step and (is_save_due or self._best_step() == step):
-            self._save()
+            self._save(background=True)
         return self.history[-1]
 
     def _write_metrics(self, metrics: Metrics) -> None:
@@ -376,8 +378,13 @@ class Trainer:
         if self.policy.step == 1 and (unread := sorted(self.policy.plugins.extra.unread)):
             self._display.warn(f"No plug-in has read config.extra.{', '.join(unread)} so far.")
 
-    def _save(self) -> None:
-        """Saves the present step, unless it is saved already."""
+    def _save(self, *, background: bool = False) -> None:
+        """Saves the present step, unless it is saved already.
+
+        Args:
+            background: return once the arrays are copied, and write them during the next step.
+        """
+        self._finish_saving()
         policy = self.policy
         folder = self._folder
         if policy.step == self._saved_step:
@@ -386,17 +393,36 @@ class Trainer:
         state = {"loop": self._loop_state, "unlogged": self._unlogged}
         self._save_failed = True
         retention.before_saving(folder, policy.step, self._config.checkpoint, self._best_step())
-        policy.storage.write_checkpoint(folder.checkpoints, policy.sampler, run=state)
+        policy.storage.write_checkpoint(
+            folder.checkpoints, policy.sampler, background=background, run=state
+        )
         self._save_failed = False
         self._saved_step = policy.step
-        retention.prune(folder, self._config.checkpoint)
+        self._is_saving = True
+        if not background:
+            self._finish_saving()
+
+    def _finish_saving(self) -> None:
+        """Waits for the last save, raises its error if it failed, and removes older steps."""
+        if not self._is_saving:
+            return
+        self._is_saving = False
+        self._save_failed = True
+        self._folder.checkpoints.wait()
+        self._save_failed = False
+        retention.prune(self._folder, self._config.checkpoint)
 
     def _save_after_error(self, error: Exception) -> None:
         """Saves the last whole step, if the weights are still that step's."""
-        step = self.policy.step
         # All the hosts must save together, and only our own errors are raised on all of them.
-        is_on_all_hosts = jax.process_count() == 1 or isinstance(error, RljaxError)
-        if step <= max(self._saved_step, 0) or not is_on_all_hosts or self._save_failed:
+        if jax.process_count() > 1 and not isinstance(error, RljaxError):
+            return
+        try:
+            self._finish_saving()
+        except Exception as save_error:
+            self._display.warn(str(save_error))
+        step = self.policy.step
+        if step <= max(self._saved_step, 0) or self._save_failed:
             return
         try:
             if self._loop_state_step != step:

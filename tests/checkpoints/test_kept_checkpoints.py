@@ -134,7 +134,8 @@ def test_a_lost_or_unreadable_list_of_kept_steps_removes_none(model, run):
 
 def test_lowering_a_policys_keep_removes_none_that_were_being_kept(model, tmp_path):
     def save_next_step(policy):
-        policy.generation.advance()
+        policy.sampler.update_params(policy.params, policy.step + 1)
+        policy.learner.end_step()
         policy.save(tmp_path / "saved")
 
     policy = rljax.Policy(tiny.config(model, tmp_path))

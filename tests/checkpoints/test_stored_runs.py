@@ -84,7 +84,7 @@ def test_format_1_comes_back_whole_and_is_saved_as_arrays(tmp_path, monkeypatch)
         policy = rljax.Policy(config)
         policy.restore(source)
         policy.save(destination)
-    state = policy.generation.between_updates
+    state = policy.sampler.saved_state
     assert (state.version, state.next_number) == (stored["version"], stored["next_number"])
     for group, expected in zip(state.groups, stored["groups"], strict=True):
         assert (group.number, *group.prompt) == (expected["number"], *expected["prompt"].values())
