@@ -25,7 +25,7 @@ _NAMED_TYPES = {
     fields.Location: "name or path",
     fields.Locations: "name or path, or a mapping of those",
     fields.Strings: "text, or a list of texts",
-    fields.Users: "a mapping",
+    fields.JsonMapping: "a mapping",
 }
 
 

@@ -25,13 +25,13 @@ from experiments.speed import (
 )
 from rljax.cli.check import runner
 from rljax.devices import process
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, unknown_name_error
 from rljax.models import hub
 
 
 def _work(config: ConfigDict) -> workload.Workload:
     if config.workload not in workload.WORKLOADS:
-        raise unknown_name("workload", config.workload, workload.WORKLOADS)
+        raise unknown_name_error("workload", config.workload, workload.WORKLOADS)
     chosen = workload.WORKLOADS[config.workload]
     return chosen._replace(model=config.model or chosen.model)
 
@@ -69,7 +69,7 @@ PARTS: dict[str, Callable[[ConfigDict], None]] = {
 def main(config: ConfigDict) -> None:
     parts = [part.strip() for part in config.parts.split(",")]
     if unknown := [part for part in parts if part not in PARTS]:
-        raise unknown_name("part", unknown[0], PARTS)
+        raise unknown_name_error("part", unknown[0], PARTS)
     least = {"steps": 2, "rounds": 1, "rows": 10, "growth_tokens": 4, "seconds": 1}
     arguments.check_at_least(config, least)
     process.set_up_jax()

@@ -22,7 +22,7 @@ from rljax.config.fields import RolloutConfig
 from rljax.devices import sharding
 from rljax.models import rope
 from rljax.models.architecture import Architecture
-from rljax.models.spec import checked, make_spec
+from rljax.models.spec import check_kernels, make_spec
 from rljax.models.weights import abstract_params
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
@@ -99,7 +99,7 @@ def measure(config: ConfigDict) -> dict[str, Result]:
     """The schedules take turns, and each keeps its run with the median time."""
     rotary = rope.from_parameters({"rope_theta": 1e4}, 64)
     arch = Architecture(4096, config.width, 3 * config.width, 4, 4, 2, 64, 4096, 1e-6, rotary, True)
-    spec = checked(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
+    spec = check_kernels(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
     rng = np.random.default_rng(config.seed)
     params = {
         name: jax.device_put(rng.normal(0, 0.05, x.shape).astype(x.dtype), x.sharding)

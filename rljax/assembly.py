@@ -55,7 +55,7 @@ def spec_on_devices(model: ModelSource, warn: Callable[[str], None]) -> ModelSpe
 
 def grader_bytes() -> int:
     """Returns the bytes that local judges and reward models hold on each device, on any host."""
-    return max(hosts.share(sum(hardware.claims.values())))
+    return max(hosts.all_gather(sum(hardware.reserved_bytes.values())))
 
 
 def build_learners(
@@ -103,7 +103,7 @@ def build_sampler(
         seed=config.seed,
         detokenize=detokenize,
         reserved=reserved,
-        has_turns=config.has_turns,
+        is_multi_turn=config.is_multi_turn,
         model_name=config.model.name,
     )
 

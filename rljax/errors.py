@@ -34,26 +34,26 @@ class ConversationError(RljaxError):
     """A conversation can't be read, or wouldn't reach the model as it is written."""
 
 
-def from_python(name: str) -> str:
+def python_placeholder(name: str) -> str:
     """Returns the placeholder "<name from Python>", which a saved config holds for an object."""
     return f"<{name}{_PLACEHOLDER_SUFFIX}"
 
 
-def is_from_python(value: object) -> bool:
+def is_python_placeholder(value: object) -> bool:
     """Returns whether a config value is the placeholder of a Python object."""
     return isinstance(value, str) and value.endswith(_PLACEHOLDER_SUFFIX)
 
 
-def check_not_from_python(value: object, field: str) -> None:
+def check_not_python_placeholder(value: object, field: str) -> None:
     """Raises if a config field holds a placeholder where the Python object itself is needed."""
-    if is_from_python(value):
+    if is_python_placeholder(value):
         raise RljaxError(
             f"The run's {field} is {value}, which a run's folder can't hold. "
             "Give it again, in the config or as an argument."
         )
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> RljaxError:
+def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> RljaxError:
     """Returns an error that suggests the nearest known name, or lists all the known names."""
     names = list(known)
     # difflib's usual cutoff misses a short name whose letters are swapped.
@@ -66,7 +66,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> RljaxError:
     return RljaxError(f"Unknown {kind} {name!r}. {hint}")
 
 
-def listing(numbers: list[int]) -> str:
+def format_row_numbers(numbers: list[int]) -> str:
     """Formats row numbers for a message, as "row 3" or "rows 1, 2, ..., 10 and 5 more"."""
     noun = "rows" if len(numbers) > 1 else "row"
     text = f"{noun} {', '.join(map(str, numbers[:_MAX_ROWS_LISTED]))}"
@@ -76,7 +76,7 @@ def listing(numbers: list[int]) -> str:
 
 
 @contextlib.contextmanager
-def naming_row(place: str) -> Iterator[None]:
+def errors_name_row(place: str) -> Iterator[None]:
     """Prefixes a ConversationError's message with `place`, such as "Row 3 of train.jsonl"."""
     try:
         yield
@@ -89,7 +89,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Returns an exception's type and message, with the last line of user code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     user_frames = [

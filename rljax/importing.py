@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, unknown_name_error
 
 
 def import_function(entry: str) -> Callable:
@@ -139,5 +139,5 @@ def _function_in(module: ModuleType, name: str, source: str) -> Callable:
 
 def _no_such_function(module: ModuleType, name: str, source: str) -> RljaxError:
     known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-    hint = unknown_name("function", name, known) if known else f"No function {name!r}."
+    hint = unknown_name_error("function", name, known) if known else f"No function {name!r}."
     return RljaxError(f"In {source}: {hint}")

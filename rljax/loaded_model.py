@@ -23,7 +23,7 @@ from rljax.models.spec import ModelSpec, make_spec
 from rljax.models.tokenizer import TextStream
 from rljax.models.weights import Params
 from rljax.rollout.sampler import with_sampling_settings
-from rljax.tasks.prompts import as_rows, encode_all
+from rljax.tasks.prompts import as_rows, encode_prompts
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Group
@@ -55,7 +55,7 @@ class Model:
         ids, arch = jnp.asarray(token_ids), self._spec.arch
         if ids.ndim != 2 or ids.shape[1] < 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"token_ids must be [B, T] integers with T ≥ 2, not {jax.typeof(ids)}")
-        spec = replace(self._spec_for(ids.shape[1]), mesh=sharding.unplaced())
+        spec = replace(self._spec_for(ids.shape[1]), mesh=sharding.unconstrained_mesh())
         score, placed = functools.partial(_score, spec), jax.typeof(ids).sharding
         if jax.sharding.get_abstract_mesh().explicit_axes:
             score = jax.sharding.auto_axes(score, out_sharding=jax.P(placed.spec[0], None))
@@ -99,12 +99,12 @@ class Model:
         """
         source = self._source
         trained_with = source.settings.rollout
-        toolbox = Toolbox.of(
+        toolbox = Toolbox.from_config(
             source.settings, tools=tools, environment_factory=environment_factory, parser=parser
         )
         tokenizer = source.tokenizer
-        ignored = Columns.of(source.settings.data).ignored
-        columns = Columns(template=tokenizer.wording.template, ignored=ignored)
+        ignored = Columns.from_config(source.settings.data).ignored
+        columns = Columns(template=tokenizer.prompt_format.template, ignored=ignored)
         rows = as_rows(prompts, columns, toolbox)
         sampling = {
             "max_new_tokens": max_new_tokens,
@@ -117,8 +117,8 @@ class Model:
         slots = min(buckets.round_up_by_doubling(1, len(rows)), _MOST_SLOTS)
         rollout = with_sampling_settings(RolloutConfig(group_size=1, slots=slots), sampling, seed)
         if all(row.keys() == {"prompt"} for row in rows):
-            tokenizer = tokenizer.worded(tokenizer.wording.for_bare_prompts())
-        encoded = encode_all(tokenizer, source.arch, rows, 0, max_new_tokens, toolbox)
+            tokenizer = tokenizer.with_prompt_format(tokenizer.prompt_format.for_bare_prompts())
+        encoded = encode_prompts(tokenizer, source.arch, rows, 0, max_new_tokens, toolbox)
 
         decode = source.tokenizer.decode
         sampler = assembly.build_sampler(
@@ -133,7 +133,9 @@ class Model:
             encoded.prompts,
             longest_prompt=encoded.longest,
             stream=(),
-            environment_runner=environment_runner_for(encoded.scripts, rollout, encoded.longest),
+            environment_runner=environment_runner_for(
+                encoded.episode_handlers, rollout, encoded.longest
+            ),
             on_growth=_streaming(TextStream(decode), on_text) if on_text else None,
         )
         return [decode(group.responses[0].token_ids.tolist()) for group in groups]
@@ -154,7 +156,7 @@ def load_model(name_or_folder: PathLike, step: int | None = None, *, revision: s
     """
     config = Config(model=ModelConfig(revision=revision))
     config = saved_config.with_tools_of(
-        saved_config.inheriting(config, name_or_folder)[0], name_or_folder
+        saved_config.inherit_prompt_settings(config, name_or_folder)[0], name_or_folder
     )
     return Model(ModelSource(name_or_folder, step, config))
 

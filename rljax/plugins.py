@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rljax import redaction
-from rljax.errors import RljaxError, described, unknown_name
+from rljax.errors import RljaxError, describe_error, unknown_name_error
 
 # The built-in losses log these, and a user's loss may too.
-OF_SURROGATES = frozenset({"clip_low_fraction", "clip_high_fraction", "kl"})
+LOSS_METRICS = frozenset({"clip_low_fraction", "clip_high_fraction", "kl"})
 _EPISODE_METRICS = (
     "turns",
     "calls",
@@ -24,7 +24,7 @@ _EPISODE_METRICS = (
     "tool_seconds",
     "turn_limit_fraction",
 )
-_STEP_METRICS = OF_SURROGATES | {
+_STEP_METRICS = LOSS_METRICS | {
     *("step", "reward", "accuracy", "response_length", "truncated_fraction", "repeat_ratio"),
     *("entropy", "flat_fraction", "dropped_groups", "signal_fraction", "selected_fraction"),
     *("unscored_fraction", "missing_rewards", "reward_failures", "domination", "participation"),
@@ -103,7 +103,7 @@ class Plugin:
         self._fixed_arguments = {
             name: setting.value
             for name, setting in settings_by_name.items()
-            if name in required or setting.beats_plug_ins_default
+            if name in required or setting.overrides_plugin_default
         }
         self._fixed_arguments["extra"] = extra
 
@@ -115,7 +115,7 @@ class Plugin:
         except RljaxError:
             raise
         except Exception as error:
-            raise RljaxError(f"{self.label} raised {described(error)}") from error
+            raise RljaxError(f"{self.label} raised {describe_error(error)}") from error
 
 
 class Setting(NamedTuple):
@@ -132,7 +132,7 @@ class Setting(NamedTuple):
         return self.field.rpartition(".")[2]
 
     @property
-    def beats_plug_ins_default(self) -> bool:
+    def overrides_plugin_default(self) -> bool:
         """Whether the value replaces the default of a plug-in's parameter."""
         return self.is_assigned or not self.is_default
 
@@ -149,7 +149,7 @@ class Extra(Mapping[str, Any]):
             raise KeyError(
                 f"config.extra.{name} isn't set. It has: {', '.join(self._values) or 'nothing'}"
             )
-        redaction.check_present(self._values[name], f"config.extra.{name}")
+        redaction.check_not_redacted(self._values[name], f"config.extra.{name}")
         self.unread.discard(name)
         return self._values[name]
 
@@ -168,7 +168,7 @@ def _check_required(
     if parameter.kind is parameter.POSITIONAL_ONLY:
         raise RljaxError(f"{label} must accept {name!r} by keyword.")
     if name not in known:
-        hint = str(unknown_name("argument", name, known))
+        hint = str(unknown_name_error("argument", name, known))
         if "Did you mean" in hint:  # Otherwise the hint lists them already.
             hint += f" It may name: {', '.join(known)}."
         raise RljaxError(f"{label} can't be called. {hint}")
@@ -188,7 +188,7 @@ def _misspelling_warnings(label: str, unknown: set[str], unused: set[str]) -> li
     return warnings
 
 
-def warnings_of(settings: Collection[Setting], *plugins: Plugin) -> list[str]:
+def plugin_warnings(settings: Collection[Setting], *plugins: Plugin) -> list[str]:
     """Returns the warnings of a plug-in's functions, and one for each set field they ignore."""
     warnings = [warning for plugin in plugins for warning in plugin.warnings]
     for setting in settings:
@@ -220,25 +220,25 @@ def check_shape(label: str, what: str, values: Any, axes: str, shape: tuple[int,
         )
 
 
-def check_free(who: str, names: Collection[str], tasks: Collection[str] = ()) -> None:
+def check_metric_names(who: str, names: Collection[str], tasks: Collection[str] = ()) -> None:
     """Raises unless each of a user's metric names is a string that no built-in metric has."""
     for name in names:
         if not isinstance(name, str) or not name:
             raise RljaxError(f"{who} must name each metric by a string, not by {name!r}.")
-        if is_own(name, tasks):
+        if is_built_in_metric(name, tasks):
             raise RljaxError(f"{who} logs {name!r}, which is a metric of rljax's. Rename it.")
 
 
-def is_own(name: str, tasks: Collection[str] = ()) -> bool:
+def is_built_in_metric(name: str, tasks: Collection[str] = ()) -> bool:
     """Says whether a metric is built in. Its name may begin with one of `tasks` and a slash."""
     bare_names = {name, *(name.removeprefix(f"{task}/") for task in tasks)}
     is_step_metric = any(
         bare in _STEP_METRICS or bare.startswith("rewards/") for bare in bare_names
     )
-    return is_step_metric or is_held_out(name)
+    return is_step_metric or is_eval_metric(name)
 
 
-def is_held_out(name: str) -> bool:
+def is_eval_metric(name: str) -> bool:
     """Says whether a metric is one of the built-in metrics of evaluations."""
     return bool(_EVAL_METRIC.fullmatch(name))
 

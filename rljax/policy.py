@@ -22,12 +22,12 @@ from rljax.checkpoints import export, origin, saved_config
 from rljax.checkpoints.model_source import PathLike
 from rljax.checkpoints.origin import Origin
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.config.conversion import ConfigWatcher, assigned_fields, checked
+from rljax.config.conversion import ConfigWatcher, assigned_fields, check_value
 from rljax.config.fields import Config, Count, RolloutConfig
 from rljax.config.validation import unused_field_warnings, validate
 from rljax.data.rows import Columns, Row
 from rljax.devices import hosts, process
-from rljax.errors import RljaxError, from_python
+from rljax.errors import RljaxError, python_placeholder
 from rljax.learner.critic_and_teacher import open_auxiliary_models
 from rljax.learner.objective import Objective
 from rljax.learner.surrogate import Surrogate
@@ -37,12 +37,12 @@ from rljax.learner.targets import (
     check_groups,
     checked_targets,
 )
-from rljax.models.spec import warnings_of
+from rljax.models.spec import spec_warnings
 from rljax.policy_storage import PolicyStorage
 from rljax.rollout import metrics as rollout_metrics
 from rljax.rollout.sampler import OnFinished, Sampler, fixed_stream, with_sampling_settings
 from rljax.tasks.order import PromptStream
-from rljax.tasks.prompts import EncodedPrompts, as_rows, encode_all, prompt_limit
+from rljax.tasks.prompts import EncodedPrompts, as_rows, encode_prompts, prompt_limit
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Group, Prompt
@@ -87,19 +87,21 @@ class Policy:
     ) -> None:
         given_plugins = {"loss": loss, "optimizer": optimizer}
         tool_use = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
-        valid = validate(config, advantage=from_python("advantages"), **given_plugins, **tool_use)
+        valid = validate(
+            config, advantage=python_placeholder("advantages"), **given_plugins, **tool_use
+        )
         hosts.connect(valid.hosts)
-        toolbox = Toolbox.of(valid, **tool_use)
-        model_origin = origin.find(valid, None, warnings.warn)
+        toolbox = Toolbox.from_config(valid, **tool_use)
+        model_origin = origin.find_origin(valid, None, warnings.warn)
         model = model_origin.model
         valid = model.settings
-        model.tokenizer.now = hosts.share(model.tokenizer.now)[0]
+        model.tokenizer.now = hosts.all_gather(model.tokenizer.now)[0]
         prompt_limit(model.arch, valid.data.max_prompt_tokens, valid.rollout.max_new_tokens)
         plugins = PluginLoader(valid, warnings.warn, assigned_fields(config), **given_plugins)
         self._open(valid, model_origin, plugins, toolbox, valid.data.max_prompt_tokens)
         self._config_watcher: ConfigWatcher | None = ConfigWatcher(config)
         if toolbox:
-            weakref.finalize(self, toolbox.caller.close_all)
+            weakref.finalize(self, toolbox.executor.close_all)
 
     @classmethod
     def for_run(
@@ -156,7 +158,7 @@ class Policy:
                 longest_prompt=encoded.longest,
                 stream=None if seed is None else fixed_stream(seed),
                 environment_runner=environment_runner_for(
-                    encoded.scripts, rollout, encoded.longest
+                    encoded.episode_handlers, rollout, encoded.longest
                 ),
                 on_finished=_attaching_rows(on_finished, encoded.row_of),
             )
@@ -183,7 +185,7 @@ class Policy:
         """
         self._check_writable("take")
         rollout = self.config.rollout
-        count = checked("count", rollout.prompts if count is None else count, Count)
+        count = check_value("count", rollout.prompts if count is None else count, Count)
         source = rows if isinstance(rows, PromptStream) else self._cycle_through(rows)
         self._make_room_for(source.longest)
         process.reuse_freed_memory()
@@ -191,7 +193,9 @@ class Policy:
         groups = self.sampler.next_batch(
             source,
             count,
-            environment_runner=environment_runner_for(source.scripts, rollout, source.longest),
+            environment_runner=environment_runner_for(
+                source.episode_handlers, rollout, source.longest
+            ),
             on_finished=_attaching_rows(on_finished, source.row_of),
         )
         self._fill_in_missing_scores(groups)
@@ -263,7 +267,9 @@ class Policy:
             learner.end_step()
         if counters := self.sampler.last_counters:
             sampler = self.sampler
-            metrics |= rollout_metrics.schedule_metrics(counters, sampler.slots, sampler.has_turns)
+            metrics |= rollout_metrics.schedule_metrics(
+                counters, sampler.slots, sampler.is_multi_turn
+            )
         return {"step": self.step, **metrics}
 
     def logprobs(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
@@ -294,14 +300,18 @@ class Policy:
         self.sampler.close()
         self.sampler = sampler
         self._cycled = None
-        self._adopt(saved_config.as_started(self.config, self.plugins.assigned, RunFolder(folder)))
+        self._adopt(
+            saved_config.keep_importance_correction_off(
+                self.config, self.plugins.assigned, RunFolder(folder)
+            )
+        )
         return state
 
     def export(self, folder: PathLike, *, adapter: bool = False, dtype: str = "float32") -> None:
         """Writes the model to a new folder, as `rljax.export` does."""
         if jax.process_count() > 1:
             raise RljaxError("On several hosts, save the policy, and run `rljax export` on one.")
-        export.write(self.model, self.storage.trained_weights, folder, adapter, dtype)
+        export.write_export(self.model, self.storage.trained_weights, folder, adapter, dtype)
 
     def warm_up(self, *, samples: bool = True) -> None:
         """Compiles the programs that would otherwise hold up some later step.
@@ -348,7 +358,7 @@ class Policy:
             config,
             self.model,
             lambda arch: self.model.spec(self._spec.mesh, plugins.warn, arch),
-            model_origin.companions,
+            model_origin.auxiliary_sources,
         )
         self._grader_bytes = assembly.grader_bytes()
         plugins.optimizer.check(replace(self._spec, lora=config.lora))
@@ -356,7 +366,7 @@ class Policy:
         capacity = self.sampler.capacity()
         for warning in (
             *unused_field_warnings(config),
-            *warnings_of(self._spec),
+            *spec_warnings(self._spec),
             *capacity.warnings,
         ):
             plugins.warn(warning)
@@ -409,8 +419,8 @@ class Policy:
             self.sampler.reserved = assembly.reserved_memory(self.learners, self._grader_bytes)
 
     def _encode(self, prompts: Iterable[Any], rollout: RolloutConfig) -> EncodedPrompts:
-        rows = as_rows(prompts, Columns.of(self.config.data), self._toolbox)
-        return encode_all(
+        rows = as_rows(prompts, Columns.from_config(self.config.data), self._toolbox)
+        return encode_prompts(
             self.model.tokenizer,
             self.model.arch,
             rows,
@@ -490,7 +500,7 @@ class Policy:
             return
         changed = [
             name
-            for name in self._config_watcher.changed()
+            for name in self._config_watcher.changed_fields()
             if name in _FIELDS_READ or name.partition(".")[0] in _FIELDS_READ
         ]
         if changed:
@@ -507,7 +517,7 @@ class _CycledRows:
     def __init__(self, encoded: EncodedPrompts) -> None:
         self._encoded = encoded
         self.longest = encoded.longest
-        self.scripts = encoded.scripts
+        self.episode_handlers = encoded.episode_handlers
 
     def draw(self, number: int, step: int) -> Prompt:
         prompts = self._encoded.prompts
@@ -517,7 +527,9 @@ class _CycledRows:
         """Returns a prompt's row. A restored prompt must come from these same rows."""
         prompts = self._encoded.prompts
         # An environment's reset changes the prompt's tokens, so they can't be compared.
-        has_environment = any(task and task.toolbox.has_environment for task in self.scripts)
+        has_environment = any(
+            task and task.toolbox.has_environment for task in self.episode_handlers
+        )
         is_known = prompt.row < len(prompts) and (
             has_environment or list(prompts[prompt.row].token_ids) == list(prompt.token_ids)
         )

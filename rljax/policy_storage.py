@@ -65,7 +65,7 @@ class PolicyStorage:
             for warning in start.published.warnings(spec.arch):
                 self._plugins.warn(warning)
         if spec.lora.rank:
-            params = lora.init(spec.arch, spec.mesh, spec.lora.rank, self.config.seed)
+            params = lora.init_adapters(spec.arch, spec.mesh, spec.lora.rank, self.config.seed)
         else:
             params = start.params(spec.arch, spec.mesh)
         self._learners.policy.load(params, self._frozen_params_if_needed())
@@ -111,7 +111,9 @@ class PolicyStorage:
         policy = self._learners.policy
         store.checksum_of_tree([policy.params, policy.optimizer_state, self._auxiliary_trees()])
 
-    def write_checkpoint(self, checkpoints: Checkpoints, sampler: Sampler, *, background: bool = False, **states: Any) -> None:
+    def write_checkpoint(
+        self, checkpoints: Checkpoints, sampler: Sampler, *, background: bool = False, **states: Any
+    ) -> None:
         """Saves the present step. `states` are more JSON, under the names of their owners."""
         self.load()
         if any(learner.is_mid_step for learner in self._learners.all):
@@ -132,7 +134,7 @@ class PolicyStorage:
             optimizer=self._learners.policy.optimizer_state,
             in_flight=sampler.saved_state,
             state=state | states,
-            others=self._auxiliary_trees(),
+            other_trees=self._auxiliary_trees(),
         )
         checkpoints.save_policy(checkpoint, background=background)
 
@@ -177,7 +179,7 @@ class PolicyStorage:
         encoded_state = plugin_state.encode(user_state, user_state, "The policy")
         step = self._learners.policy.step
         with contextlib.ExitStack() as stack:
-            hosts.together(lambda: self._claim_folder(folder, stack))
+            hosts.run_on_all(lambda: self._claim_folder(folder, stack))
             self.load()
             if self._learners.policy.frozen_params is not None:
                 self.copy_starting_weights(folder)
@@ -206,12 +208,12 @@ class PolicyStorage:
     ) -> None:
         """Writes the folder's config.json and run.json, and its copy of the model's small files."""
         model = self._origin.model
-        folder.write(
+        folder.write_settings(
             config,
             record,
             model.description,
             self._spec.dtype,
-            model.tokenizer.given_template,
+            model.tokenizer.custom_template,
             model.other_weights,
         )
 
@@ -253,7 +255,7 @@ class PolicyStorage:
             verified_fields: name models whose weights have been compared, so these may differ.
         """
         config = self.config
-        saved = saved_config.config_of(name)
+        saved = saved_config.load_config(name)
         compared: dict[str, tuple[Any, Any]] = {}
         if not Path(config.model.name).expanduser().is_dir():  # A folder's weights are compared.
             compared["model.name"] = saved.model.name, config.model.name
@@ -282,7 +284,9 @@ class PolicyStorage:
             "origin": self._origin.record,
             "models": pins.as_json(self._pins),
         }
-        self.describe_in(folder, self._plugins.recorded(saved_config.as_json(self.config)), record)
+        self.describe_in(
+            folder, self._plugins.recorded(saved_config.config_as_json(self.config)), record
+        )
 
     def _check_continues(self, folder: RunFolder) -> None:
         """Refuses a folder with another history, whose newest step might hide this policy's."""

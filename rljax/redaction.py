@@ -125,7 +125,7 @@ def redacted_urls(text: str) -> str:
     return _URL_PARAMETER.sub(redacted_parameter, _URL_LOGIN.sub(REDACTED, text))
 
 
-def check_present(value: Any, field: str) -> None:
+def check_not_redacted(value: Any, field: str) -> None:
     """Refuses a setting, which may be nested, that came from a run's folder without its secret."""
     if isinstance(value, str) and REDACTED in value:
         raise RljaxError(
@@ -134,10 +134,10 @@ def check_present(value: Any, field: str) -> None:
         )
     if callable(getattr(value, "items", None)):
         for key, item in value.items():
-            check_present(item, f"{field}.{key}")
+            check_not_redacted(item, f"{field}.{key}")
     elif isinstance(value, list | tuple):
         for item in value:
-            check_present(item, field)
+            check_not_redacted(item, field)
 
 
 def without_secrets(value: Any) -> Any:

@@ -71,7 +71,7 @@ class Response:
     truncated: bool = False  # The response was cut off by the token limit.
     detokenize: Callable[[list[int]], str] | None = field(default=None, repr=False)
     episode: Episode | None = field(default=None, repr=False)
-    actor: Any = field(default=None, repr=False)  # An EnvironmentHandle.
+    environment_handle: Any = field(default=None, repr=False)  # An EnvironmentHandle.
 
     token_ids = _column("token_ids", "The token ids, with the end token unless truncated.")
     logprobs = _column("logprobs", "The sampler's log-prob of each token, at its temperature.")
@@ -108,7 +108,7 @@ class Response:
     @property
     def environment(self) -> Any:
         """The episode's environment object, or None."""
-        return self.actor.environment if self.actor else None
+        return self.environment_handle.environment if self.environment_handle else None
 
     @property
     def text(self) -> str:
@@ -180,7 +180,9 @@ class Group:
         return replace(self, responses=[response.snapshot() for response in self.responses])
 
 
-def given(tokens: Tokens, logprobs: Sequence[float] | np.ndarray | float = 0.0) -> Response:
+def response_from_tokens(
+    tokens: Tokens, logprobs: Sequence[float] | np.ndarray | float = 0.0
+) -> Response:
     """Makes a finished response from tokens that weren't sampled here. All count as `written`."""
     values = {"token_ids": tokens, "logprobs": logprobs, "written": True}
     columns = {name: np.full(len(tokens), values.get(name, 0), COLUMNS[name]) for name in COLUMNS}

@@ -24,7 +24,7 @@ from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
 from rljax.models.spec import make_spec
 from rljax.models.weights import read_params, write_params
-from rljax.trajectories import Group, Prompt, given
+from rljax.trajectories import Group, Prompt, response_from_tokens
 
 PUBLIC_MODULES = [rljax, rljax.advantages, rljax.losses, rljax.diagnostics]
 PUBLIC_MODULES += [rljax.rewards, rljax.data, rljax.tools]
@@ -226,7 +226,7 @@ def low_ids(completion_ids):
 
 
 def response(tokens, logprobs=0.0, version=0, limit=10**6, ended=True):
-    made = given(tokens, logprobs)
+    made = response_from_tokens(tokens, logprobs)
     made.versions[:] = version
     made.truncated = len(tokens) == limit and not ended
     made.finished = ended or made.truncated

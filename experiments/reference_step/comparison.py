@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from experiments import tables
 from experiments.reference_step import workload
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, unknown_name_error
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PEERS = {
@@ -52,7 +52,7 @@ def interpreter(library: str) -> str:
     if library == "rljax":
         return sys.executable
     if library not in _PEERS:
-        raise unknown_name("library", library, ["rljax", *_PEERS])
+        raise unknown_name_error("library", library, ["rljax", *_PEERS])
     version, packages = _PEERS[library]
     environment = _ROOT / f".venv-{library}"
     python = str(environment / "bin" / "python")

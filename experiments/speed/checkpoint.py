@@ -9,7 +9,7 @@ from experiments import tables
 from rljax.checkpoints import store
 from rljax.checkpoints.store import Checkpoints
 from rljax.cli.check import synthetic
-from rljax.errors import unknown_name
+from rljax.errors import unknown_name_error
 from rljax.models.weights import abstract_params
 
 _SIZES = {
@@ -20,7 +20,7 @@ _SIZES = {
 
 def report(size: str) -> None:
     if size not in _SIZES:
-        raise unknown_name("size", size, _SIZES)
+        raise unknown_name_error("size", size, _SIZES)
     spec = synthetic.spec_for(**_SIZES[size], heads=9, kv_heads=3, head_dim=64, qk_norm=False)
     trees = dict.fromkeys(("params", "mu", "nu"), synthetic.random_params(spec))
     abstract = dict.fromkeys(trees, abstract_params(spec.trained, spec.mesh))

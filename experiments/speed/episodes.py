@@ -10,7 +10,7 @@ from experiments import tables
 from experiments.speed.forced_lengths import ForcedLengths
 from rljax.cli.check import synthetic
 from rljax.config.fields import Config, RolloutConfig
-from rljax.errors import unknown_name
+from rljax.errors import unknown_name_error
 from rljax.models import hub
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.capacity import Capacity
@@ -18,7 +18,7 @@ from rljax.rollout.engine import Engine
 from rljax.rollout.interfaces import RequestId
 from rljax.rollout.sampler import sample_all
 from rljax.rollout.sampling import SamplingParams
-from rljax.tasks.prompts import encode_all
+from rljax.tasks.prompts import encode_prompts
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Tokens
@@ -53,7 +53,7 @@ class _ForcedTurns(ForcedLengths):
 def report(model: str, size: str, rounds: int) -> None:
     """`model` gives the tokenizer."""
     if size not in _MEDIAN_SECONDS:
-        raise unknown_name("size", size, _MEDIAN_SECONDS)
+        raise unknown_name_error("size", size, _MEDIAN_SECONDS)
     sleeps = _MEDIAN_SECONDS[size] * np.random.default_rng(0).lognormal(0, 1, (_EPISODES, _TURNS))
     budget = _BUDGETS[size]
     tokenizer = Tokenizer(hub.locate(model, weights=False), template="tools")
@@ -62,11 +62,13 @@ def report(model: str, size: str, rounds: int) -> None:
         synthetic.random_params(spec),
         RolloutConfig(group_size=1, max_new_tokens=budget, max_turns=_TURNS),
     )
-    toolbox = Toolbox.of(Config(), environment_factory=_Sleeper, parser=lambda _: {"name": "work"})
+    toolbox = Toolbox.from_config(
+        Config(), environment_factory=_Sleeper, parser=lambda _: {"name": "work"}
+    )
 
     def seconds(own: Sequence[Any]) -> float:
         rows = [{"prompt": "Work.", "sleeps": list(each)} for each in own]
-        encoded = encode_all(tokenizer, spec.arch, rows, 0, budget, toolbox)
+        encoded = encode_prompts(tokenizer, spec.arch, rows, 0, budget, toolbox)
         longest = encoded.longest + budget
         engine = Engine(
             Capacity(spec, SamplingParams(), (), slots=_EPISODES, max_length=longest), (0,)
@@ -74,7 +76,7 @@ def report(model: str, size: str, rounds: int) -> None:
         engine.load(params)
         engine.warm_up(longest)
         partner, begun = (
-            environment_runner_for(encoded.scripts, rollout, encoded.longest),
+            environment_runner_for(encoded.episode_handlers, rollout, encoded.longest),
             time.perf_counter(),
         )
         groups = sample_all(

@@ -22,7 +22,7 @@ from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
 from rljax.cli import accelerators
 from rljax.config.fields import Config, RolloutConfig
 from rljax.devices import sharding
-from rljax.errors import unknown_name
+from rljax.errors import unknown_name_error
 from rljax.learner import packing
 from rljax.models import rope
 from rljax.models.architecture import Architecture
@@ -32,7 +32,7 @@ from rljax.rollout.capacity import Capacity
 from rljax.rollout.forward_passes import DISPATCH_STEPS, Drawn, Rows
 from rljax.rollout.sampling import SamplingParams
 from rljax.rollout.scheduler import Scheduler, SchedulerState
-from rljax.trajectories import Group, Prompt, given
+from rljax.trajectories import Group, Prompt, response_from_tokens
 
 _DIVISORS = {"full": 1, "tiny": 64}  # Of the numbers of slots and responses.
 _GROUP, _PROMPT_TOKENS, _LIMIT, _DEVICES, _VOCAB = 8, 512, 8192, 8, 151_936
@@ -57,7 +57,7 @@ class _Dispatched(Exception):
 
 def report(size: str) -> None:
     if size not in _DIVISORS:
-        raise unknown_name("size", size, _DIVISORS)
+        raise unknown_name_error("size", size, _DIVISORS)
     slots = 1024 // _DIVISORS[size]
     rows = [*_dispatching(slots), *_filling(4 * slots), *_packing(8 * slots), *_in_flight(slots)]
     print(tables.markdown(["the host's work, with no device", "measured", "aim"], rows), flush=True)
@@ -129,7 +129,7 @@ def _filling(slots: int) -> Iterator[list[str]]:
 
 def _packing(responses: int) -> Iterator[list[str]]:
     groups = [
-        Group(n, prompt, [given(np.zeros(_LENGTHS((n, m)))) for m in range(_GROUP)])
+        Group(n, prompt, [response_from_tokens(np.zeros(_LENGTHS((n, m)))) for m in range(_GROUP)])
         for n, prompt in zip(range(responses // _GROUP), _prompts(), strict=False)
     ]
     examples = [packing.Example(group, r) for group in groups for r in group.responses]
@@ -155,7 +155,9 @@ def _in_flight(responses: int, length: int = 38_100) -> Iterator[list[str]]:
     prompts = _prompts()
     groups = [Group(n, p, []) for n, p in zip(range(config.prompts), prompts, strict=False)]
     for group, _ in itertools.product(groups, range(_GROUP)):
-        group.responses.append(given(rng.integers(0, _VOCAB, length), -rng.random(length)))
+        group.responses.append(
+            response_from_tokens(rng.integers(0, _VOCAB, length), -rng.random(length))
+        )
         group.responses[-1].entropy[:], group.responses[-1].finished = rng.random(length), False
     scheduler = Scheduler(config, sampler, lambda *_: next(prompts))
     scheduler.restore(SchedulerState(1, len(groups), groups))

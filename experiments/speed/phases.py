@@ -15,7 +15,7 @@ from rljax.cli.check import speed
 from rljax.devices import process
 from rljax.models import hub
 from rljax.models.architecture import read_architecture
-from rljax.training.metrics import Metrics, mean
+from rljax.training.metrics import Metrics, pooled_mean
 
 _GFPO = {"selection.metric": "shortest", "selection.keep": 4, "rollout.group_size": 16}
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -54,7 +54,7 @@ def report_skipping(work: Workload, steps: int) -> None:
         with _metered(work, steps, changes) as (meter, timed):
             seconds = meter.elapsed / len(timed)
         generated, trained = (
-            mean(m[f"{n}_tokens"] for m in timed) for n in ("generated", "trained")
+            pooled_mean(m[f"{n}_tokens"] for m in timed) for n in ("generated", "trained")
         )
         figures = f"{seconds:.1f}", f"{generated:,.0f}", f"{trained:,.0f}"
         rows.append([name, *figures, f"{1000 * seconds / generated:.1f}"])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from experiments import tables
 from rljax import rewards
-from rljax.errors import unknown_name
+from rljax.errors import unknown_name_error
 
 _RESPONSES = {"full": 8192, "tiny": 16}
 _DISTINCT, _TOKENS, _CHARACTERS_PER_TOKEN = 16, 2**15, 4
@@ -19,7 +19,7 @@ _SENTENCES = (
 
 def report(size: str) -> None:
     if size not in _RESPONSES:
-        raise unknown_name("size", size, _RESPONSES)
+        raise unknown_name_error("size", size, _RESPONSES)
     lengths, count = (_TOKENS // 4, _TOKENS), _RESPONSES[size]
     rows = [
         [name, *(f"{_cpu_seconds(make(tokens), count):.1f} s" for tokens in lengths)]

@@ -18,10 +18,10 @@ from rljax.plugins import (
     Extra,
     Plugin,
     Setting,
-    check_free,
+    check_metric_names,
     check_shape,
+    plugin_warnings,
     split_metrics,
-    warnings_of,
 )
 from rljax.trajectories import Group
 
@@ -37,7 +37,7 @@ _TOKEN_ARGUMENTS = {
 _PROVIDED_BY = {"values": "critic.enabled", "teacher_logprobs": "teacher.name"}
 
 
-class Inputs(NamedTuple):
+class EstimatorInputs(NamedTuple):
     """A plug-in's per-response arguments. NaN is a reward that is missing or wasn't selected."""
 
     rewards: Any  # [P, G]: the weighted sum.
@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     correct: Any  # [P, G]
 
     @classmethod
-    def made_up(cls, prompts: int, group_size: int, dimensions: int) -> "Inputs":
+    def dummy(cls, prompts: int, group_size: int, dimensions: int) -> "EstimatorInputs":
         """Returns random inputs of a batch's shape, on which to try a plug-in."""
         vectors = np.random.default_rng(0).random((prompts, group_size, dimensions), np.float32)
         rewards = vectors[..., 0]
@@ -91,7 +91,7 @@ class Estimator:
         part: Any,
         extra: Extra,
         settings: Collection[Setting],
-        trial: Inputs,
+        trial: EstimatorInputs,
         columns: "TokenColumns",
     ) -> None:
         self.label = label
@@ -103,11 +103,11 @@ class Estimator:
             part = constructor()
         self.attributes = AttributeTracker(getattr(part, "__self__", part))
 
-        offered = [*Inputs._fields, *_TOKEN_ARGUMENTS, "step", "groups"]
+        offered = [*EstimatorInputs._fields, *_TOKEN_ARGUMENTS, "step", "groups"]
         self._keeps_state = hasattr(part, "init") and hasattr(part, "update")
         self._initial_state = None
         if self._keeps_state:
-            init = Plugin(f"{label}, in init,", part.init, Inputs._fields, extra, settings)
+            init = Plugin(f"{label}, in init,", part.init, EstimatorInputs._fields, extra, settings)
             setup_plugins.append(init)
             self._initial_state = init(**jax.tree.map(jnp.zeros_like, trial._asdict()))
             offered.append("state")
@@ -121,7 +121,7 @@ class Estimator:
         columns.check_available(label, self._token_arguments)
         self.reads_each_reward = "reward_vectors" in self._plugin.names
 
-        self.warnings = warnings_of(settings, self._plugin, *setup_plugins)
+        self.warnings = plugin_warnings(settings, self._plugin, *setup_plugins)
         if "values" in columns.added and not self._plugin.names & {"values", "groups"}:
             self.warnings.append(
                 f"{label} doesn't name 'values', so it makes no use of the critic."
@@ -135,7 +135,7 @@ class Estimator:
         self._state = copy.deepcopy(self._initial_state)
 
     def __call__(
-        self, inputs: Inputs, groups: Sequence[Group], step: int, counted: np.ndarray
+        self, inputs: EstimatorInputs, groups: Sequence[Group], step: int, counted: np.ndarray
     ) -> Estimate:
         """Computes a batch's advantages. `counted` [P, G] marks the responses in the loss."""
         included = counted & ~np.isnan(inputs.rewards)
@@ -151,7 +151,7 @@ class Estimator:
         self._state = plugin_state.decode(saved, self._initial_state) if self._keeps_state else None
 
     def _call(
-        self, inputs: Inputs, columns: dict[str, Any], groups: Sequence[Group], step: int
+        self, inputs: EstimatorInputs, columns: dict[str, Any], groups: Sequence[Group], step: int
     ) -> Estimate:
         """Calls the plug-in, keeps its new state, and checks its results."""
         label = self.label
@@ -174,7 +174,7 @@ class Estimator:
             shape = inputs.reward_vectors.shape
             check_shape(label, "its components", components, "[P, G, R]", shape)
 
-        check_free(label, metrics)
+        check_metric_names(label, metrics)
         for name, value in metrics.items():
             check_shape(label, f"the metric {name!r}", _as_array(value), "[]", ())
         return Estimate(
@@ -197,7 +197,7 @@ class Estimator:
         )
 
     def _checked(
-        self, what: str, values: Any, inputs: Inputs, columns: dict[str, Any], fill: float
+        self, what: str, values: Any, inputs: EstimatorInputs, columns: dict[str, Any], fill: float
     ) -> np.ndarray:
         """Checks advantages or returns, and gives `fill` to each response that has no reward."""
         values = _as_array(values)

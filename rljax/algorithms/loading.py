@@ -11,15 +11,20 @@ import numpy as np
 import optax
 
 from rljax.algorithms import estimators, surrogates
-from rljax.algorithms.advantage_plugin import Estimator, Inputs, TokenColumns
+from rljax.algorithms.advantage_plugin import Estimator, EstimatorInputs, TokenColumns
 from rljax.config import validation
-from rljax.config.conversion import annotations_by_name, checked
-from rljax.config.fields import PLUG_INS, SURROGATES, Config
-from rljax.errors import RljaxError, check_not_from_python, is_from_python, unknown_name
+from rljax.config.conversion import annotations_by_name, check_value
+from rljax.config.fields import PLUG_IN_FIELDS, SURROGATES, Config
+from rljax.errors import (
+    RljaxError,
+    check_not_python_placeholder,
+    is_python_placeholder,
+    unknown_name_error,
+)
 from rljax.importing import function_name, import_object
 from rljax.learner.optimizer import Optimizer
 from rljax.learner.surrogate import ARRAYS, Surrogate
-from rljax.plugins import Extra, Plugin, Setting, warnings_of
+from rljax.plugins import Extra, Plugin, Setting, plugin_warnings
 from rljax.tasks.order import Curriculum, Epochs
 
 # The config's fields that a plug-in may name, and whether it gets them or keeps its defaults.
@@ -43,12 +48,12 @@ def user_plugins(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     """The plug-ins that aren't ours, by kind."""
     parts = {
         kind: operator.attrgetter(field)(config) if given.get(kind) is None else given[kind]
-        for kind, field in PLUG_INS.items()
+        for kind, field in PLUG_IN_FIELDS.items()
     }
     return {
         kind: import_object(part) if isinstance(part, str) else part
         for kind, part in parts.items()
-        if not isinstance(part, str) or (":" in part and not is_from_python(part))
+        if not isinstance(part, str) or (":" in part and not is_python_placeholder(part))
     }
 
 
@@ -84,9 +89,11 @@ def _own_settings(
         for setting in settings_of(config, FIELDS[kind], assigned):
             name = setting.field.partition(".")[2]
             annotation = annotations_by_name()[setting.field]
-            for value in _own_values(part, name, with_defaults=not setting.beats_plug_ins_default):
+            for value in _own_values(
+                part, name, with_defaults=not setting.overrides_plugin_default
+            ):
                 with contextlib.suppress(RljaxError):  # The field can't hold a schedule, say.
-                    found[setting.field] = checked(name, value, annotation)
+                    found[setting.field] = check_value(name, value, annotation)
     return found
 
 
@@ -167,14 +174,14 @@ class PluginLoader:
         else:
             made = _surrogate(label, part, settings, width, self.extra, columns or {})
             made.check_responses_are_independent()
-        self._warn_of(warnings_of(settings, made.plugin))
+        self._warn_of(plugin_warnings(settings, made.plugin))
         if self.config.loss.kl_weight and "kl" in made.metrics:
             raise RljaxError(f"{label} logs 'kl', and so does loss.kl_weight. Rename it.")
         return made
 
     def estimator(self, dimensions: int) -> Estimator:
         (label, part, settings), rollout = self._find("advantage"), self.config.rollout
-        trial = Inputs.made_up(rollout.prompts, rollout.group_size, dimensions)
+        trial = EstimatorInputs.dummy(rollout.prompts, rollout.group_size, dimensions)
         columns = TokenColumns(self.config.added_columns, rollout.max_new_tokens)
         made = Estimator(label, part, self.extra, settings, trial, columns)
         self._warn_of(made.warnings)
@@ -210,18 +217,18 @@ class PluginLoader:
             self._warn_of(
                 [f"{label} has a rate of its own, in place of {changed}."] * bool(changed)
             )
-        self._warn_of(warnings_of(settings, plugin))
+        self._warn_of(plugin_warnings(settings, plugin))
         return Optimizer(plugin, config.max_grad_norm)
 
     def _find(self, kind: str, part: Any = None) -> tuple[str, Any, tuple[Setting, ...]]:
-        field, ours = PLUG_INS[kind], _BUILT_IN[kind]
+        field, ours = PLUG_IN_FIELDS[kind], _BUILT_IN[kind]
         part = self.given.get(kind) if part is None else part
         part = operator.attrgetter(field)(self.config) if part is None else part
         label = f"The {kind} {part if isinstance(part, str) else function_name(part)!r}"
         if isinstance(part, str):
-            check_not_from_python(part, field)
+            check_not_python_placeholder(part, field)
             if part not in ours and ":" not in part:
-                raise unknown_name(field, part, ours)
+                raise unknown_name_error(field, part, ours)
             part = ours[part] if part in ours else import_object(part)
         # Our defaults are the config's, so runs that assign them can still share their programs.
         is_ours = any(part is each for each in ours.values())

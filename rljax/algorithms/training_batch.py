@@ -22,7 +22,7 @@ import numpy as np
 from fastdigest import TDigest
 
 from rljax.advantages import gfpo, moments
-from rljax.algorithms.advantage_plugin import Estimate, Estimator, Inputs
+from rljax.algorithms.advantage_plugin import Estimate, Estimator, EstimatorInputs
 from rljax.config.fields import AdvantageConfig, SelectionConfig
 from rljax.learner.learner import TrainingTargets
 from rljax.tasks.scoring import ScoredGroup
@@ -89,7 +89,7 @@ class AdvantageComputer:
         self._teacher_weight = teacher_weight
         self._digest: Digest = None
 
-    def weigh(self, scored: Sequence[ScoredGroup], step: int) -> list[RewardedGroup]:
+    def compute_rewards(self, scored: Sequence[ScoredGroup], step: int) -> list[RewardedGroup]:
         """Combines each group's scores into rewards, applies GFPO's filter, and marks flat groups.
 
         These are stages 1 to 3. Dynamic sampling calls this once for each round of a step.
@@ -98,7 +98,9 @@ class AdvantageComputer:
         groups, self._digest = select_responses(groups, self._selection, self._digest, step - 1)
         return [group._replace(has_signal=self._has_signal(group)) for group in groups]
 
-    def assign(self, batch: Sequence[RewardedGroup], step: int) -> tuple[TrainingTargets, Estimate]:
+    def compute_advantages(
+        self, batch: Sequence[RewardedGroup], step: int
+    ) -> tuple[TrainingTargets, Estimate]:
         """Computes a batch's advantages (stages 4 and 5), and sets each group's `advantages`.
 
         Returns:
@@ -183,7 +185,7 @@ class RewardCombiner:
             rewards=rewards,
             weights=weights,
             total=np.where(unrewarded, np.nan, weighted_sum).astype(np.float32),
-            correct=task.is_right(scored.main_scores),
+            correct=task.is_correct(scored.main_scores),
             counted=~missing & ~masked,
             selected=~unrewarded,
         )
@@ -277,13 +279,13 @@ def adaptive_counts(means: np.ndarray, keep: int, digest: Digest) -> tuple[np.nd
     return counts, sketch.to_dict()
 
 
-def _estimator_inputs(batch: Sequence[RewardedGroup], kept: np.ndarray) -> Inputs:
+def _estimator_inputs(batch: Sequence[RewardedGroup], kept: np.ndarray) -> EstimatorInputs:
     """Stacks the groups, with NaN for rewards that aren't selected or whose group isn't `kept`."""
     is_read = kept & np.array([rewarded.selected for rewarded in batch])
     truncated = [
         [response.truncated for response in rewarded.group.responses] for rewarded in batch
     ]
-    return Inputs(
+    return EstimatorInputs(
         rewards=np.where(is_read, [rewarded.total for rewarded in batch], np.nan),
         reward_vectors=np.where(
             is_read[..., None], [rewarded.rewards for rewarded in batch], np.nan

@@ -21,11 +21,11 @@ from rljax.checkpoints.model_source import ModelSource, PathLike, TrainedWeights
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.starting_model import StartingModel
 from rljax.devices import sharding
-from rljax.errors import RljaxError, advice_for, unknown_name
+from rljax.errors import RljaxError, advice_for, unknown_name_error
 from rljax.models import hub, lora, weights
 from rljax.models.architecture import read_config
 from rljax.models.pretrained import OWN_BASE, OWN_BASE_NAME
-from rljax.models.tokenizer import ADDITION, Tokenizer, filled
+from rljax.models.tokenizer import EXPORT_MARKERS, Tokenizer, fill_template
 
 _DTYPES = ("float32", "bfloat16")
 _LOCAL_PATH = re.compile(r"(~|\.\.?|file:)?/.|[A-Za-z]:[/\\]")
@@ -69,11 +69,11 @@ def export(
     def read_weights() -> TrainedWeights:
         return model.trained(model.arch, sharding.make_mesh())
 
-    write(model, read_weights, destination, adapter, dtype)
+    write_export(model, read_weights, destination, adapter, dtype)
     return step
 
 
-def write(
+def write_export(
     model: ModelSource,
     read_weights: Callable[[], TrainedWeights],
     destination: PathLike,
@@ -82,7 +82,7 @@ def write(
 ) -> None:
     """Writes an export. It calls `read_weights` only once the destination is known to be free."""
     if dtype not in _DTYPES:
-        raise unknown_name("dtype", str(dtype), _DTYPES)
+        raise unknown_name_error("dtype", str(dtype), _DTYPES)
     if files.is_remote(destination):
         raise RljaxError(f"Can't export to {destination}. Name a local folder, and copy that.")
     target = Path(destination).expanduser().resolve()
@@ -165,7 +165,7 @@ def _write_config_and_tokenizer(model: ModelSource, folder: Path, dtype: str, **
     _write_json(folder / "config.json", config)
 
     export_notes: dict[str, Any] = dict(notes)
-    if prompt_settings := saved_config.of_prompts(model.settings):
+    if prompt_settings := saved_config.non_default_prompt_settings(model.settings):
         export_notes["config"] = prompt_settings
     _write_json(folder / hub.EXPORT_NOTES, export_notes)
 
@@ -210,10 +210,10 @@ def _chat_template_with_prompt_settings(tokenizer: Tokenizer) -> str:
     The additions are marked, so that rljax can take them out when it opens the export. The result
     is empty if there is neither a template nor a setting.
     """
-    prompt_format = tokenizer.wording.for_bare_prompts()
+    prompt_format = tokenizer.prompt_format.for_bare_prompts()
     original = str(tokenizer.chat_template or "")
     try:
-        question = filled(prompt_format.template, {}, _PLACEHOLDER)
+        question = fill_template(prompt_format.template, {}, _PLACEHOLDER)
     except RljaxError:
         warnings.warn(
             "data.template names columns, which a chat template can't know. rljax applies it to "
@@ -230,10 +230,10 @@ def _chat_template_with_prompt_settings(tokenizer: Tokenizer) -> str:
         prefix += _ADD_SYSTEM_PROMPT.format(prompt_format.system_prompt)
     if not prefix:
         return original
-    if tokenizer.wraps(_PLACEHOLDER if prompt_format.system_prompt else question):
+    if tokenizer.uses_chat_template(_PLACEHOLDER if prompt_format.system_prompt else question):
         return _marked_as_added(prefix) + original
     # The run prompted with plain text, so the original template is kept but switched off.
-    bos = tokenizer.as_seen(tokenizer.start)
+    bos = tokenizer.decode_verbatim(tokenizer.start)
     if not question.startswith(bos):
         prefix += f"{{{{ {bos!r} }}}}"
     prefix += _JOIN_TURNS + "{% if false %}"
@@ -241,7 +241,7 @@ def _chat_template_with_prompt_settings(tokenizer: Tokenizer) -> str:
 
 
 def _marked_as_added(jinja: str) -> str:
-    opening, closing = ADDITION
+    opening, closing = EXPORT_MARKERS
     return opening + jinja + closing
 
 

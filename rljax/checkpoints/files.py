@@ -46,7 +46,7 @@ def check_is_new(path: Path) -> None:
 
 def write_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
     """Writes a JSON Lines file atomically."""
-    replace_file(path, as_lines(records))
+    replace_file(path, as_json_lines(records))
 
 
 def read_lines(path: Any) -> list[dict[str, Any]]:
@@ -61,7 +61,7 @@ def read_lines(path: Any) -> list[dict[str, Any]]:
         raise RljaxError(f"{path} has a damaged line, {error.doc[:60]!r}. Remove it.") from error
 
 
-def as_lines(records: Sequence[dict[str, Any]]) -> str:
+def as_json_lines(records: Sequence[dict[str, Any]]) -> str:
     """Returns the records as the text of a JSON Lines file."""
     return "".join(json.dumps(strict_json(record), default=str) + "\n" for record in records)
 

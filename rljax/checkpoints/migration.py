@@ -17,8 +17,7 @@ from ml_collections import ConfigDict
 
 from rljax import plugin_state, redaction
 from rljax.errors import RljaxError
-from rljax.trajectories import SchedulerState
-from rljax.trajectories import Group, Prompt, Response, given
+from rljax.trajectories import Group, Prompt, Response, SchedulerState, response_from_tokens
 
 OLDEST_FORMAT_VERSION = 1
 _LARGEST_WEIGHT = 1e8
@@ -52,7 +51,7 @@ def clear_old_defaults(config: ConfigDict) -> None:
         config.judge.api_key_env = ""
 
 
-def is_one(state: dict[str, Any]) -> bool:
+def is_old_checkpoint(state: dict[str, Any]) -> bool:
     """Whether a checkpoint's JSON state is that of format 1."""
     return "loop" in state
 
@@ -110,7 +109,7 @@ def _upgrade_in_flight(saved: dict[str, Any]) -> SchedulerState:
     """Rebuilds the groups in flight, whose columns format 1 has as JSON lists."""
 
     def upgrade_response(entry: dict[str, Any]) -> Response:
-        response = given(entry["tokens"], entry["logprobs"])
+        response = response_from_tokens(entry["tokens"], entry["logprobs"])
         response.entropy[:] = entry["entropy"]
         response.versions[:] = entry["versions"]
         return Response(response.columns, entry["finished"], entry["truncated"])

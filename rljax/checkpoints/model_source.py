@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from rljax.checkpoints import pins, saved_config, starting_model
 from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import OTHER_WEIGHTS, RunFolder
-from rljax.config.conversion import build
+from rljax.config.conversion import build_dataclass
 from rljax.config.fields import Config, LoraConfig, ModelConfig
 from rljax.devices import hardware, hosts
 from rljax.errors import RljaxError
@@ -25,9 +25,9 @@ from rljax.models import lora
 from rljax.models.architecture import Architecture, read_architecture
 from rljax.models.layout import weight_table
 from rljax.models.pretrained import Pretrained
-from rljax.models.spec import ModelSpec, checked, make_spec
+from rljax.models.spec import ModelSpec, check_kernels, make_spec
 from rljax.models.tokenizer import PromptFormat, Tokenizer
-from rljax.models.weights import Params, abstract_params, read_others
+from rljax.models.weights import Params, abstract_params, read_non_text_tensors
 
 PathLike = str | os.PathLike[str]
 
@@ -63,7 +63,7 @@ class ModelSource:
         self._run, self.name, self.step = RunFolder(name), name, step
         if is_run := not description and (self._run.is_run or step is not None):
             self.step = self._run.saved_step(step)
-        self.settings = config or saved_config.inheriting(Config(), name)[0]
+        self.settings = config or saved_config.inherit_prompt_settings(Config(), name)[0]
         self.config = model = self.settings.model
         self._published = Pretrained(os.fspath(name), model.revision, model.adapter, commits)
         if not is_run and not description:
@@ -99,7 +99,7 @@ class ModelSource:
             template=self.config.template_file,
         )
         data, tokenizer.now = self.settings.data, self._now or tokenizer.now
-        return tokenizer.worded(
+        return tokenizer.with_prompt_format(
             PromptFormat(data.system_prompt, data.template, self.config.template_kwargs)
         )
 
@@ -107,11 +107,11 @@ class ModelSource:
         self, mesh: Mesh, warn: Callable[[str], None], arch: Architecture | None = None
     ) -> ModelSpec:
         """With its kernels checked. All the hosts of a mesh must call it, and get the same."""
-        share = hosts.share if mesh.is_multi_process else lambda value: [value]
+        share = hosts.all_gather if mesh.is_multi_process else lambda value: [value]
         own = hardware.detect()
         devices = replace(own, memory_bytes=min(share(own.memory_bytes)))
         spec = make_spec(arch or self.arch, self.tokenizer.vocab_size, mesh, self.config, devices)
-        return checked(spec, warn, self.config.kernels, share)
+        return check_kernels(spec, warn, self.config.kernels, share)
 
     def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
         """The weights, with a run's adapters merged in."""
@@ -127,11 +127,11 @@ class ModelSource:
         """Those that aren't the text model's. A run keeps its own copy, for its exports."""
         if (kept := self.description / OTHER_WEIGHTS).exists():
             return safetensors.numpy.load_file(kept)
-        if not self.arch.has_other_parts:
+        if not self.arch.is_multimodal:
             return {}
         if self.step is not None:
             raise RljaxError(f"{self.name} lacks model/{OTHER_WEIGHTS}. Copy the whole run.")
-        return read_others(self._published.folders(weights=True)[0])
+        return read_non_text_tensors(self._published.folders(weights=True)[0])
 
     def fingerprint(self, arch: Architecture) -> str:
         """It changes when the weights do."""
@@ -160,7 +160,7 @@ class ModelSource:
 def for_grading(name: PathLike, kernels: str) -> ModelSource:
     """Opens a grader, which may also be given as RUN@STEP."""
     name, step = pins.run_and_step(os.fspath(name))
-    return ModelSource(name, step, Config(model=build(ModelConfig, {"kernels": kernels})))
+    return ModelSource(name, step, Config(model=build_dataclass(ModelConfig, {"kernels": kernels})))
 
 
 @contextlib.contextmanager

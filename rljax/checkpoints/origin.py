@@ -21,10 +21,10 @@ class Origin(NamedTuple):
     record: dict[str, Any] | None = None  # Of the parent, for run.json.
     # A resumed run has these two by role: its verified pins, and its critic and teacher at those.
     pins: Mapping[str, Pin] = MappingProxyType({})
-    companions: Mapping[str, ModelSource] = MappingProxyType({})
+    auxiliary_sources: Mapping[str, ModelSource] = MappingProxyType({})
 
 
-def find(config: Config, own: RunFolder | None, warn: Callable[[str], None]) -> Origin:
+def find_origin(config: Config, own: RunFolder | None, warn: Callable[[str], None]) -> Origin:
     """A run that has begun needs nothing of its parent's."""
     if own and own.is_run and own.config() and (own.checkpoints.steps() or own.start.steps()):
         return _of_begun_run(config, own)
@@ -48,7 +48,7 @@ def find(config: Config, own: RunFolder | None, warn: Callable[[str], None]) -> 
         "step": step,
         "checksum": parent.pin().with_checksum().checksum,
         "steps_before": step + (earlier["steps_before"] if earlier else 0),
-        "experiment": run.experiment(),
+        "experiment": run.experiment_id(),
     }
     return Origin(ModelSource(name, None, _named(config, name), parent.description), parent, record)
 
@@ -69,7 +69,7 @@ def _of_begun_run(config: Config, run: RunFolder) -> Origin:
         start=KeptStart(run) if run.start.steps() else None,
         record=run.record().get("origin"),
         pins=pins,
-        companions=_companions(config, run, pins),
+        auxiliary_sources=_companions(config, run, pins),
     )
 
 
@@ -101,5 +101,5 @@ def _named(config: Config, name: str) -> Config:
 
 
 def _warn_of_prompts(config: Config, source: Any, warn: Callable[[str], None]) -> None:
-    if lacking := ", ".join(saved_config.inheriting(config, source)[1]):
+    if lacking := ", ".join(saved_config.inherit_prompt_settings(config, source)[1]):
         warn(f"{source} was trained with {lacking} set, and this run has the default.")

@@ -92,7 +92,9 @@ def absolute(name: str) -> str:
 def _checksum_of_run(run: RunFolder, step: int) -> str:
     """Uses the checksums that the step was saved with, so no weight is read."""
     _, state = run.checkpoints.load(step, {})
-    if migration.is_one(state):  # It has none, but its sampled tokens tell it from other runs.
+    if migration.is_old_checkpoint(
+        state
+    ):  # It has none, but its sampled tokens tell it from other runs.
         return f"step {step}, {store.checksum_of_json(state)}"
     base = (state["starting_model"] or {}).get("fingerprint", "")  # Adapters depend on it.
     return f"{run.checkpoints.fingerprint(step)}, {base}"

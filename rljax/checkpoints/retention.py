@@ -31,7 +31,7 @@ def before_saving(
     saved_steps = folder.checkpoints.steps()
     record = _read_kept(folder)
     kept = set(record["steps"] if record else saved_steps)
-    kept.update(filter(config.lasts, [*saved_steps, step]))
+    kept.update(filter(config.is_permanent, [*saved_steps, step]))
     _write_kept(folder, kept, best)
 
 
@@ -86,7 +86,7 @@ def carry_over(folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool)
     if record is None or ("best" not in record and not history):
         # Nothing says why the older checkpoints are there, so they all stay.
         kept.update(steps[: -old_config.keep])
-        kept.update(filter(old_config.lasts, steps))
+        kept.update(filter(old_config.is_permanent, steps))
     record = record or {"steps": []}
     if config.keep < old_config.keep:
         kept.update(steps[-old_config.keep :])

@@ -30,8 +30,8 @@ from rljax.checkpoints import files, migration
 from rljax.checkpoints.files import replace_file, retrying
 from rljax.checkpoints.store import Checkpoints
 from rljax.config.conversion import flatten
-from rljax.config.fields import changeable_on_resume, PLUG_INS, Config
-from rljax.errors import RljaxError, is_from_python
+from rljax.config.fields import PLUG_IN_FIELDS, Config, changeable_on_resume
+from rljax.errors import RljaxError, is_python_placeholder
 from rljax.models import hub
 from rljax.models.architecture import read_config
 
@@ -66,7 +66,7 @@ class RunFolder:
         self._mirror: files.Mirror | None = None
         if files.is_remote(name) or not writes:
             self._mirror = files.Mirror(self.home)
-            if self.is_at_home:
+            if self.is_published:
                 self._mirror.pull(skip=_LARGE_FOLDERS)
         self.path: Path = self._mirror.path if self._mirror else self.home
         self.model = self.path / "model"
@@ -85,7 +85,7 @@ class RunFolder:
         return (self.path / "run.json").is_file()
 
     @property
-    def is_at_home(self) -> bool:
+    def is_published(self) -> bool:
         """Whether `home` has a run.json, which a local copy may have before it is published."""
         return retrying((self.home / "run.json").exists, f"read {self.home}")
 
@@ -115,7 +115,7 @@ class RunFolder:
         record = self.record()
         return {f"({label})": record.get(key) for key, label in _FINGERPRINT_LABELS.items()}
 
-    def experiment(self) -> str:
+    def experiment_id(self) -> str:
         """Returns an id shared by runs that differ only in their seed, or by their branches."""
         config = redaction.without_secrets(_without_task_data({"tasks": [], **self.config()}))
         values = default_values() | flatten(config)
@@ -148,12 +148,12 @@ class RunFolder:
                 return True
             return any(not path.name.startswith(".rljax") for path in files.list_folder(self.home))
 
-        if not self.is_at_home and retrying(has_contents, f"list {self.home}"):
+        if not self.is_published and retrying(has_contents, f"list {self.home}"):
             raise RljaxError(
                 f"{self.home} isn't empty, and isn't a run's folder. Choose another workdir."
             )
 
-    def check(self, config: Mapping[str, Any], verified: Collection[str] = ()) -> None:
+    def check_can_resume(self, config: Mapping[str, Any], verified: Collection[str] = ()) -> None:
         """Refuses a folder that holds anything but a run with these settings.
 
         Args:
@@ -176,9 +176,9 @@ class RunFolder:
             if repr(_with_real_path(old.get(name))) != repr(_with_real_path(new.get(name))):
                 changes.append(f"  {name}: {old.get(name)!r} → {new.get(name)!r}")
         if changes:
-            raise self.refusal(changes)
+            raise self.settings_changed_error(changes)
 
-    def refusal(self, changes: list[str]) -> RljaxError:
+    def settings_changed_error(self, changes: list[str]) -> RljaxError:
         """Returns the error that refuses a resume, with a line for each setting that changed."""
         return RljaxError(
             "\n".join([f"{self.home} holds a run with other settings:", *changes])
@@ -204,7 +204,7 @@ class RunFolder:
                 ) from None
             yield
 
-    def write(
+    def write_settings(
         self,
         config: Mapping[str, Any],
         record: Mapping[str, Any],
@@ -283,8 +283,8 @@ def _with_real_path(value: Any) -> Any:
 def _compared_on_resume(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values by dotted name, without secrets, tasks' data or plug-ins' arguments."""
     values = flatten(redaction.without_secrets(_without_task_data(config)))
-    for field in PLUG_INS.values():
-        if is_from_python(values.get(field)):
+    for field in PLUG_IN_FIELDS.values():
+        if is_python_placeholder(values.get(field)):
             values[field] = re.sub(r"\(.*\)", "", values[field])
     return values
 

@@ -16,10 +16,10 @@ from ml_collections import ConfigDict
 from rljax import redaction
 from rljax.checkpoints import migration
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.config.conversion import annotations_by_name, assign, build
+from rljax.config.conversion import annotations_by_name, build_dataclass, set_field
 from rljax.config.fields import Config
 from rljax.config.recipes import recipe
-from rljax.errors import from_python
+from rljax.errors import python_placeholder
 from rljax.importing import function_name
 from rljax.models import hub
 
@@ -33,7 +33,7 @@ _PROMPT_FIELDS = (
 )
 
 
-def as_json(config: Config) -> dict[str, Any]:
+def config_as_json(config: Config) -> dict[str, Any]:
     """Returns config.json's content. Python objects are only named, and secrets are left out."""
     saved = dataclasses.asdict(dataclasses.replace(config, tasks=()))
     saved["tasks"] = [
@@ -44,7 +44,7 @@ def as_json(config: Config) -> dict[str, Any]:
     def describe(value: Any) -> Any:
         if isinstance(value, ConfigDict):
             return value.to_dict()
-        return from_python(function_name(value))
+        return python_placeholder(function_name(value))
 
     return redaction.redacted_config(json.loads(json.dumps(saved, default=describe)))
 
@@ -60,10 +60,10 @@ def source_name(source: Any) -> Any:
         return {name: source_name(named_source) for name, named_source in source.items()}
     if isinstance(source, str | os.PathLike):
         return redaction.redacted_urls(str(source))
-    return from_python("rows")
+    return python_placeholder("rows")
 
 
-def config_of(source: str | os.PathLike[str]) -> ConfigDict:
+def load_config(source: str | os.PathLike[str]) -> ConfigDict:
     """Returns a run's config, without the mesh and the hosts that it ran on.
 
     For a model that isn't a run, it returns the recipe `lite_ppo` with the model's prompt settings.
@@ -72,7 +72,7 @@ def config_of(source: str | os.PathLike[str]) -> ConfigDict:
     config = recipe("lite_ppo")
     if not run.is_run:
         for name, value in _saved_prompt_settings(source).items():
-            assign(config, name, value)
+            set_field(config, name, value)
         return config
     saved = run.config()
     record = run.record()
@@ -82,12 +82,14 @@ def config_of(source: str | os.PathLike[str]) -> ConfigDict:
         if field not in values or section in ("mesh", "hosts"):
             continue
         if migration.should_assign(record, config, name, values[field]):
-            assign(config, name, values[field])
+            set_field(config, name, values[field])
     migration.clear_old_defaults(config)
     return config
 
 
-def as_started(config: Config, assigned: Collection[str], run: RunFolder) -> Config:
+def keep_importance_correction_off(
+    config: Config, assigned: Collection[str], run: RunFolder
+) -> Config:
     """Returns `config` with the importance correction off, if `run` began without it.
 
     A default must not change a run's method on a resume.
@@ -102,7 +104,7 @@ def as_started(config: Config, assigned: Collection[str], run: RunFolder) -> Con
     return dataclasses.replace(config, loss=dataclasses.replace(config.loss, importance_cap=None))
 
 
-def of_prompts(config: Config) -> dict[str, Any]:
+def non_default_prompt_settings(config: Config) -> dict[str, Any]:
     """Returns the config's prompt settings that aren't the default, by dotted name.
 
     A value on which all the tasks agree counts as the config's.
@@ -120,27 +122,29 @@ def of_prompts(config: Config) -> dict[str, Any]:
     return settings
 
 
-def inheriting(config: Config, source: str | os.PathLike[str]) -> tuple[Config, list[str]]:
+def inherit_prompt_settings(
+    config: Config, source: str | os.PathLike[str]
+) -> tuple[Config, list[str]]:
     """Gives `config` the prompt settings of a run or an export, wherever it has the default.
 
     Returns:
         The new config, and the names of the fields that it inherited.
     """
-    already_set = of_prompts(config)
+    already_set = non_default_prompt_settings(config)
     saved = _saved_prompt_settings(source, config.model.revision)
     inherited = [name for name in saved if name not in already_set]
     values = dataclasses.asdict(dataclasses.replace(config, tasks=()))
     for name in inherited:
         section, field = name.split(".")
         values[section][field] = saved[name]
-    return build(Config, values | {"tasks": config.tasks}), inherited
+    return build_dataclass(Config, values | {"tasks": config.tasks}), inherited
 
 
-def prompted_as(values: ConfigDict, source: str | os.PathLike[str]) -> ConfigDict:
+def assign_prompt_settings(values: ConfigDict, source: str | os.PathLike[str]) -> ConfigDict:
     """Assigns the prompt settings of a run or an export to the fields that have their default."""
-    config, inherited = inheriting(build(Config, values), source)
+    config, inherited = inherit_prompt_settings(build_dataclass(Config, values), source)
     for name in inherited:
-        assign(values, name, operator.attrgetter(name)(config))
+        set_field(values, name, operator.attrgetter(name)(config))
     return values
 
 
@@ -151,7 +155,7 @@ def with_tools_of(config: Config, source: str | os.PathLike[str]) -> Config:
     """
     if not RunFolder(source).is_run:
         return config
-    saved = build(Config, config_of(source))
+    saved = build_dataclass(Config, load_config(source))
     return dataclasses.replace(
         config,
         tools=saved.tools,
@@ -164,7 +168,7 @@ def with_tools_of(config: Config, source: str | os.PathLike[str]) -> Config:
 def _saved_prompt_settings(source: str | os.PathLike[str], revision: str = "") -> dict[str, Any]:
     """Returns the prompt settings of a run or an export that aren't the default."""
     if RunFolder(source).is_run:
-        return of_prompts(build(Config, config_of(source)))
+        return non_default_prompt_settings(build_dataclass(Config, load_config(source)))
     notes = hub.locate(source, weights=False, revision=revision) / hub.EXPORT_NOTES
     saved = hub.read_json(notes).get("config", {}) if notes.exists() else {}
     return {name: saved[name] for name in _PROMPT_FIELDS if name in saved}

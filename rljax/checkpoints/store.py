@@ -91,7 +91,9 @@ class PolicyCheckpoint(NamedTuple):
     optimizer: dict[str, Any]
     in_flight: SchedulerState  # Its version is the step.
     state: dict[str, Any]  # JSON.
-    others: Mapping[str, Any] = MappingProxyType({})  # More trees of arrays, such as a critic's.
+    other_trees: Mapping[str, Any] = MappingProxyType(
+        {}
+    )  # More trees of arrays, such as a critic's.
 
 
 class Checkpoints:
@@ -126,7 +128,7 @@ class Checkpoints:
             "params": checkpoint.params,
             "optimizer": checkpoint.optimizer,
             "in_flight": columns,
-            **checkpoint.others,
+            **checkpoint.other_trees,
         }
         trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty tree.
         state = checkpoint.state | {"in_flight": index, "optimizer": _shapes(checkpoint.optimizer)}
@@ -137,7 +139,7 @@ class Checkpoints:
     ) -> PolicyCheckpoint:
         """Loads a policy's checkpoint into the shardings of the two abstract trees."""
         _, state = self.load(step, {})
-        if migration.is_one(state):
+        if migration.is_old_checkpoint(state):
             load = functools.partial(self.load, step)
             return PolicyCheckpoint(**migration.load_policy(load, params, optimizer))
         index = state.pop("in_flight")
@@ -174,7 +176,7 @@ class Checkpoints:
         checksums["state"] = [checksum_of_json(state)]
         metadata = {"state": json.dumps(state), "checksums": json.dumps(checksums)}
         earlier = self._paths_by_step()
-        path = self._folder / hosts.share(self._free_name(step))[0]
+        path = self._folder / hosts.all_gather(self._free_name(step))[0]
         # Orbax copies all the arrays to the host, and holds the copy until it is written. On a CPU
         # that is a view, and XLA keeps it intact by not reusing the buffer of a donated array.
         with contextlib.ExitStack() as stack:
@@ -191,7 +193,7 @@ class Checkpoints:
 
         if path.name != _usual_name(step):
             finish()  # Replacing takes a collective, which only the main thread may start.
-            hosts.together(lambda: self._replace(earlier.get(step, []), path))
+            hosts.run_on_all(lambda: self._replace(earlier.get(step, []), path))
         elif background:
             # Orbax's threads meet through JAX's coordination service, and start no collective.
             self._write = _finish_in_background(self._address, finish)
@@ -411,7 +413,7 @@ def _read_and_verify(path: Any, abstract: dict[str, Any]) -> tuple[dict[str, Any
     state = json.loads(state_text)
     with _reading(path):
         trees = ocp.load_checkpointables(path, abstract) if abstract else {}
-    if migration.is_one(state):
+    if migration.is_old_checkpoint(state):
         migration.verify_arrays(path, trees)
         return trees, state
     for name in abstract:

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from rljax.devices import hardware, process, sharding
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, unknown_name_error
 
 # The accelerators that a run can be planned for, by name.
 
@@ -65,7 +65,7 @@ def split_name(name: str) -> tuple[str, int | None]:
         if chips and not odd:
             return kind, chips
     if name not in (known := [*GPUS, *TPUS]):
-        cause = unknown_name("accelerator", name, known)
+        cause = unknown_name_error("accelerator", name, known)
         raise RljaxError(f"{cause} Give the number of devices with --count.")
     return name, None
 
@@ -77,7 +77,7 @@ def named(kind: str) -> hardware.Hardware:
     if (share := process.gpu_share()) > 1:  # A run can have that, with unified memory.
         raise RljaxError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be at most 1 to plan, not {share}.")
     memory_bytes = int(share * gpu.gib * 2**30)
-    return replace(hardware.gpu_with(gpu.capability), memory_bytes=memory_bytes)
+    return replace(hardware.gpu_for_capability(gpu.capability), memory_bytes=memory_bytes)
 
 
 # Devices that aren't here: GPUs that XLA can compile for, and TPUs that JAX can lower for.

@@ -124,7 +124,7 @@ def _export(options: argparse.Namespace, config_flags: list[str]) -> None:
 def _report(options: argparse.Namespace, config_flags: list[str]) -> None:
     from rljax.training import report
 
-    path = report.write(options.runs, options.output)
+    path = report.write_report(options.runs, options.output)
     print(f"Wrote {path}")
 
 
@@ -133,8 +133,8 @@ def _show_data(options: argparse.Namespace, config_flags: list[str]) -> None:
     from rljax.data.rows import Columns
 
     config = validate(flags.parse(config_flags))
-    columns = Columns.of(config.data, options.prompt_column, options.answer_column)
-    dataset = sources.read(options.source, columns)
+    columns = Columns.from_config(config.data, options.prompt_column, options.answer_column)
+    dataset = sources.read_source(options.source, columns)
     print(printable(dataset.summary), file=sys.stderr)
     for warning in dataset.warnings:
         _warn(warning)
@@ -176,8 +176,8 @@ def _config_for_source(source: str, config_flags: list[str]) -> ConfigDict:
 
     return flags.parse(
         config_flags,
-        default=saved_config.config_of(source),
-        adjust=lambda values: saved_config.prompted_as(values, source),
+        default=saved_config.load_config(source),
+        adjust=lambda values: saved_config.assign_prompt_settings(values, source),
     )
 
 

@@ -82,8 +82,8 @@ def clean(
 
 def _load(source: str, config: Config) -> list[Row]:
     # Cleaning drops a row whose answer is none of its options, and profiling refuses it later.
-    loaded = sources.read(source, Columns.of(config.data))
-    loaded = loaded.refusing(["unseen column", "doubtful reading"])
+    loaded = sources.read_source(source, Columns.from_config(config.data))
+    loaded = loaded.raise_for_faults(["unseen column", "doubtful reading"])
     for warning in loaded.warnings:
         Display(stderr=True).warn(warning)
     return loaded.rows
@@ -110,7 +110,7 @@ def _profile_rows(model: str, rows: list[Row], config: Config) -> list[Row]:
     data = dataclasses.replace(
         config.data, prompt_column="prompt", answer_column="", supervised=False, decimal_comma=False
     )
-    config = saved_config.inheriting(dataclasses.replace(config, data=data), model)[0]
+    config = saved_config.inherit_prompt_settings(dataclasses.replace(config, data=data), model)[0]
     (task,) = load_tasks(config, eval_data=list(map(for_saving, rows)), training=False)
     # Only the main reward says whether a response is right, so the others aren't computed.
     others = {
@@ -118,12 +118,12 @@ def _profile_rows(model: str, rows: list[Row], config: Config) -> list[Row]:
         for index, reward in enumerate(task.rewards)
         if index not in task.main_candidates
     }
-    task = dataclasses.replace(task, unevaluated=task.unevaluated | others)
+    task = dataclasses.replace(task, skipped_in_eval=task.skipped_in_eval | others)
     profiled = [row | {"pass_rate": None, "reference_length": None} for row in rows]
     for scored in evaluation.sample_model(ModelSource(model, None, config), [task]):
         if np.isnan(scored.main_scores).all():
             continue
-        right = task.is_right(scored.main_scores)
+        right = task.is_correct(scored.main_scores)
         lengths = [
             response.length
             for response, is_right in zip(scored.group.responses, right, strict=True)

@@ -17,10 +17,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rljax.config.conversion import annotations_by_name, assign, base_type, checked, suggest_fields
-from rljax.config.fields import Location, Locations, Strings, Users
+from rljax.config.conversion import (
+    annotations_by_name,
+    base_type,
+    check_value,
+    set_field,
+    suggest_fields,
+)
+from rljax.config.fields import JsonMapping, Location, Locations, Strings
 from rljax.config.recipes import recipe
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, unknown_name_error
 
 _PREFIX = "--config."
 _STOP_FLAG = "--config.rollout.stop"
@@ -125,8 +131,8 @@ def _apply_flag(values: ConfigDict, flag: str, text: str | None) -> None:
 
     # One entry of a mapping, as in --config.extra.NAME or --config.data.eval.NAME.
     parent, _, key = name.rpartition(".")
-    if key and annotations.get(parent) in (Users, Locations):
-        entry_type = Any if annotations[parent] == Users else str
+    if key and annotations.get(parent) in (JsonMapping, Locations):
+        entry_type = Any if annotations[parent] == JsonMapping else str
         _set_entry(values, parent, key, _parse_value(text, entry_type))
         return
 
@@ -135,12 +141,14 @@ def _apply_flag(values: ConfigDict, flag: str, text: str | None) -> None:
     annotation = annotations[name]
     if text is None and base_type(annotation) is not bool:
         raise RljaxError(f"{flag} needs a value: write {flag}=VALUE.")
-    value = checked(name, _parse_value(text, annotation), annotation)
-    if annotation == Users and value:  # Entries add to the config's. An empty mapping clears them.
+    value = check_value(name, _parse_value(text, annotation), annotation)
+    if (
+        annotation == JsonMapping and value
+    ):  # Entries add to the config's. An empty mapping clears them.
         for key, entry in value.items():
             _set_entry(values, name, key, entry)
     else:
-        assign(values, name, value)
+        set_field(values, name, value)
 
 
 def _set_entry(values: ConfigDict, field: str, key: str, value: Any) -> None:
@@ -150,7 +158,7 @@ def _set_entry(values: ConfigDict, field: str, key: str, value: Any) -> None:
     try:
         if isinstance(current, ConfigDict) and key in current:
             current[key] = value  # This makes ConfigDict refuse a value of another type.
-        assign(values, field, entries | {key: value})
+        set_field(values, field, entries | {key: value})
     except (KeyError, TypeError, ValueError) as error:
         raise RljaxError(f"{_PREFIX}{field}.{key} can't be {value!r}: {error}") from error
 
@@ -203,7 +211,7 @@ def _unknown_flag_error(flag: str) -> RljaxError:
     suggestions = [_PREFIX + name for name in suggest_fields(flag)]
     if suggestions:
         return RljaxError(f"Unknown flag {flag!r}. Did you mean {' or '.join(suggestions)}?")
-    error = unknown_name("flag", flag, ["--config", *(_PREFIX + name for name in names)])
+    error = unknown_name_error("flag", flag, ["--config", *(_PREFIX + name for name in names)])
     if "Did you mean" in str(error):
         return error
     # With no similar flag to suggest, that error would list more than a hundred flags.

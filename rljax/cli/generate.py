@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ml_collections import ConfigDict
 
 from rljax.checkpoints.model_source import ModelSource
-from rljax.config.conversion import build
+from rljax.config.conversion import build_dataclass
 from rljax.config.fields import Config
 from rljax.devices import process
 from rljax.errors import RljaxError, printable
@@ -22,12 +22,12 @@ def generate(source: str, values: ConfigDict, step: int | None, prompt: str | No
         step: the run's saved step to load, or None for the last.
         prompt: the prompt to answer. If None, each line of standard input is a user's turn.
     """
-    config = build(Config, values)
+    config = build_dataclass(Config, values)
     process.set_up_jax()
     model_source = ModelSource(source, step, config)
     # A template that needs a data set's other columns should fail before the weights load.
     try:
-        model_source.tokenizer.wording.for_bare_prompts().prompt({"prompt": "…"})
+        model_source.tokenizer.prompt_format.for_bare_prompts().prompt({"prompt": "…"})
     except RljaxError as error:
         raise RljaxError(f"{error} For none, add --config.data.template=") from error
     model = Model(model_source)

@@ -19,7 +19,7 @@ from rljax.errors import RljaxError
 from rljax.learner.critic_and_teacher import open_auxiliary_models
 from rljax.learner.memory import REMEDIES
 from rljax.models.architecture import Architecture
-from rljax.models.spec import ModelSpec, make_spec, warnings_of
+from rljax.models.spec import ModelSpec, make_spec, spec_warnings
 from rljax.rollout.sampler import Sampler
 from rljax.tasks.prompts import prompt_limit
 
@@ -43,7 +43,7 @@ def plan(
     kind, count = _kind_and_count(accelerator, count)
     devices = accelerators.named(kind) if kind else hardware.detect()
     warnings: list[str] = []
-    model = origin.find(config, None, warnings.append).model
+    model = origin.find_origin(config, None, warnings.append).model
     arch = model.arch
     config = model.settings
     prompt_tokens = config.data.max_prompt_tokens or min(_ASSUMED_PROMPT_TOKENS, arch.context // 8)
@@ -78,7 +78,7 @@ def plan(
         )
     lines += _describe_rollouts(sampler)
     lines += _memory_table(needs)
-    lines += [*warnings_of(spec), *warnings]
+    lines += [*spec_warnings(spec), *warnings]
     lines += _verdict(config, learners, needs, fits)
     yield "\n".join(lines)
     if target_spec:

@@ -103,7 +103,7 @@ def _rollout_programs(sampler: Sampler, needs: dict[str, int]) -> dict[str, Prog
     mesh = capacity.spec.mesh
     weights = placement.abstract()
     cache = kv_cache.abstract(placement, capacity.pages, capacity.cells)
-    newest_tokens = sharding.abstract(mesh, (capacity.slots,), "int32")
+    newest_tokens = sharding.abstract_array(mesh, (capacity.slots,), "int32")
     rows = capacity.idle_rows(capacity.row_rungs[-1])
     blocks = capacity.idle_blocks(capacity.block_rungs[-1])
     held_bytes = needs["weights"] + needs["optimizer"] + needs["cache"]
@@ -127,8 +127,8 @@ def _learner_programs(learner: Learner, held_bytes: int) -> dict[str, Program]:
     row_length = row_shapes.lengths[-1]
     objective = replace(learner.objective_for([]), remat=learner.remats(row_length))
     shape = (packing.STACK_DEPTH, row_shapes.rows_per_batch, row_length)
-    batch = packing.Batch.of(
-        lambda dtype: sharding.abstract(mesh, shape, dtype, (None, "batch", None)),
+    batch = packing.Batch.filled_by(
+        lambda dtype: sharding.abstract_array(mesh, shape, dtype, (None, "batch", None)),
         objective.columns if learner.trains else {},
     )
 

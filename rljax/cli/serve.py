@@ -7,7 +7,7 @@ import threading
 from ml_collections import ConfigDict
 
 from rljax.checkpoints.model_source import ModelSource
-from rljax.config.conversion import build
+from rljax.config.conversion import build_dataclass
 from rljax.config.fields import Config
 from rljax.devices import process, sharding
 from rljax.errors import RljaxError
@@ -24,9 +24,9 @@ _SLOTS = 8
 def serve(source: str, values: ConfigDict, step: int | None, host: str, port: int) -> None:
     """Serves until Ctrl-C or SIGTERM."""
     process.set_up_jax()
-    config, port = build(Config, values), server.free_port(host, port)
+    config, port = build_dataclass(Config, values), server.free_port(host, port)
     model, rollout = ModelSource(source, step, config), config.rollout
-    if config.has_turns:
+    if config.is_multi_turn:
         print(
             "Warning: JetStream's server writes one turn, and runs no tools or environments. For "
             "an episode, render the conversation with its tools, and send that text or its tokens.",

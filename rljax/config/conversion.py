@@ -19,8 +19,8 @@ import pydantic
 from annotated_types import Interval
 from ml_collections import ConfigDict, config_dict
 
-from rljax.config.fields import Config, Location, Locations, Strings, Users, fields_by_name
-from rljax.errors import RljaxError, unknown_name
+from rljax.config.fields import Config, JsonMapping, Location, Locations, Strings, fields_by_name
+from rljax.errors import RljaxError, unknown_name_error
 
 Section = TypeVar("Section")
 
@@ -83,7 +83,7 @@ _NAMES_IN_OTHER_LIBRARIES = {
 }
 
 
-def build(section: type[Section], values: Any, prefix: str = "") -> Section:
+def build_dataclass(section: type[Section], values: Any, prefix: str = "") -> Section:
     """Makes a dataclass from a mapping, checking each value against its field's annotation.
 
     Args:
@@ -100,25 +100,27 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
     for name, value in values.items():
         if name not in annotations:
             known_names = [prefix + known for known in annotations]
-            raise unknown_name("config field", prefix + name, known_names)
+            raise unknown_name_error("config field", prefix + name, known_names)
         annotation = annotations[name]
         if dataclasses.is_dataclass(annotation):
-            fields[name] = build(typing.cast(type, annotation), value, f"{prefix}{name}.")
+            fields[name] = build_dataclass(typing.cast(type, annotation), value, f"{prefix}{name}.")
         else:
-            fields[name] = checked(prefix + name, value, annotation)
+            fields[name] = check_value(prefix + name, value, annotation)
     return section(**fields)
 
 
-def checked(name: str, value: Any, annotation: Any) -> Any:
+def check_value(name: str, value: Any, annotation: Any) -> Any:
     """Returns `value` as the annotation's type, or raises an RljaxError that names the field."""
     if annotation is Any:
         return value
-    if annotation == Users:
+    if annotation == JsonMapping:
         return _round_trip_through_json(name, value)
     if annotation == Locations:
         if not _is_mapping(value):
-            return checked(name, value, Location)
-        return {str(key): checked(f"{name}.{key}", path, Location) for key, path in value.items()}
+            return check_value(name, value, Location)
+        return {
+            str(key): check_value(f"{name}.{key}", path, Location) for key, path in value.items()
+        }
     if annotation == Location and isinstance(value, os.PathLike):
         value = os.fspath(value)
     if annotation == Strings and isinstance(value, str):
@@ -146,7 +148,7 @@ def _validate_strictly(name: str, value: Any, annotation: Any) -> Any:
         problem = error.errors()[0]
 
     if expected_type is Literal:
-        raise unknown_name(name, str(value), typing.get_args(annotation))
+        raise unknown_name_error(name, str(value), typing.get_args(annotation))
     if problem["type"].startswith(("greater_than", "less_than")):
         expected = describe_limits(annotation)
     elif problem["loc"]:  # The fault is in one item of a `Strings`.
@@ -222,7 +224,7 @@ def default_config_dict(section: type = Config) -> ConfigDict:
     for field in dataclasses.fields(section):
         if dataclasses.is_dataclass(field.default):
             fields[field.name] = default_config_dict(type(field.default))
-        elif field.type == Users:
+        elif field.type == JsonMapping:
             fields[field.name] = config_dict.FieldReference(_NeverLockedDict(), object)
         elif field.default is None:
             fields[field.name] = config_dict.placeholder(base_type(field.type))
@@ -286,9 +288,9 @@ def suggest_fields(unknown: str) -> list[str]:
     ]
 
 
-def assign(values: ConfigDict, name: str, value: Any) -> None:
+def set_field(values: ConfigDict, name: str, value: Any) -> None:
     """Sets the field with this dotted name. A mapping replaces the old one, and isn't merged."""
-    if annotations_by_name()[name] == Users:
+    if annotations_by_name()[name] == JsonMapping:
         value = _NeverLockedDict(value)
     section_name, _, field_name = name.rpartition(".")
     section = values[section_name] if section_name else values
@@ -331,7 +333,7 @@ class ConfigWatcher:
         self._values = values
         self._original = self._snapshot()
 
-    def changed(self) -> list[str]:
+    def changed_fields(self) -> list[str]:
         """Returns the dotted names of the fields that have changed since the watcher was made."""
         current = self._snapshot()
         return sorted(

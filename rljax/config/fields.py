@@ -27,7 +27,7 @@ Location = Annotated[str, "a name, or a path as text or as a Path"]
 Locations = Annotated[Any, "a Location, or a mapping from names to Locations"]
 # Strings that aren't empty. A single string counts as a list of one.
 Strings = tuple[Annotated[str, Predicate(bool)], ...]
-Users = dict[str, Any]  # The user chooses the keys, and JSON must be able to hold the values.
+JsonMapping = dict[str, Any]  # The user chooses the keys, and JSON must be able to hold the values.
 
 ESTIMATORS = (
     "lite_ppo",
@@ -45,7 +45,7 @@ SURROGATES = ("ppo_clip", "gspo", "cispo", "cross_entropy")
 SELECTION_METRICS = ("shortest", "token_efficiency")
 
 # For each keyword argument of `Trainer` that takes a Python object, the field that it replaces.
-PLUG_INS = {
+PLUG_IN_FIELDS = {
     "advantage": "advantage.estimator",
     "loss": "loss.surrogate",
     "optimizer": "optimizer.name",
@@ -112,7 +112,7 @@ class ModelConfig:
         "A Jinja chat template to use in place of the model's, or `tools` for "
         "[rljax's template](tools.md#templates-and-call-formats).",
     )
-    template_kwargs: Users = setting(
+    template_kwargs: JsonMapping = setting(
         {}, "The chat template's [arguments](prompts.md), such as `enable_thinking`."
     )
     yarn_factor: AboveOne | None = setting(
@@ -525,7 +525,7 @@ class CheckpointConfig:
         0, "Save each step that is a multiple of this, and keep it permanently. 0 turns this off."
     )
 
-    def lasts(self, step: int) -> bool:
+    def is_permanent(self, step: int) -> bool:
         """Returns whether `keep_every` makes this step's checkpoint permanent."""
         return self.keep_every > 0 and step % self.keep_every == 0
 
@@ -634,7 +634,7 @@ class Config:
     wandb: WandbConfig = section(WandbConfig(), may_change_on_resume=True)
     mesh: MeshConfig = section(MeshConfig(), may_change_on_resume=True)
     hosts: HostsConfig = section(HostsConfig(), may_change_on_resume=True)
-    extra: Users = setting(
+    extra: JsonMapping = setting(
         {}, "[Settings of your own](own-method.md), under any names, as `extra.NAME`."
     )
 
@@ -656,7 +656,7 @@ class Config:
         return self.loss.importance_cap
 
     @property
-    def has_turns(self) -> bool:
+    def is_multi_turn(self) -> bool:
         """Whether any task has tools or an environment, which reply to the model."""
         if self.tools or self.environment:
             return True
@@ -665,7 +665,7 @@ class Config:
         return any(task.get("tools") or task.get("environment") for task in tasks)
 
     @property
-    def idle_steps(self) -> int:
+    def critic_only_steps(self) -> int:
         """The number of steps at the start in which only the critic learns."""
         return self.critic.warmup_steps if self.critic.enabled else 0
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from rljax.config.conversion import default_config_dict
 from rljax.config.fields import Config
-from rljax.errors import unknown_name
+from rljax.errors import unknown_name_error
 
 _GRPO_ADVANTAGE = {"advantage.estimator": "grpo"}
 _GFPO = {
@@ -90,13 +90,13 @@ def recipe(name: str) -> ConfigDict:
     The config is a locked ConfigDict: its fields can be changed, and a misspelt one raises.
     """
     if name not in RECIPES:
-        raise unknown_name("recipe", name, RECIPES)
+        raise unknown_name_error("recipe", name, RECIPES)
     values = default_config_dict()
     values.update_from_flattened_dict({"workdir": f"runs/{name}", **RECIPES[name]})
     return values.lock()
 
 
-def is_preset(field: str, value: Any) -> bool:
+def is_recipe_value(field: str, value: Any) -> bool:
     """Returns whether some recipe gives `field` this value, so the user may not have chosen it."""
     default = operator.attrgetter(field)(Config())
     return value in (settings.get(field, default) for settings in RECIPES.values())

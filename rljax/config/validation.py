@@ -13,22 +13,22 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rljax import redaction
-from rljax.config.conversion import build
+from rljax.config.conversion import build_dataclass
 from rljax.config.fields import (
     EPISODE_PLUG_IN_FIELDS,
     ESTIMATORS,
-    PLUG_INS,
+    PLUG_IN_FIELDS,
     SELECTION_METRICS,
     SURROGATES,
     Config,
     JudgeConfig,
     fields_by_name,
 )
-from rljax.config.recipes import is_preset
-from rljax.errors import RljaxError, from_python, is_from_python, unknown_name
+from rljax.config.recipes import is_recipe_value
+from rljax.errors import RljaxError, is_python_placeholder, python_placeholder, unknown_name_error
 from rljax.importing import function_name
 
-ONE_HOST = (
+ONE_HOST_MESSAGE = (
     "Tools and environments run on one host only: each host would get its answers at other times, "
     "and decode other responses. Use one host, with any number of devices."
 )
@@ -122,7 +122,7 @@ def validate(values: ConfigDict | Mapping[str, Any], **plug_ins: Any) -> Config:
     """
     if not isinstance(values, ConfigDict | Mapping):
         raise RljaxError(f"A config is a ConfigDict from rljax.recipe(name), not {values!r}.")
-    config = _with_plug_in_names(build(Config, values), plug_ins)
+    config = _with_plug_in_names(build_dataclass(Config, values), plug_ins)
     _check_built_in_names(config)
     if not config.workdir:
         raise RljaxError("workdir is empty. Name a folder for the run.")
@@ -136,7 +136,7 @@ def validate(values: ConfigDict | Mapping[str, Any], **plug_ins: Any) -> Config:
 
 def _with_plug_in_names(config: Config, plug_ins: Mapping[str, Any]) -> Config:
     """Returns the config with each plug-in's name in the field that the plug-in replaces."""
-    field_by_keyword = PLUG_INS | EPISODE_PLUG_IN_FIELDS
+    field_by_keyword = PLUG_IN_FIELDS | EPISODE_PLUG_IN_FIELDS
     for keyword, plug_in in plug_ins.items():
         if plug_in is None:
             continue
@@ -159,17 +159,19 @@ def _plug_in_name(plug_in: Any) -> Any:
     module = getattr(plug_in, "__module__", None) or ""  # It is None for a function from `exec`.
     if module.startswith("rljax.tools."):  # A built-in tool can be loaded again by its name.
         return function_name(plug_in)
-    return from_python(function_name(plug_in))
+    return python_placeholder(function_name(plug_in))
 
 
 def _check_built_in_names(config: Config) -> None:
     """Refuses an estimator, loss or other plug-in that is neither built in nor the user's."""
     for field, built_in_names in _BUILT_IN_NAMES.items():
         name = operator.attrgetter(field)(config)
-        if name in built_in_names or ":" in name or is_from_python(name):
+        if name in built_in_names or ":" in name or is_python_placeholder(name):
             continue
         choices = [choice for choice in built_in_names if choice]
-        cause = unknown_name(field, name, choices) if choices else f"Unknown {field} {name!r}."
+        cause = (
+            unknown_name_error(field, name, choices) if choices else f"Unknown {field} {name!r}."
+        )
         raise RljaxError(f"{cause} For your own, write file.py:function or module:function.")
 
 
@@ -269,8 +271,8 @@ def _check_hosts(config: Config) -> None:
         raise RljaxError(
             "Several hosts need hosts.coordinator, as ADDRESS:PORT of the host whose index is 0."
         )
-    if config.has_turns and not config.data.supervised and hosts.count > 1:
-        raise RljaxError(ONE_HOST)
+    if config.is_multi_turn and not config.data.supervised and hosts.count > 1:
+        raise RljaxError(ONE_HOST_MESSAGE)
     if hosts.index >= hosts.count:
         raise RljaxError(
             f"hosts.index counts from 0, so it must be below hosts.count, which is {hosts.count}."
@@ -304,7 +306,7 @@ def unused_field_warnings(config: Config) -> Iterator[str]:
             get_value = operator.attrgetter(field)
             if get_value(config) != get_value(defaults):
                 yield f"{field} has no effect without {requirement}."
-    if config.idle_steps >= config.steps > 0:
+    if config.critic_only_steps >= config.steps > 0:
         yield "Only the critic will learn, since `steps` doesn't go past critic.warmup_steps."
     if "\\n" in config.data.system_prompt and "\n" not in config.data.system_prompt:
         yield f"data.system_prompt {_ESCAPED_NEWLINE_MESSAGE}"
@@ -318,14 +320,14 @@ def _unmet_requirements(config: Config) -> Iterator[tuple[Sequence[str], str]]:
         yield ["selection.warmup_steps"], "selection.adaptive"
     if config.optimizer.schedule == "constant":
         yield ["optimizer.final_share"], "a decay"
-    if config.steps - config.idle_steps <= config.optimizer.warmup_steps:
+    if config.steps - config.critic_only_steps <= config.optimizer.warmup_steps:
         yield ["optimizer.schedule"], "more steps than optimizer.warmup_steps"
     if config.data.supervised:
         yield _RL_ONLY_FIELDS, "rollouts, which supervised training has none of"
     if not config.critic.enabled:
         fields = ["critic.name", "critic.learning_rate", "critic.clip", "critic.warmup_steps"]
         yield fields, "critic.enabled"
-    if not config.has_turns:
+    if not config.is_multi_turn:
         yield _EPISODE_FIELDS, "tools or an environment"
     if not config.critic.name:
         yield ["critic.revision"], "critic.name"
@@ -380,7 +382,8 @@ def _fields_set_by_user(config: Config, prefixes: tuple[str, ...]) -> list[str]:
     return [
         field
         for field in fields_by_name()
-        if field.startswith(prefixes) and not is_preset(field, operator.attrgetter(field)(config))
+        if field.startswith(prefixes)
+        and not is_recipe_value(field, operator.attrgetter(field)(config))
     ]
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from rljax.data import multiple_choice
 from rljax.data.messages import as_turns
-from rljax.data.rows import PROMPTS, Row, key
+from rljax.data.rows import PROMPTS, Row, normalize_name
 from rljax.errors import RljaxError
 from rljax.rewards import contract
 from rljax.rewards.contract import after_thinking, text_of
@@ -155,9 +155,11 @@ def _without_options(row: Row, stem: str) -> Row:
 
 def _has_options(column: str, value: object) -> bool:
     """Returns whether a column holds options, alone or at the end of the question as it came."""
-    if key(column) in multiple_choice.COLUMNS:
+    if normalize_name(column) in multiple_choice.COLUMNS:
         return True
-    is_question = key(column) in PROMPTS and column != "prompt" and isinstance(value, str)
+    is_question = (
+        normalize_name(column) in PROMPTS and column != "prompt" and isinstance(value, str)
+    )
     return is_question and _OPTION_LABEL.search(str(value)) is not None
 
 
@@ -209,9 +211,9 @@ def _has_several_parts(question: str) -> bool:
 @contextlib.contextmanager
 def _expecting_answers() -> Iterator[None]:
     """Raises if a model answers none of several questions, since the rows would pass unchecked."""
-    with contract.collecting() as tallies:
+    with contract.collect_judge_tallies() as tallies:
         yield
-    tally = contract.total(tallies)
+    tally = contract.sum_tallies(tallies)
     if not tally.answered and tally.unanswered > 1:
         raise RljaxError(f"A judge answered none of {tally.unanswered} questions. {tally.cause}")
 

@@ -11,8 +11,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rljax.data import multiple_choice, tables
-from rljax.data.messages import as_messages, as_turns, is_assistants
-from rljax.data.rows import ANSWERS, CONVERSATIONS, WORKED, Draft, first_filled, key, parse_nested
+from rljax.data.messages import as_messages, as_turns, is_assistant_turn
+from rljax.data.rows import (
+    ANSWERS,
+    CONVERSATIONS,
+    WORKED,
+    Draft,
+    first_filled,
+    normalize_name,
+    parse_nested,
+)
 from rljax.rewards.math_extraction import last_box
 
 # Passages go before the question, in this order. All column names here are normalized.
@@ -72,7 +80,7 @@ class Rule(NamedTuple):
 def _split_off_last_reply(draft: Draft) -> None:
     """Removes the assistant's turn that ends a conversation. It is the answer if there is none."""
     turns = draft.prompt if draft.prompt_column in CONVERSATIONS else ""
-    if isinstance(turns, list) and len(turns) > 1 and is_assistants(turns[-1]):
+    if isinstance(turns, list) and len(turns) > 1 and is_assistant_turn(turns[-1]):
         reply = turns.pop()["content"]
         if draft.answer is None and not draft.settings.answer:
             draft.answer_column = draft.prompt_column
@@ -268,9 +276,9 @@ def _join_system_prompt(draft: Draft) -> None:
 # Finding the columns that the model won't see.
 
 
-def looks_like_a_part(name: str) -> bool:
+def looks_like_question_part(name: str) -> bool:
     """Returns whether a column's name suggests that the model needs it to answer."""
-    normalized = key(name)
+    normalized = normalize_name(name)
     is_listed = normalized in _PASSAGES or normalized in _OTHER_PARTS
     return is_listed or _COMPOUND_NAME.fullmatch(normalized) is not None
 
@@ -278,7 +286,7 @@ def looks_like_a_part(name: str) -> bool:
 def unseen_columns(draft: Draft, candidates: Sequence[str]) -> Iterator[str]:
     """Yields the columns that seem to be part of the question, and whose text the model won't see.
 
-    `candidates` are the columns whose names pass `looks_like_a_part`.
+    `candidates` are the columns whose names pass `looks_like_question_part`.
     """
     candidates = [*candidates, *_possible_options(draft)]
     # A template such as "Q: {question}" shows the column as it was, without what was joined to it.
@@ -291,9 +299,11 @@ def unseen_columns(draft: Draft, candidates: Sequence[str]) -> Iterator[str]:
             continue
         if draft.is_in_template(name) or name in draft.metadata:
             continue
-        if name in draft.joined and (shows_prompt or key(name) in _CONVERSATION_PARTS):
+        if name in draft.joined and (shows_prompt or normalize_name(name) in _CONVERSATION_PARTS):
             continue
-        if key(name) == "text" and all(part in str(value) for part in draft.question.split("\n\n")):
+        if normalize_name(name) == "text" and all(
+            part in str(value) for part in draft.question.split("\n\n")
+        ):
             continue  # Some data sets keep the whole conversation in `text`, for training.
         if shows_prompt and isinstance(value, str) and _only_repeats(value, draft):
             continue

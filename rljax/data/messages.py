@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rljax.data.rows import key, parse_nested
+from rljax.data.rows import normalize_name, parse_nested
 from rljax.errors import ConversationError
 
 Message = dict[str, Any]
@@ -98,13 +98,13 @@ def as_turns(prompt: str | Sequence[Mapping[str, Any]]) -> list[Any]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
-def is_assistants(turn: Mapping[str, Any]) -> bool:
+def is_assistant_turn(turn: Mapping[str, Any]) -> bool:
     return turn["role"] == "assistant"
 
 
 def is_trained(turn: Mapping[str, Any]) -> bool:
     """Returns whether the turn is the assistant's, and no flag such as `loss: false` masks it."""
-    if not is_assistants(turn):
+    if not is_assistant_turn(turn):
         return False
     verdicts = []
     for name, value in _loss_flags(turn).items():
@@ -135,7 +135,7 @@ def read_schemas(given: Any) -> list[dict[str, Any]]:
     return [_with_parsed_parameters(schema) for schema in schemas]
 
 
-def function_of(call_or_schema: Mapping[str, Any]) -> Mapping[str, Any]:
+def function_fields(call_or_schema: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the mapping that has the function's name, whether or not it is nested."""
     function = _parse_json(call_or_schema.get("function"))
     return function if isinstance(function, Mapping) else call_or_schema
@@ -163,7 +163,7 @@ def _with_usual_keys(given: Any) -> Message | None:
     role = message.get("role")
     if not isinstance(role, str) or not any(name in message for name in _BODY_KEYS):
         return None
-    message["role"] = _ROLES.get(role) or _ROLES.get(key(role), role)
+    message["role"] = _ROLES.get(role) or _ROLES.get(normalize_name(role), role)
     for name in ("value", "refusal"):
         if name in message and message.get("content", "") == "":
             message["content"] = message.pop(name)
@@ -190,7 +190,7 @@ def _add_call_turn(messages: list[Message], message: Message) -> None:
     has_only_calls = not turn["content"] and "reasoning_content" not in turn
     if (
         previous
-        and is_assistants(previous)
+        and is_assistant_turn(previous)
         and has_only_calls
         and _loss_flags(previous) == _loss_flags(turn)
     ):
@@ -226,12 +226,12 @@ def _read_message(message: Message) -> list[Message]:
         message["reasoning_content"] = content.reasoning
     if content.calls:
         message["tool_calls"] = content.calls
-    if (content.calls or content.reasoning) and not is_assistants(message):
+    if (content.calls or content.reasoning) and not is_assistant_turn(message):
         raise ConversationError(
             f"a turn with the role {message['role']!r} has tool calls or thinking. "
             "Give it the role 'assistant'."
         )
-    if content.results and is_assistants(message):
+    if content.results and is_assistant_turn(message):
         raise ConversationError(
             "an assistant's turn holds a tool's result. Give it a message with the role 'tool'."
         )
@@ -334,7 +334,7 @@ def _read_calls(given: Any) -> list[dict[str, Any]]:
 
 def _read_call(given: Any) -> dict[str, Any]:
     call = _parse_json(given)
-    function = function_of(call) if isinstance(call, Mapping) else {}
+    function = function_fields(call) if isinstance(call, Mapping) else {}
     name = function.get("name")
     # Without a known key for the arguments, any other key might hold them.
     filled = {entry for entry, value in function.items() if value is not None}
@@ -364,13 +364,13 @@ def _read_call(given: Any) -> dict[str, Any]:
 
 def _is_call(value: Mapping[str, Any]) -> bool:
     """Returns whether the mapping has a function's name and its arguments."""
-    function = function_of(value)
+    function = function_fields(value)
     return "name" in function and any(name in function for name in _ARGUMENT_KEYS)
 
 
 def _with_parsed_parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Parses a schema's parameters, which a table often holds as text since they vary by tool."""
-    function = dict(function_of(schema))
+    function = dict(function_fields(schema))
     if isinstance(function.get("parameters"), str):
         function["parameters"] = parse_nested(function["parameters"])
     if "function" in schema and "function" not in function:

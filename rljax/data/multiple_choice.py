@@ -349,7 +349,7 @@ def _option_by_text(question: Question) -> int | None:
         return question.options.index(question.answer)
     normalizers: list[Callable[[str], str]] = [
         lambda text: text.casefold().removesuffix(".0"),
-        lambda text: math_text.tidy(text).casefold(),
+        lambda text: math_text.normalize_answer(text).casefold(),
     ]
     for normalize in normalizers:
         options = list(map(normalize, question.options))
@@ -365,11 +365,11 @@ def _names_options(question: Question) -> bool:
     if isinstance(given, list):
         allowed = {*letters, *question.options, *map(str, range(len(letters) + 1))}
         return all(str(item).strip() in allowed for item in given)
-    final = math_text.tidy(marked_answer(question.answer) or question.answer)
+    final = math_text.normalize_answer(marked_answer(question.answer) or question.answer)
     letter, _ = math_text.split_option(final, any_case=True)
     if re.fullmatch(rf"(?:[{letters}](?:[ ,;]|and)*)+", letter or final):
         return True
-    return final in map(math_text.tidy, question.options)
+    return final in map(math_text.normalize_answer, question.options)
 
 
 def _set_letter(question: Question, index: int | None) -> None:

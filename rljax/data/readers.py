@@ -19,8 +19,8 @@ from typing import Any
 import chardet
 
 from rljax.data import tables
-from rljax.data.messages import function_of, is_conversation
-from rljax.data.rows import Columns, check_limits_before_parsing, key, too_deep_error
+from rljax.data.messages import function_fields, is_conversation
+from rljax.data.rows import Columns, check_limits_before_parsing, normalize_name, too_deep_error
 from rljax.errors import RljaxError
 
 Records = Iterator[tuple[str, Any]]  # Pairs of a place and a record.
@@ -226,7 +226,9 @@ def _records_in_document(document: Any, place: str, columns: Columns) -> list[An
     """
     if isinstance(document, list):
         return document
-    prompt_columns = [value for name, value in document.items() if key(name) in columns.prompts]
+    prompt_columns = [
+        value for name, value in document.items() if normalize_name(name) in columns.prompts
+    ]
     if not prompt_columns:
         wrapped = {
             name: value
@@ -288,7 +290,9 @@ def without_padding(record: Any) -> Any:
             layout = _ALL_FIELDS
         else:
             continue
-        if key(name) in _TEMPLATE_COLUMNS or is_conversation(cell.tolist() if is_array else cell):
+        if normalize_name(name) in _TEMPLATE_COLUMNS or is_conversation(
+            cell.tolist() if is_array else cell
+        ):
             cleaned[name] = _without_nulls(cell, layout)
     return {**record, **cleaned} if cleaned else record
 
@@ -317,7 +321,7 @@ def _has_padded_schema(tools: Any) -> bool:
     if not isinstance(tools, list):
         return False
     for tool in tools:
-        parameters = function_of(tool).get("parameters") if isinstance(tool, Mapping) else None
+        parameters = function_fields(tool).get("parameters") if isinstance(tool, Mapping) else None
         properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
         if isinstance(properties, Mapping) and None in properties.values():
             return True

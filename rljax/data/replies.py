@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data.messages import Message, as_messages, as_turns, is_assistants, is_conversation
-from rljax.data.rows import CONVERSATIONS, WORKED, Row, first_filled, key, parse_nested
-from rljax.errors import ConversationError, RljaxError, listing, naming_row
+from rljax.data.messages import Message, as_messages, as_turns, is_assistant_turn, is_conversation
+from rljax.data.rows import CONVERSATIONS, WORKED, Row, first_filled, normalize_name, parse_nested
+from rljax.errors import ConversationError, RljaxError, errors_name_row, format_row_numbers
 
 # A turn that the prompt began has this key, with the number of characters that the prompt gave.
 PREFILL_LENGTH = "prefill_length"
@@ -20,7 +20,7 @@ class _Example(NamedTuple):
     completion: list[Message]  # Empty if the row has nothing to imitate.
 
 
-def completed(rows: Sequence[Row], answer_column: str, source: str) -> tuple[list[Row], str]:
+def add_completions(rows: Sequence[Row], answer_column: str, source: str) -> tuple[list[Row], str]:
     """Adds "completion", the turns that follow the prompt, to each row.
 
     Returns the new rows, and a sentence that says which columns the completions are from.
@@ -29,8 +29,8 @@ def completed(rows: Sequence[Row], answer_column: str, source: str) -> tuple[lis
     new_rows = []
     column_counts = Counter[str]()
     for number, row in enumerate(rows, 1):
-        with naming_row(f"Row {number} of {source}"):
-            example = _split_row(row, key(answer_column))
+        with errors_name_row(f"Row {number} of {source}"):
+            example = _split_row(row, normalize_name(answer_column))
         column_counts[example.column] += 1
         completed_row = row | {"prompt": example.prompt, "completion": example.completion}
         if row.get("functions") and not row.get("tools") and _has_tool_calls(example):
@@ -39,7 +39,8 @@ def completed(rows: Sequence[Row], answer_column: str, source: str) -> tuple[lis
     lacking = [number for number, row in enumerate(new_rows, 1) if not row["completion"]]
     if lacking:
         raise RljaxError(
-            f"There is nothing to imitate in {listing(lacking)} of {source}. Give messages with an "
+            f"There is nothing to imitate in {format_row_numbers(lacking)} "
+            f"of {source}. Give messages with an "
             "assistant's turn, or a prompt and a completion; data.answer_column names another "
             "column."
         )
@@ -51,7 +52,7 @@ def completed(rows: Sequence[Row], answer_column: str, source: str) -> tuple[lis
 
 def _split_row(row: Row, answer_column: str) -> _Example:
     """Splits a row into its prompt and its completion."""
-    cells = {key(name): value for name, value in row.items()}
+    cells = {normalize_name(name): value for name, value in row.items()}
     prompt = row["prompt"]
     # GSM8K's worked solution is the reply, and not the number that loading cut it down to.
     is_worked = "####" in str(cells.get("original_answer"))
@@ -63,13 +64,13 @@ def _split_row(row: Row, answer_column: str) -> _Example:
 
     column, given = first_filled(cells, CONVERSATIONS)
     conversation = as_messages(parse_nested(given)) or []
-    if len(conversation) > 1 and is_assistants(conversation[-1]):
+    if len(conversation) > 1 and is_assistant_turn(conversation[-1]):
         return _Example(column, prompt, conversation[-1:])
 
     column, reply = first_filled(cells, [*_REPLY_COLUMNS, answer])
     turns = as_turns(prompt)
     assistant_indices = [
-        index for index, turn in enumerate(turns) if index > 0 and is_assistants(turn)
+        index for index, turn in enumerate(turns) if index > 0 and is_assistant_turn(turn)
     ]
     has_prefill = bool(assistant_indices) and assistant_indices[-1] == len(turns) - 1
     if column == "completion":
@@ -92,7 +93,7 @@ def _mask_context(prompt: str | list[Message]) -> str | list[Message]:
     """Marks the assistant's turns in a prompt as context, which isn't trained."""
     if isinstance(prompt, str):
         return prompt
-    return [turn | {"loss": False} if is_assistants(turn) else turn for turn in prompt]
+    return [turn | {"loss": False} if is_assistant_turn(turn) else turn for turn in prompt]
 
 
 def _finish_prefill(prefill: Message, rest: Message) -> Message:

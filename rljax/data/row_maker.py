@@ -18,7 +18,7 @@ from rljax.data.rows import (
     Row,
     check_limits,
     first_filled,
-    key,
+    normalize_name,
     parse_nested,
 )
 from rljax.errors import RljaxError
@@ -107,7 +107,9 @@ class RowMaker:
             warnings += comma_warnings
         for column, place in self._unseen_places.items():
             unseen = f"{place}: the model won't see the column {column!r}"
-            is_joinable = any(rule.joins and key(column) in rule.columns for rule in RULES)
+            is_joinable = any(
+                rule.joins and normalize_name(column) in rule.columns for rule in RULES
+            )
             if is_joinable and not self._settings.join_columns:
                 warnings.append(f"{unseen}, since data.join_columns is false.")
                 continue
@@ -172,14 +174,15 @@ class RowMaker:
     def _make_plan(self, record_columns: tuple, place: str) -> _Plan:
         settings = self._settings
         columns = [
-            key(name) if key(name) in _KNOWN else str(name).strip() for name in record_columns
+            normalize_name(name) if normalize_name(name) in _KNOWN else str(name).strip()
+            for name in record_columns
         ]
         if len(set(columns)) < len(columns):
             repeated = next(name for name in columns if columns.count(name) > 1)
             raise RljaxError(
                 f"{place} has the column {repeated!r} twice, in two spellings. Rename one."
             )
-        names = {key(column): column for column in columns}
+        names = {normalize_name(column): column for column in columns}
 
         def present(wanted: tuple[str, ...]) -> list[str]:
             return [
@@ -212,7 +215,7 @@ class RowMaker:
             answers=answers,
             structured=present(_STRUCTURED),
             rules=rules,
-            parts_of_a_question=list(filter(layouts.looks_like_a_part, usable.values())),
+            parts_of_a_question=list(filter(layouts.looks_like_question_part, usable.values())),
         )
 
 

@@ -71,7 +71,7 @@ class Columns:
     ignored: frozenset[str] = frozenset()  # The normalized names in data.ignore_columns.
 
     @classmethod
-    def of(
+    def from_config(
         cls, data: DataConfig, prompt: str = "", answer: str = "", template: str | None = None
     ) -> "Columns":
         """Returns the settings in `config.data`. The other arguments override it, for one task."""
@@ -83,18 +83,18 @@ class Columns:
             option_numbers=data.option_numbers,
             decimal_comma=data.decimal_comma,
             template=data.template if template is None else template,
-            ignored=frozenset(map(key, ignored)),
+            ignored=frozenset(map(normalize_name, ignored)),
         )
 
     @property
     def prompts(self) -> tuple[str, ...]:
         """The normalized names under which to look for the prompt, in order."""
-        return (key(self.prompt),) if self.prompt else PROMPTS
+        return (normalize_name(self.prompt),) if self.prompt else PROMPTS
 
     @property
     def answers(self) -> tuple[str, ...]:
         """The normalized names under which to look for the answer, in order."""
-        return (key(self.answer),) if self.answer else ANSWERS
+        return (normalize_name(self.answer),) if self.answer else ANSWERS
 
     def no_prompt_error(self, place: str, present: Iterable[Any]) -> RljaxError:
         suggested = self.prompts if self.prompt else ("prompt", "question", "problem")
@@ -173,7 +173,7 @@ class Draft:
         return next(user_turns, self.prompt[-1])
 
 
-def key(name: Any) -> str:
+def normalize_name(name: Any) -> str:
     """Normalizes a name, so that "Expected Answer" and "expected_answer" are the same."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
@@ -196,7 +196,7 @@ def _nested_value(cells: Mapping[str, Any], dotted_name: str) -> Any:
         mapping = parse_nested(value)
         if not isinstance(mapping, Mapping):
             return None
-        value = next((item for name, item in mapping.items() if key(name) == part), None)
+        value = next((item for name, item in mapping.items() if normalize_name(name) == part), None)
     return value
 
 

@@ -16,18 +16,18 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rljax.config.conversion import build
+from rljax.config.conversion import build_dataclass
 from rljax.config.fields import DataConfig
 from rljax.data import builtin_tasks, readers
 from rljax.data.readers import Records
 from rljax.data.row_maker import RowMaker
-from rljax.data.rows import Columns, Fault, FaultKind, Row, key
-from rljax.errors import RljaxError, listing, naming_row, unknown_name
+from rljax.data.rows import Columns, Fault, FaultKind, Row, normalize_name
+from rljax.errors import RljaxError, errors_name_row, format_row_numbers, unknown_name_error
 from rljax.importing import import_extra
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
-HELD_OUT = ":eval"  # After a generated task's name, this asks for its held-out rows.
+HELD_OUT_SUFFIX = ":eval"  # After a generated task's name, this asks for its held-out rows.
 _BUILT_IN_TASKS: dict[str, Callable[[bool], list[Row]]] = {
     "arithmetic": builtin_tasks.arithmetic_rows,
     "knights": builtin_tasks.knights_rows,
@@ -56,7 +56,7 @@ class LoadedRows(NamedTuple):
     fingerprint: str = ""  # A hash of the records as they were given, if it was asked for.
     faults: tuple[Fault, ...] = ()
 
-    def refusing(self, kinds: Collection[FaultKind]) -> "LoadedRows":
+    def raise_for_faults(self, kinds: Collection[FaultKind]) -> "LoadedRows":
         """Raises if a fault is of one of these kinds. Otherwise the faults become warnings."""
         refused = [fault.message for fault in self.faults if fault.kind in kinds]
         if refused:
@@ -94,15 +94,15 @@ def load(
         "decimal_comma": decimal_comma,
         "ignore_columns": ignore_columns,
     }
-    columns = Columns.of(build(DataConfig, given), prompt_column, answer_column)
-    loaded = read(source, columns)
+    columns = Columns.from_config(build_dataclass(DataConfig, given), prompt_column, answer_column)
+    loaded = read_source(source, columns)
     # The other faults depend on the run, such as on its template. A run reads the rows again.
-    for warning in loaded.refusing(["doubtful reading"]).warnings:
+    for warning in loaded.raise_for_faults(["doubtful reading"]).warnings:
         warnings.warn(warning, stacklevel=2)
     return loaded.rows
 
 
-def read(
+def read_source(
     source: Source, columns: Columns, default_split: str = "train", *, hashes: bool = False
 ) -> LoadedRows:
     """Returns a source's rows, with their warnings and faults. The caller decides what to refuse.
@@ -118,7 +118,7 @@ def read(
     digest = hashlib.sha256()
     rows = []
     for place, record in _records(source, name, columns, default_split):
-        with naming_row(place):
+        with errors_name_row(place):
             row = maker.make_row(readers.without_padding(record), place)
         if row is None:
             continue
@@ -144,7 +144,7 @@ def read(
 def is_generated(source: Any) -> bool:
     """Returns whether a source names a built-in or a reasoning-gym task."""
     return isinstance(source, str) and (
-        source.removesuffix(HELD_OUT) in _BUILT_IN_TASKS or source.startswith(_GYM_PREFIX)
+        source.removesuffix(HELD_OUT_SUFFIX) in _BUILT_IN_TASKS or source.startswith(_GYM_PREFIX)
     )
 
 
@@ -164,8 +164,8 @@ def pinned_to(commits: dict[str, str]) -> Iterator[None]:
 def _records(source: Any, name: str, columns: Columns, default_split: str) -> Records:
     """Returns the records of any kind of source, each with its place."""
     if is_generated(source):
-        task = name.removesuffix(HELD_OUT)
-        held_out = name.endswith(HELD_OUT)
+        task = name.removesuffix(HELD_OUT_SUFFIX)
+        held_out = name.endswith(HELD_OUT_SUFFIX)
         if task in _BUILT_IN_TASKS:
             source = _BUILT_IN_TASKS[task](held_out)
         else:
@@ -289,7 +289,7 @@ def _generate_with_gym(task: str, held_out: bool) -> list[Any]:
     gym = import_extra("reasoning-gym", f"The task {task!r}")
     known = sorted(gym.factory.DATASETS.keys() - {"composite"})
     if task not in known:
-        raise unknown_name("reasoning-gym task", task, known)
+        raise unknown_name_error("reasoning-gym task", task, known)
     # A row's seed is the data set's seed plus its index, so training starts after these seeds.
     rows = list(gym.create_dataset(task, size=_GYM_HELD_OUT_ROWS, seed=0))
     if held_out:
@@ -331,11 +331,12 @@ def _totals_faults(rows: Sequence[Row], source: str) -> Iterator[Fault]:
 def _media_faults(rows: Sequence[Row], source: str, columns: Columns) -> Iterator[Fault]:
     """Yields a fault for each column that holds images, videos or audio."""
     names = {name for row_names in set(map(tuple, rows)) for name in row_names}
-    for name in sorted(name for name in names if _MEDIA_COLUMN.fullmatch(key(name))):
+    for name in sorted(name for name in names if _MEDIA_COLUMN.fullmatch(normalize_name(name))):
         numbers = [number for number, row in enumerate(rows, 1) if _is_media(name, row.get(name))]
-        if numbers and key(name) not in columns.ignored:
+        if numbers and normalize_name(name) not in columns.ignored:
             message = (
-                f"The column {name!r} is filled in {listing(numbers)} of {source}, but the models "
+                f"The column {name!r} is filled in {format_row_numbers(numbers)} "
+                f"of {source}, but the models "
                 "read only text. Remove those rows, or if the questions don't need that column, "
                 "name it in data.ignore_columns."
             )
@@ -345,7 +346,7 @@ def _media_faults(rows: Sequence[Row], source: str, columns: Columns) -> Iterato
 def _is_media(column: str, value: Any) -> bool:
     if isinstance(value, str):
         # Text under "image" may name a container, so it counts only if it names a media file.
-        is_filled_list = key(column).endswith("s") and value.strip() not in ("", "[]")
+        is_filled_list = normalize_name(column).endswith("s") and value.strip() not in ("", "[]")
         return is_filled_list or _MEDIA_FILE.search(value) is not None
     if isinstance(value, Sequence | Mapping):
         return bool(value)

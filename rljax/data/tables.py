@@ -10,7 +10,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data.rows import MAX_ROW_CHARACTERS, Columns, Draft, Fault, Row, key, too_large_error
+from rljax.data.rows import (
+    MAX_ROW_CHARACTERS,
+    Columns,
+    Draft,
+    Fault,
+    Row,
+    normalize_name,
+    too_large_error,
+)
 from rljax.errors import RljaxError
 
 # The tab is first, so that a table of one column keeps the commas in its text.
@@ -56,7 +64,7 @@ def read_table(text: str, name: str, columns: Columns) -> Iterator[tuple[str, An
     names = _column_names(header_cells, f"{name}, line {header.line_index + 1}")
     if header.delimiter == ";":
         for index, column in enumerate(names):
-            if key(column) in columns.answers:
+            if normalize_name(column) in columns.answers:
                 _mark_decimal_commas([cells for _, cells in rows], index)
 
     for line, cells in rows:
@@ -86,7 +94,9 @@ def _find_header(first_lines: list[str], name: str, columns: Columns) -> _Header
             if lines_after_first > _TITLE_LINES or opens_multiline_cell:
                 break
         for delimiter in _DELIMITERS:
-            cells = [key(cell.strip().strip('"')) for cell in _split_line(line, delimiter)]
+            cells = [
+                normalize_name(cell.strip().strip('"')) for cell in _split_line(line, delimiter)
+            ]
             if set(cells) & set(columns.prompts):
                 known = set(cells) & {*columns.prompts, *columns.answers}
                 header = _Header(

@@ -14,7 +14,7 @@ USABLE_SHARE = 0.9
 _ASSUMED_GIB = 11.25  # For a device that doesn't report its memory. It is what JAX takes of a T4.
 
 # The bytes on each device that a judge or a reward model will take. The KV cache leaves them.
-claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+reserved_bytes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ TPU = replace(GPU, platform="tpu", kernels="tpu")
 OLD_GPU = replace(GPU, compute_dtype="float32", kernels="portable", prefill_pages=(2, 8))
 
 
-def gpu_with(capability: str) -> Hardware:
+def gpu_for_capability(capability: str) -> Hardware:
     """Returns the settings for a GPU of a CUDA compute capability, such as "9.0"."""
     major = capability.partition(".")[0]
     if major.isdecimal() and int(major) < 8:
@@ -93,7 +93,7 @@ def detect() -> Hardware:
     if device.platform == "tpu":
         settings = TPU
     else:
-        settings = gpu_with(str(getattr(device, "compute_capability", "")))
+        settings = gpu_for_capability(str(getattr(device, "compute_capability", "")))
     limit = (device.memory_stats() or {}).get("bytes_limit")
     if not limit:
         limit = int(_ASSUMED_GIB * 2**30)

@@ -73,7 +73,7 @@ def owns(number: int) -> bool:
     return number % jax.process_count() == jax.process_index()
 
 
-def share(value: Any) -> list[Any]:
+def all_gather(value: Any) -> list[Any]:
     """Returns every host's `value`, in the hosts' order. A value must be JSON-serializable."""
     if jax.process_count() == 1:
         return [value]
@@ -83,7 +83,7 @@ def share(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in gathered]
 
 
-def together(work: Callable[[], Any]) -> list[Any]:
+def run_on_all(work: Callable[[], Any]) -> list[Any]:
     """Calls `work` on every host, and returns all the results.
 
     If it raises RljaxError on one host, every host raises, so that none is left waiting.
@@ -91,9 +91,9 @@ def together(work: Callable[[], Any]) -> list[Any]:
     try:
         result = work()
     except RljaxError as error:
-        share([None, f"Host {jax.process_index()}: {error}"])
+        all_gather([None, f"Host {jax.process_index()}: {error}"])
         raise
-    results, messages = zip(*share([result, None]), strict=True)
+    results, messages = zip(*all_gather([result, None]), strict=True)
     for message in messages:
         if message:
             raise RljaxError(message)
@@ -149,7 +149,7 @@ class StopRequest:
             self.check()
 
     @contextlib.contextmanager
-    def at_once(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """Makes a signal raise anywhere in the block, unless other hosts would be left waiting."""
         self._raises = jax.process_count() == 1
         try:

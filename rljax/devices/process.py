@@ -73,7 +73,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def compile_together(programs: Iterable[jax.stages.Lowered]) -> None:
+def compile_in_parallel(programs: Iterable[jax.stages.Lowered]) -> None:
     """Compiles on several cores, since XLA mostly uses one. A later call finds its program ready.
 
     Several hosts compile one program at a time, because they tune each program together.

@@ -79,7 +79,7 @@ def abstract_mesh(sizes: tuple[int, ...], device: Any = None) -> Any:
 
 
 @functools.cache
-def unplaced() -> Any:
+def unconstrained_mesh() -> Any:
     """Returns the placeholder mesh that constrains nothing, for code that runs on its caller's."""
     return abstract_mesh((1, 1, 1))
 
@@ -89,7 +89,7 @@ def mesh_of(devices: Any, sizes: tuple[int, ...]) -> Mesh:
     return Mesh(np.reshape(devices, sizes), _AXIS_NAMES, _AXIS_TYPES)
 
 
-def reshaped(mesh: Any, sizes: tuple[int, ...]) -> Mesh:
+def reshape_mesh(mesh: Any, sizes: tuple[int, ...]) -> Mesh:
     """Returns a mesh of the same devices in the same order, with axes of other sizes."""
     if isinstance(mesh, Mesh):
         return mesh_of(mesh.devices, sizes)
@@ -114,13 +114,13 @@ def shard_count(mesh: Mesh, axis: str) -> int:
     return math.prod(mesh.shape[name] for name in _RULES[axis])
 
 
-def named(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
+def named_sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
     """Returns the sharding of an array with this shape and these logical axes.
 
     Each logical axis takes as many of its rule's mesh axes as divide its size, but none that an
     earlier axis has taken.
     """
-    rules = {} if mesh == unplaced() else _RULES
+    rules = {} if mesh == unconstrained_mesh() else _RULES
     taken: set[str] = set()
     spec = []
     for size, axis in zip(shape, axes, strict=True):
@@ -134,7 +134,7 @@ def named(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
 
 def spec_of(mesh: Mesh, array: Any, axes: Axes) -> PartitionSpec:
     """Returns the PartitionSpec of an array with these logical axes."""
-    return named(mesh, array.shape, axes).spec
+    return named_sharding(mesh, array.shape, axes).spec
 
 
 def mesh_axes(spec: PartitionSpec, dimension: int) -> tuple[str, ...]:
@@ -143,9 +143,9 @@ def mesh_axes(spec: PartitionSpec, dimension: int) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def abstract(mesh: Mesh, shape: Sequence[int], dtype: Any, axes: Axes = ()) -> Any:
+def abstract_array(mesh: Mesh, shape: Sequence[int], dtype: Any, axes: Axes = ()) -> Any:
     """Returns a ShapeDtypeStruct with a sharding. Without `axes`, it is replicated."""
-    placed = named(mesh, shape, axes or (None,) * len(shape))
+    placed = named_sharding(mesh, shape, axes or (None,) * len(shape))
     return jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype), sharding=placed)
 
 
@@ -166,9 +166,9 @@ def zeros(tree: Any) -> Any:
 
 def constrain(array: jax.Array, mesh: Mesh, axes: Axes) -> jax.Array:
     """Constrains an array inside a jitted function to the sharding of these logical axes."""
-    if mesh == unplaced():
+    if mesh == unconstrained_mesh():
         return array
-    return jax.lax.with_sharding_constraint(array, named(mesh, array.shape, axes))
+    return jax.lax.with_sharding_constraint(array, named_sharding(mesh, array.shape, axes))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -178,5 +178,5 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def put(array: np.ndarray, mesh: Mesh, axes: Axes) -> jax.Array:
     """Shards a NumPy array, which every host must have, over the mesh."""
     return jax.make_array_from_callback(
-        array.shape, named(mesh, array.shape, axes), array.__getitem__
+        array.shape, named_sharding(mesh, array.shape, axes), array.__getitem__
     )

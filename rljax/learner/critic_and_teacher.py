@@ -191,7 +191,9 @@ class Critic(AuxiliaryLearner):
                 arch = self._stored_architecture(source)
                 stored_head = source.params(arch, spec.mesh, spec.dtype)["head"]
                 params = {"head": stored_head.astype(jnp.float32)}
-            return params | lora.init(spec.arch, spec.mesh, spec.lora.rank, self.config.seed + 1)
+            return params | lora.init_adapters(
+                spec.arch, spec.mesh, spec.lora.rank, self.config.seed + 1
+            )
         if source:
             return params | source.params(self._stored_architecture(source), spec.mesh)
         body = {name: weight for name, weight in policy_params.items() if name != "head"}

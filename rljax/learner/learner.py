@@ -120,7 +120,7 @@ class Learner:
     @property
     def idle_steps(self) -> int:
         """The steps before the first update. The learning rate's warm-up waits for them."""
-        return self.config.idle_steps
+        return self.config.critic_only_steps
 
     def load(
         self,
@@ -286,7 +286,7 @@ class Learner:
             packing.write_stack([], length, shapes.rows_per_batch, objective.columns)
             for length in (*shapes.short_rows, *shapes.lengths)
         ]
-        process.compile_together(self._lowered_programs(self._minibatch(objective, stacks, 1.0)))
+        process.compile_in_parallel(self._lowered_programs(self._minibatch(objective, stacks, 1.0)))
 
     def objective_for(
         self, groups: Sequence[Group], objective: AnyObjective | None = None

@@ -279,7 +279,7 @@ Totals = tuple[Params, Stats]  # The gradient and the statistics of the micro-ba
 
 def abstract_totals(objective: AnyObjective) -> Totals:
     spec = objective.spec
-    stats = Stats.filled(objective.metrics, sharding.abstract(spec.mesh, (), "float32"))
+    stats = Stats.filled(objective.metrics, sharding.abstract_array(spec.mesh, (), "float32"))
     return abstract_params(spec.trained, spec.mesh), stats  # type: ignore[return-value]
 
 

@@ -9,7 +9,7 @@ import optax
 
 from rljax.config.fields import OptimizerConfig
 from rljax.devices import sharding
-from rljax.errors import RljaxError, described
+from rljax.errors import RljaxError, describe_error
 from rljax.models.decoder import constrain_params
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
@@ -47,7 +47,7 @@ class Optimizer:
                 lambda x: transformation.update(x, transformation.init(x), x), params
             )
         except Exception as error:
-            cause = described(error)
+            cause = describe_error(error)
             raise RljaxError(f"{label} can't take a step from gradients: {cause}") from error
         if jax.tree.map(jnp.shape, updates) != jax.tree.map(jnp.shape, params):
             raise RljaxError(f"{label} must give an update of the same shape for each weight.")

@@ -49,7 +49,7 @@ class Batch(NamedTuple):
     columns: dict[str, Any]  # Each at the places of its targets, and 0 elsewhere.
 
     @classmethod
-    def of(cls, make: Callable[[Any], Any], columns: Mapping[str, Any]) -> "Batch":
+    def filled_by(cls, make: Callable[[Any], Any], columns: Mapping[str, Any]) -> "Batch":
         """`columns` has each one's dtype, and `make` gives an array of a dtype."""
         own = {name: make(np.int32) for name in cls._fields[:-1]}
         return cls(**own, columns={name: make(dtype) for name, dtype in columns.items()})
@@ -141,7 +141,9 @@ def plan_rows(examples: Sequence[Example], shapes: RowShapes) -> list[Row]:
 def write_stack(
     rows: Sequence[Row], length: int, rows_per_batch: int, columns: Mapping[str, Any]
 ) -> Stack:
-    batch = Batch.of(lambda dtype: np.zeros((STACK_DEPTH, rows_per_batch, length), dtype), columns)
+    batch = Batch.filled_by(
+        lambda dtype: np.zeros((STACK_DEPTH, rows_per_batch, length), dtype), columns
+    )
     batch.ends[:] = np.arange(length) + 1
     places = []
     for index, planned in enumerate(rows):

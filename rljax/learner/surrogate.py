@@ -121,7 +121,7 @@ class Surrogate:
         label, shape = self.label, arrays["mask"].shape
         losses, metrics = split_metrics(label, self.plugin(**arrays, step=step))
         check_shape(label, "each token's loss", losses, "[B, T]", shape)
-        plugins.check_free(label, metrics.keys() - plugins.OF_SURROGATES)
+        plugins.check_metric_names(label, metrics.keys() - plugins.LOSS_METRICS)
         for name, values in metrics.items():
             check_shape(label, f"the metric {name!r}", values, "[B, T]", shape)
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (losses, metrics))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rljax.errors import RljaxError
 from rljax.models import hub, rope
-from rljax.models.families import FAMILIES, Experts, Family, Kind, Recurrence
+from rljax.models.families import FAMILIES, Experts, Family, LayerKind, Recurrence
 from rljax.models.rope import Rope
 
 
@@ -27,7 +27,7 @@ class Architecture:
     norm_eps: float
     rope: Rope
     tied_head: bool  # Whether the head is the embedding.
-    kinds: tuple[Kind, ...] = (Kind(),)  # The pattern of the layers, which repeats.
+    kinds: tuple[LayerKind, ...] = (LayerKind(),)  # The pattern of the layers, which repeats.
     local_rope: Rope | None = None  # For the layers with a window, if theirs differs from `rope`.
     qk_norm: bool = False
     query_scale: float = 1.0  # A factor on the queries, in addition to 1/√head_dim.
@@ -43,7 +43,7 @@ class Architecture:
     fused: bool = False  # The checkpoint joins query, key and value, and also gate and up.
     prefix: str = "model."  # Of the text model's weights in the checkpoint.
 
-    def kind(self, layer: int) -> Kind:
+    def kind(self, layer: int) -> LayerKind:
         return self.kinds[layer % len(self.kinds)]
 
     def layers_that(self, *, recur: bool) -> tuple[int, ...]:
@@ -51,7 +51,7 @@ class Architecture:
         return tuple(layer for layer in range(self.layers) if self.kind(layer).recurrent == recur)
 
     @property
-    def has_other_parts(self) -> bool:
+    def is_multimodal(self) -> bool:
         """Whether the checkpoint has more than the text model, such as a vision encoder."""
         return self.prefix != "model."
 

@@ -21,10 +21,10 @@ from jax.sharding import Mesh, PartitionSpec
 from rljax import buckets
 from rljax.devices import sharding
 from rljax.models import rope
-from rljax.models.families import Kind
+from rljax.models.families import LayerKind
 from rljax.models.kernels import delta_rule, products
 from rljax.models.kernels.dispatch import Kernels, on_each_device
-from rljax.models.kernels.grouped_portable import owners
+from rljax.models.kernels.grouped_portable import groups_of_blocks
 from rljax.models.kernels.products import COSTLY
 from rljax.models.layout import DELTA_CHANNELS, DELTA_INPUTS, joined_name
 from rljax.models.spec import ModelSpec
@@ -52,7 +52,7 @@ class Context(Protocol):
         """Runs attention: queries [B, T, H, D], keys and values [B, T, K, D] → [B, T, H, D]."""
 
     def recur(
-        self, filters: jax.Array, new: delta_rule.Tokens, cache: Any, place: Any
+        self, filters: jax.Array, new: delta_rule.DeltaRuleInputs, cache: Any, place: Any
     ) -> tuple[jax.Array, Any]:
         """Runs Gated DeltaNet's convolution and recurrence over the `new` tokens."""
 
@@ -64,7 +64,7 @@ class Block(nnx.Module):
     """
 
     def __init__(
-        self, spec: ModelSpec, params: Params, kind: Kind, rotation: Any, generates: bool
+        self, spec: ModelSpec, params: Params, kind: LayerKind, rotation: Any, generates: bool
     ) -> None:
         self.attention_norm = RmsNorm(spec, params, "attention_norm")
         self.attended_norm = RmsNorm(spec, params, "attended_norm")
@@ -89,7 +89,7 @@ class Block(nnx.Module):
 class Attention(nnx.Module):
     """Grouped-query attention, with the QK norms, window and output gate that a family may have."""
 
-    def __init__(self, spec: ModelSpec, params: Params, kind: Kind, rotation: Any) -> None:
+    def __init__(self, spec: ModelSpec, params: Params, kind: LayerKind, rotation: Any) -> None:
         self.arch = spec.arch
         self.window = kind.window
         self.rotation = nnx.data(rotation)
@@ -139,7 +139,9 @@ class DeltaNet(nnx.Module):
         *channels, gates, step, strength = self.inputs(hidden)
         log_decay = -jnp.exp(params["delta_log_rate"]) * jax.nn.softplus(step.astype(jnp.float32))
         strength = jax.nn.sigmoid(strength.astype(jnp.float32))
-        tokens = delta_rule.Tokens(by_head(*channels), by_head(log_decay), by_head(strength))
+        tokens = delta_rule.DeltaRuleInputs(
+            by_head(*channels), by_head(log_decay), by_head(strength)
+        )
         filters = by_head(*(params[f"{name}_filter"][:, 0] for name in DELTA_CHANNELS))
         mixed, cache = context.recur(filters, tokens, *cached)
         normed = products.rms_norm(mixed, params["delta_norm"], self.arch.norm_eps)
@@ -225,7 +227,7 @@ class Linear(nnx.Module):
         """Computes all the projections in one product, with the joined matrix of a rollout."""
         spec = self.spec
         matrix = self.params[joined_name(self.names)]
-        joined = products.project_few(inputs, matrix, dtype, on_cpu=spec.hardware.is_cpu)
+        joined = products.project_few_tokens(inputs, matrix, dtype, on_cpu=spec.hardware.is_cpu)
         if len(self.names) == 1:
             return [joined]
         # Each shard of the matrix holds its slice of every projection, one after another.
@@ -364,7 +366,7 @@ def sort_pairs(chosen: jax.Array, experts: int, block_size: int) -> ExpertOrder:
     counts = jnp.sum(chosen == jnp.arange(experts)[:, None], axis=1)
     blocks = -(-counts // block_size)
     max_blocks = pair_count // block_size + min(experts, pair_count)
-    block_experts = owners(blocks, max_blocks)
+    block_experts = groups_of_blocks(blocks, max_blocks)
     # A row's rank is its position among the pairs of its block's expert.
     block_ranks = jnp.arange(max_blocks) - (jnp.cumsum(blocks) - blocks)[block_experts]
     ranks = block_ranks[:, None] * block_size + jnp.arange(block_size)

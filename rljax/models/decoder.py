@@ -16,10 +16,10 @@ from jax.sharding import Mesh, PartitionSpec
 
 from rljax.devices import sharding
 from rljax.models.blocks import Block, Context, RmsNorm
-from rljax.models.families import Kind
+from rljax.models.families import LayerKind
 from rljax.models.kernels import delta_rule, dispatch, products
 from rljax.models.kernels.dispatch import on_each_device
-from rljax.models.layout import UNSTACKED, is_joined, place_among
+from rljax.models.layout import UNSTACKED, index_in_stack, is_joined
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params
 
@@ -79,13 +79,13 @@ class Decoder(nnx.Module):
         global_rotation = arch.rope.tables(positions)
         local_rotation = (arch.local_rope or arch.rope).tables(positions)
 
-        def run_block(kind: Kind, hidden: jax.Array, weights: Params, *cached: Any) -> tuple:
+        def run_block(kind: LayerKind, hidden: jax.Array, weights: Params, *cached: Any) -> tuple:
             rotation = local_rotation if kind.window else global_rotation
             block = Block(spec, weights, kind, rotation if kind.rotates else None, generates)
             return block(hidden, context, *cached)
 
         hidden = self._constrain(self._embed(tokens).astype(jnp.float32) * arch.embedding_scale)
-        if self.layers and spec.unrolls:
+        if self.layers and spec.unrolls_layers:
             hidden, caches = self._run_unrolled(run_block, hidden, caches)
         else:
             hidden, caches = self._run_scanned(run_block, hidden, caches, remat)
@@ -110,7 +110,7 @@ class Decoder(nnx.Module):
         """Applies the head: [B, width] final states → [B, vocab] logits, in float32."""
         spec = self.spec
         head = self.head[...].astype(spec.dtype)
-        logits = products.project_few(states, head, "float32", on_cpu=spec.hardware.is_cpu)
+        logits = products.project_few_tokens(states, head, "float32", on_cpu=spec.hardware.is_cpu)
         # Needed or not, the mask stops XLA's CPU backend fusing the product with the softmax,
         # which takes three times as long.
         in_tokenizer = jnp.arange(spec.arch.vocab_size) < spec.vocab_limit
@@ -149,7 +149,7 @@ class Decoder(nnx.Module):
             weights, carried = self._slice_stacks(static_index, index, carried)
             kind = arch.kind(static_index)
             layers_in_cache = arch.layers_that(recur=kind.recurrent)
-            cache_index = place_among(layers_in_cache, index)
+            cache_index = index_in_stack(layers_in_cache, index)
             if self.layers:
                 weights = _select([self.layers[layer] for layer in layers_in_cache], cache_index)
             update, cache = run_block(kind, hidden, weights, cache, cache_index)
@@ -190,7 +190,7 @@ class Decoder(nnx.Module):
             layout = spec.weights[name]
             if static_index not in layout.layers:
                 continue
-            position = place_among(layout.layers, index)
+            position = index_in_stack(layout.layers, index)
             if name in carried:
                 weight = jax.lax.stop_gradient(stack)[position]
                 carried[name], weight = _accumulate_into(carried[name], weight, position)
@@ -234,14 +234,16 @@ class _PackedContext(NamedTuple):
         )
         return attended, None
 
-    def recur(self, filters: jax.Array, new: delta_rule.Tokens, *_: Any) -> tuple[jax.Array, None]:
+    def recur(
+        self, filters: jax.Array, new: delta_rule.DeltaRuleInputs, *_: Any
+    ) -> tuple[jax.Array, None]:
         sizes = self.spec.arch.recurrence
         assert sizes
         return dispatch.packed_delta_rule(self.spec.mesh, sizes, filters, new, self.positions), None
 
 
 def _scan_layers(
-    step: Callable, carry: Any, kinds: list[Kind], static_index: int = 0, index: Any = 0
+    step: Callable, carry: Any, kinds: list[LayerKind], static_index: int = 0, index: Any = 0
 ) -> Any:
     """Calls `step(carry, static_index, index)` for each layer, with a scan wherever kinds repeat.
 
@@ -274,7 +276,7 @@ def _select(layers: Sequence[Params], index: jax.Array) -> dict[str, Any]:
     for name in layers[0]:
         arrays = tuple(layer[name] for layer in layers)
         if is_joined(name):
-            selected[name] = products.OneOf(arrays, index)
+            selected[name] = products.MatrixChoice(arrays, index)
         else:
             selected[name] = jnp.stack(arrays)[index]
     return selected

@@ -28,7 +28,7 @@ class Family(NamedTuple):
     prefix: str = "model."  # Of the text model's weights. A multimodal checkpoint has another.
 
 
-class Kind(NamedTuple):
+class LayerKind(NamedTuple):
     """How a layer mixes tokens: by full attention, by a sliding window, or by recurrence."""
 
     window: int = 0  # How many tokens a token sees, itself included. 0 means all earlier ones.
@@ -132,19 +132,19 @@ def _biases(config: Any) -> tuple[str, ...]:
     return _ATTENTION if config.attention_bias else ()
 
 
-def _kinds(config: Any) -> tuple[Kind, ...]:
+def _kinds(config: Any) -> tuple[LayerKind, ...]:
     """Returns each layer's kind, from the config's `layer_types`."""
     kinds = {
-        "full_attention": Kind(),
-        "sliding_attention": Kind(window=getattr(config, "sliding_window", None) or 0),
-        "linear_attention": Kind(recurrent=True),
+        "full_attention": LayerKind(),
+        "sliding_attention": LayerKind(window=getattr(config, "sliding_window", None) or 0),
+        "linear_attention": LayerKind(recurrent=True),
     }
     return tuple(kinds[name] for name in config.layer_types)
 
 
 def _one_window(config: Any) -> Fields:
     """Gives every layer the config's `sliding_window`, if it has one."""
-    return {"kinds": (Kind(window=config.sliding_window or 0),)}
+    return {"kinds": (LayerKind(window=config.sliding_window or 0),)}
 
 
 _SILU = {"hidden_act": "silu"}

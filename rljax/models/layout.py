@@ -81,7 +81,7 @@ def weight_table(arch: Architecture) -> dict[str, Weight]:
     return table
 
 
-def place_among(layers: tuple[int, ...], layer: Any) -> Any:
+def index_in_stack(layers: tuple[int, ...], layer: Any) -> Any:
     """Returns `layers.index(layer)`, for a `layer` that may be traced."""
     if layers == tuple(range(len(layers))):
         return layer

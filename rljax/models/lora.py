@@ -50,7 +50,7 @@ def adapter_table(arch: Architecture, rank: int) -> dict[str, Weight]:
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def init(arch: Architecture, mesh: Mesh, rank: int, seed: int) -> Params:
+def init_adapters(arch: Architecture, mesh: Mesh, rank: int, seed: int) -> Params:
     """Creates adapters with B zero, so the model starts as its base, and A uniform in ±1/√in."""
     adapters = {}
     for index, (name, weight) in enumerate(adapter_table(arch, rank).items()):
@@ -144,7 +144,7 @@ def write_peft_adapter(
     safetensors.numpy.save_file(tensors, folder / hub.ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
     target_modules: str | list[str] = list(counts)
-    if arch.has_other_parts:  # A vision encoder has modules of the same names.
+    if arch.is_multimodal:  # A vision encoder has modules of the same names.
         target_modules = rf"model\.language_model\..*\.({'|'.join(counts)})"
     fused = {module: count for module, count in counts.items() if count > 1}
     base_name, base_revision = base
@@ -198,7 +198,7 @@ def _adaptable_weights(arch: Architecture) -> dict[str, Weight]:
 
 def _module_name(arch: Architecture, weight: Weight, layer: int) -> str:
     """Returns a projection's name in transformers' model, which may not be the checkpoint's."""
-    root = "model.language_model." if arch.has_other_parts else "model."
+    root = "model.language_model." if arch.is_multimodal else "model."
     return root + weight.name_at(layer).removeprefix(arch.prefix).removesuffix(".weight")
 
 

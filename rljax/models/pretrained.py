@@ -93,7 +93,7 @@ class Pretrained(NamedTuple):
         return f"{weights.checksum(base)}+{lora.peft_checksum(adapter)}"
 
     def warnings(self, arch: Architecture) -> list[str]:
-        return weights.unused(self.folders(weights=True)[0], arch)
+        return weights.check_unused_weights(self.folders(weights=True)[0], arch)
 
     def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> weights.Params:
         base, adapter = self.folders(weights=True)

@@ -19,13 +19,13 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # A factor on the cosines and sines: transformers' attention_factor.
     # LongRoPE's original context, and the frequencies for sequences that are longer than it.
-    beyond: tuple[int, tuple[float, ...]] | None = None
+    long_rope: tuple[int, tuple[float, ...]] | None = None
 
     def for_length(self, length: int) -> "Rope":
         """Returns the embedding for sequences of that length, which only LongRoPE depends on."""
-        if not self.beyond:
+        if not self.long_rope:
             return self
-        original_context, long_frequencies = self.beyond
+        original_context, long_frequencies = self.long_rope
         return Rope(long_frequencies, self.magnitude) if length > original_context else self
 
     def tables(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -37,7 +37,7 @@ class ModelSpec:
         return self.kernels.shares_prompts and not self.arch.layers_that(recur=True)
 
     @property
-    def unrolls(self) -> bool:
+    def unrolls_layers(self) -> bool:
         """Whether a rollout's programs unroll the layers, in place of scanning over them.
 
         A CPU compiles a scan in half the time. A GPU would wait for its host at each layer's
@@ -101,7 +101,7 @@ def make_spec(
     )
 
 
-def checked(
+def check_kernels(
     spec: ModelSpec,
     warn: Callable[[str], None],
     choice: str = "auto",
@@ -113,12 +113,13 @@ def checked(
     Otherwise a failure raises. `share` gathers every host's result, so that all choose alike.
     """
     kernels = spec.kernels
-    for operation in checks.operations(spec.kernels, spec.arch):
-        fault = max(share(checks.fault(operation, spec.kernels, spec.arch, spec.dtype)))
+    for operation in checks.operations_with_kernels(spec.kernels, spec.arch):
+        fault = max(share(checks.find_fault(operation, spec.kernels, spec.arch, spec.dtype)))
         if not fault:
             continue
         failure = (
-            f"The {spec.hardware.kernels} kernel for {checks.NAMES[operation]} failed: {fault}"
+            f"The {spec.hardware.kernels} kernel for "
+            f"{checks.OPERATION_NAMES[operation]} failed: {fault}"
         )
         if choice != "auto":
             raise RljaxError(f"{failure}\nSet model.kernels to auto, which goes on without it.")
@@ -127,7 +128,7 @@ def checked(
     return replace(spec, kernels=kernels)
 
 
-def warnings_of(spec: ModelSpec) -> list[str]:
+def spec_warnings(spec: ModelSpec) -> list[str]:
     """Returns a warning for each setting that works, but not as its user would expect."""
     fsdp = spec.mesh.shape["fsdp"]
     width = spec.arch.width

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rljax.data.messages import as_turns, function_of, read_schemas
-from rljax.data.rows import PROMPTS, key
+from rljax.data.messages import as_turns, function_fields, read_schemas
+from rljax.data.rows import PROMPTS, normalize_name
 from rljax.errors import ConversationError, RljaxError
 from rljax.models import hub
 
@@ -26,11 +26,11 @@ Turns = Sequence[Mapping[str, Any]]  # A conversation's messages.
 Prompt = str | Turns
 Row = Mapping[str, Any]
 
-BUILT_IN = "tools"  # The value of model.template_file that selects tools.jinja.
+BUILT_IN_TEMPLATE = "tools"  # The value of model.template_file that selects tools.jinja.
 # The columns in which a row may give arguments for the chat template.
 ROW_ARGUMENTS = ("chat_template_kwargs", "template_kwargs")
 # An export's chat template has the run's prompt format between these, for other libraries.
-ADDITION = ("{# Added by rljax #}", "{# End of rljax's addition #}")
+EXPORT_MARKERS = ("{# Added by rljax #}", "{# End of rljax's addition #}")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # The arguments of `apply_chat_template` that rljax sets.
@@ -67,14 +67,14 @@ class PromptFormat:
         if not (isinstance(template, str) and "{prompt}" in template):
             template = self.template
         if isinstance(prompt, str) and not self.system_prompt:
-            return filled(template, row, prompt)
+            return fill_template(template, row, prompt)
         turns = as_turns(prompt)
         user_turns = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         if user_turns:
             last = turns[user_turns[-1]]
             turns[user_turns[-1]] = {
                 **last,
-                "content": filled(template, row, last["content"]),
+                "content": fill_template(template, row, last["content"]),
             }
         if self.system_prompt and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": self.system_prompt})
@@ -87,7 +87,7 @@ class PromptFormat:
         placeholder becomes {prompt}.
         """
         names = {match[1] for match in _PLACEHOLDER.finditer(self.template)}
-        prompt_columns = [name for name in names if key(name) in PROMPTS]
+        prompt_columns = [name for name in names if normalize_name(name) in PROMPTS]
         if len(prompt_columns) != 1:
             return self
         return replace(self, template=self.template.replace(f"{{{prompt_columns[0]}}}", "{prompt}"))
@@ -128,16 +128,16 @@ class Tokenizer:
 
         if isinstance(self._inner.chat_template, str):
             self._inner.chat_template = _without_export_additions(self._inner.chat_template) or None
-        self.given_template = ""
+        self.custom_template = ""
         if template:
-            self.given_template = _read_template_file(template, self._inner.chat_template)
-            self._inner.chat_template = self.given_template
+            self.custom_template = _read_template_file(template, self._inner.chat_template)
+            self._inner.chat_template = self.custom_template
         self.chat_template: str | dict | None = self._inner.chat_template
         self._has_template = chat_template and bool(self.chat_template)
         # Whether the chat template has a place for a turn's thinking, apart from its content.
         self.reads_reasoning = bool(_REASONING_KEY.search(self._template_code()))
         self.response_template: dict | None = getattr(self._inner, "response_template", None)
-        self.wording = PromptFormat()
+        self.prompt_format = PromptFormat()
         # The time that the chat template sees. A resumed run restores it, to keep its prompts.
         self.now = datetime.datetime.now().isoformat(timespec="seconds")
 
@@ -155,9 +155,9 @@ class Tokenizer:
         # The ids that begin every sequence: BOS, if the tokenizer adds one.
         self.start = [self.bos] if self._inner.encode("a")[:1] == [self.bos] else []
 
-    def worded(self, prompt_format: PromptFormat) -> "Tokenizer":
+    def with_prompt_format(self, prompt_format: PromptFormat) -> "Tokenizer":
         """Returns a copy of the tokenizer that applies `prompt_format` to its prompts."""
-        if unread := self.unread(prompt_format.template_kwargs):
+        if unread := self.unread_arguments(prompt_format.template_kwargs):
             reason = "never reads it" if self._has_template else "isn't in use"
             raise RljaxError(
                 f"template_kwargs has {unread[0]!r}, but the chat template {reason}. Check the "
@@ -168,10 +168,10 @@ class Tokenizer:
         ]:
             raise RljaxError(f"template_kwargs has {reserved[0]!r}, which rljax sets. Remove it.")
         tokenizer = copy.copy(self)
-        tokenizer.wording = prompt_format
+        tokenizer.prompt_format = prompt_format
         return tokenizer
 
-    def unread(self, arguments: Collection[str]) -> list[str]:
+    def unread_arguments(self, arguments: Collection[str]) -> list[str]:
         """Returns the `arguments` that the chat template never reads."""
         if not arguments:
             return []
@@ -184,7 +184,7 @@ class Tokenizer:
         """Returns each token's text, by its id."""
         return {index: token for token, index in self._inner.get_vocab().items()}
 
-    def wraps(self, prompt: Prompt) -> bool:
+    def uses_chat_template(self, prompt: Prompt) -> bool:
         """Returns whether the chat template is applied to this prompt.
 
         Text that opens with a special token has been through a template already.
@@ -198,11 +198,15 @@ class Tokenizer:
         With `finished`, a last turn of the assistant's is closed, and not left to be continued.
         """
         row = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-        return self.templated(self.wording.prompt(row), self.wording.arguments(row), finished)
+        return self.apply_chat_template(
+            self.prompt_format.prompt(row), self.prompt_format.arguments(row), finished
+        )
 
-    def templated(self, prompt: Prompt, arguments: Mapping[str, Any], finished: bool) -> str:
+    def apply_chat_template(
+        self, prompt: Prompt, arguments: Mapping[str, Any], finished: bool
+    ) -> str:
         """Applies only the chat template, to a prompt that has its prompt format already."""
-        if self.wraps(prompt):
+        if self.uses_chat_template(prompt):
             prompt = as_turns(prompt)
         if isinstance(prompt, str):
             return prompt
@@ -217,11 +221,11 @@ class Tokenizer:
     ) -> str:
         """Returns the text of whole turns, in which the last is closed even if the assistant's."""
         if not self._has_template:
-            return self.templated(turns, arguments, finished=True)
+            return self.apply_chat_template(turns, arguments, finished=True)
         options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
         return self._apply_chat_template(self._inner, turns, arguments, **options)
 
-    def sanitized(self, turns: Turns, arguments: Mapping[str, Any]) -> list[int]:
+    def encode_sanitized(self, turns: Turns, arguments: Mapping[str, Any]) -> list[int]:
         """Encodes a conversation so that only the template, and no turn, yields control tokens."""
         options = {"tokenize": True, "sanitize_control_tokens": True, "return_dict": False}
         with self._sanitizer_lock:
@@ -242,7 +246,7 @@ class Tokenizer:
         encoded = self._inner(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [self._with_one_bos(ids) for ids in encoded]
 
-    def located(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
         """Returns each rendered text's ids, and the character at which each token ends."""
         options = {"add_special_tokens": False, "verbose": False, "return_offsets_mapping": True}
         encoded = self._inner(texts, **options)
@@ -253,7 +257,7 @@ class Tokenizer:
             results.append((ids, ends[len(ends) - len(ids) :]))
         return results
 
-    def plain_ids(self, text: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
         """Encodes text with no template and no BOS."""
         return self._inner.encode(text, add_special_tokens=False, verbose=False)
 
@@ -261,17 +265,17 @@ class Tokenizer:
         """Returns a response's text without its end token. Other special tokens stay."""
         if ids and ids[-1] in self.end_tokens:
             ids = ids[:-1]
-        return self.as_seen(ids)
+        return self.decode_verbatim(ids)
 
     def spans(self, ids: Sequence[int], written: Sequence[bool]) -> list[tuple[str, bool]]:
         """Splits a response where `written` changes, and returns each part's text and flag."""
         parts = itertools.groupby(zip(ids, written, strict=True), lambda pair: bool(pair[1]))
         return [
-            (self.as_seen([int(token) for token, _ in part]), is_written)
+            (self.decode_verbatim([int(token) for token, _ in part]), is_written)
             for is_written, part in parts
         ]
 
-    def as_seen(self, ids: Sequence[int]) -> str:
+    def decode_verbatim(self, ids: Sequence[int]) -> str:
         """Decodes every token, special ones included."""
         return self._inner.decode(
             list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False
@@ -332,7 +336,7 @@ class TextStream:
         return new_text
 
 
-def filled(template: str, row: Row, prompt: str) -> str:
+def fill_template(template: str, row: Row, prompt: str) -> str:
     """Fills a text template's placeholders, in one pass so that braces in the row's text stay."""
     values = {**row, "prompt": prompt}
     used = []
@@ -362,22 +366,27 @@ def _read_template_file(name: str, stored_template: str | dict | None) -> str:
     file is gone, and always for the built-in template.
     """
     mark = f"{{# rljax: model.template_file {hashlib.sha256(name.encode()).hexdigest()[:8]} #}}"
-    path = Path(__file__).with_name("tools.jinja") if name == BUILT_IN else Path(name).expanduser()
+    path = (
+        Path(__file__).with_name("tools.jinja")
+        if name == BUILT_IN_TEMPLATE
+        else Path(name).expanduser()
+    )
     has_copy = isinstance(stored_template, str) and stored_template.endswith(mark)
-    if has_copy and (name == BUILT_IN or not path.exists()):
+    if has_copy and (name == BUILT_IN_TEMPLATE or not path.exists()):
         return str(stored_template)
     try:
         # Jinja would drop a file's last line break.
         return path.read_text(encoding="utf-8-sig").removesuffix("\n") + mark
     except (OSError, ValueError) as error:
         raise RljaxError(
-            f"Can't read model.template_file ({error}). Name a Jinja file, or {BUILT_IN!r}."
+            f"Can't read model.template_file ({error}). Name "
+            f"a Jinja file, or {BUILT_IN_TEMPLATE!r}."
         ) from error
 
 
 def _without_export_additions(template: str) -> str:
     """Removes the prompt format that an export wrote into a chat template."""
-    return re.sub(".*?".join(map(re.escape, ADDITION)), "", template, flags=re.S)
+    return re.sub(".*?".join(map(re.escape, EXPORT_MARKERS)), "", template, flags=re.S)
 
 
 def _ending_options(turns: Turns, finished: bool) -> dict[str, bool]:
@@ -400,7 +409,7 @@ def _with_arguments_as_text(turn: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the turn with its tool calls' arguments as JSON strings."""
     calls = []
     for call in turn.get("tool_calls") or ():
-        function = dict(function_of(call))
+        function = dict(function_fields(call))
         function["arguments"] = json.dumps(function.get("arguments", {}), ensure_ascii=False)
         calls.append({**call, "function": function})
     return {**turn, "tool_calls": calls} if calls else turn

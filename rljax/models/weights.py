@@ -60,13 +60,13 @@ def abstract_params(
         name: jax.ShapeDtypeStruct(
             weight.shape,
             np.dtype("float32" if name.endswith(ALWAYS_FLOAT32) else matrices),
-            sharding=sharding.named(mesh, weight.shape, weight.axes),
+            sharding=sharding.named_sharding(mesh, weight.shape, weight.axes),
         )
         for name, weight in table.items()
     }
 
 
-def read_others(folder: Path) -> dict[str, np.ndarray]:
+def read_non_text_tensors(folder: Path) -> dict[str, np.ndarray]:
     """Returns the tensors outside the text model, such as a vision encoder's, as stored."""
     with _open_files(folder) as files:
         names = (name for name in files if not _TEXT_WEIGHT.match(plain_name(name)))
@@ -119,7 +119,7 @@ def checksum(folder: Path) -> str:
     return _checksum(folder.absolute(), tuple(stamps))
 
 
-def unused(folder: Path, arch: Architecture) -> list[str]:
+def check_unused_weights(folder: Path, arch: Architecture) -> list[str]:
     """Returns warnings about stored weights that the config leaves out.
 
     Raises RljaxError if the config ties the head, but a different head is stored.

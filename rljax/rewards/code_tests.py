@@ -23,7 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError
-from rljax.rewards.contract import PromptTexts, answers
+from rljax.rewards.contract import PromptTexts, texts_after_thinking
 from rljax.rewards.sandbox import Sandbox, check_sandbox
 
 Tests = str | Sequence[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -139,7 +139,7 @@ def python_tests(
             passed = _passes_pairs(sandbox, text, parsed_tests)
         return None if passed is None else float(passed)
 
-    rows = list(zip(answers(completions, prompt_texts), tests, strict=True))
+    rows = list(zip(texts_after_thinking(completions, prompt_texts), tests, strict=True))
     with ThreadPoolExecutor(concurrency) as threads:
         return list(threads.map(lambda row: score(*row), rows))
 
@@ -191,7 +191,7 @@ def _passes_pairs(sandbox: Sandbox, text: str, pairs: Pairs) -> bool | None:
     all_match_unwrapped = pairs.may_be_wrapped
     for test_input, expected in zip(pairs.inputs, pairs.outputs, strict=True):
         stdin = json.dumps(test_input) if pairs.function else test_input
-        succeeded, printed = sandbox.output(code, stdin, pairs.function)
+        succeeded, printed = sandbox.run_program(code, stdin, pairs.function)
         if succeeded is None:
             return None
         if not succeeded or time.monotonic() > deadline:

@@ -56,7 +56,7 @@ def call_reward(
 
     Raises RljaxError if the function doesn't return one valid score for each response.
     """
-    with collecting() as tallies:
+    with collect_judge_tallies() as tallies:
         result = function(**{key: list(column) for key, column in arguments.items()})
         if inspect.isawaitable(result):
             result = _wait_for(result)
@@ -67,7 +67,7 @@ def call_reward(
             f"responses, but returned {reprlib.repr(scores)}."
         )
     checked = ScoreList(as_score(name, score) for score in scores)
-    checked.judge = total(tallies)
+    checked.judge = sum_tallies(tallies)
     return checked
 
 
@@ -109,7 +109,7 @@ def wanted_arguments(function: Callable, arguments: Mapping[str, list]) -> dict[
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     # A data column must not override a setting that `functools.partial` has bound.
-    settings = bound(function)
+    settings = bound_keywords(function)
     return {
         key: list(column)
         for key, column in arguments.items()
@@ -140,11 +140,11 @@ def runs_in_process(function: Callable) -> bool:
     """
     return any(
         hasattr(layer, _IN_PROCESS) or hasattr(type(layer).__call__, _IN_PROCESS)
-        for layer in (*layers(function), *bound(function).values())
+        for layer in (*wrapper_chain(function), *bound_keywords(function).values())
     )
 
 
-def layers(function: Any) -> Iterator[Any]:
+def wrapper_chain(function: Any) -> Iterator[Any]:
     """Yields the function, and then each function that it wraps as a partial or a decorator."""
     while function is not None:
         yield function
@@ -152,14 +152,14 @@ def layers(function: Any) -> Iterator[Any]:
         function = function.func if is_partial else getattr(function, "__wrapped__", None)
 
 
-def bound(function: Callable) -> dict[str, Any]:
+def bound_keywords(function: Callable) -> dict[str, Any]:
     """Returns the keyword arguments that `functools.partial` has bound to a function."""
-    partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+    partials = [layer for layer in wrapper_chain(function) if isinstance(layer, functools.partial)]
     return {key: value for partial in partials for key, value in partial.keywords.items()}
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[JudgeTally]]:
+def collect_judge_tallies() -> Iterator[list[JudgeTally]]:
     """Yields a list that receives every judge tally recorded in the block.
 
     An enclosing block doesn't receive them.
@@ -179,7 +179,7 @@ def record_tally(tally: JudgeTally) -> None:
         tallies.append(tally)
 
 
-def total(tallies: Iterable[JudgeTally]) -> JudgeTally:
+def sum_tallies(tallies: Iterable[JudgeTally]) -> JudgeTally:
     """Returns one tally with the sums of the counts, and the last cause."""
     result = JudgeTally()
     for tally in tallies:
@@ -226,7 +226,7 @@ def after_thinking(text: str, prompt_text: str | None = None) -> str:
     return answer.lstrip() if closed else text
 
 
-def answers(completions: Sequence[Any], prompt_texts: PromptTexts) -> list[str]:
+def texts_after_thinking(completions: Sequence[Any], prompt_texts: PromptTexts) -> list[str]:
     """Returns each completion's text after its thinking, which is all that a reward reads."""
     prompts = [None] * len(completions) if prompt_texts is None else prompt_texts
     return [

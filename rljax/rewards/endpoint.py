@@ -31,7 +31,7 @@ from rljax.errors import RljaxError, printable
 from rljax.rewards import contract
 from rljax.rewards.contract import JudgeTally
 from rljax.rewards.judges import CutOff
-from rljax.rewards.workers import owners_clock_stopped
+from rljax.rewards.workers import timeout_paused
 
 OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 _OPENAI_URL = "https://api.openai.com/"
@@ -363,7 +363,7 @@ class _Retry(urllib3.Retry):
                 "seconds. Try again after that, or raise its rate limit."
             )
         else:
-            with owners_clock_stopped():  # Or scoring.timeout would cut the wait short.
+            with timeout_paused():  # Or scoring.timeout would cut the wait short.
                 time.sleep(max(self.get_backoff_time(), retry_after))
         self._attempt_start = time.monotonic()
 

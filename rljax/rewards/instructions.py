@@ -15,8 +15,8 @@ from typing import Any
 
 from langdetect import LangDetectException, detector_factory
 
-from rljax.errors import RljaxError, unknown_name
-from rljax.rewards.contract import PromptTexts, answers
+from rljax.errors import RljaxError, unknown_name_error
+from rljax.rewards.contract import PromptTexts, texts_after_thinking
 
 Arguments = Mapping[str, Any] | None
 
@@ -48,9 +48,9 @@ def ifeval(
     The instruction types and the two columns are IFEval's (Zhou et al., 2023, arXiv 2311.07911).
     """
     if mode not in _MODES:
-        raise unknown_name("ifeval mode", mode, _MODES)
+        raise unknown_name_error("ifeval mode", mode, _MODES)
     scores: list[float | None] = []
-    texts = answers(completions, prompt_texts)
+    texts = texts_after_thinking(completions, prompt_texts)
     for text, ids, arguments in zip(texts, instruction_id_list, kwargs, strict=True):
         checks = _row_checks(ids, arguments)
         if not checks:
@@ -94,7 +94,7 @@ def _row_checks(
 def _instruction_check(instruction: str, given: Mapping[str, Any]) -> Callable[[str], bool]:
     """Returns an instruction's check, with its arguments validated and bound."""
     if instruction not in CHECKS:
-        raise unknown_name("IFEval instruction", instruction, CHECKS)
+        raise unknown_name_error("IFEval instruction", instruction, CHECKS)
     check = CHECKS[instruction]
     # Tables give every row the keys of all instruction types, so only the wanted ones are read.
     _, *wanted = inspect.signature(check).parameters

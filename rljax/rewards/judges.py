@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError
 from rljax.rewards import contract
-from rljax.rewards.contract import JudgeTally, PromptTexts, after_thinking, answers, text_of
+from rljax.rewards.contract import (
+    JudgeTally,
+    PromptTexts,
+    after_thinking,
+    text_of,
+    texts_after_thinking,
+)
 from rljax.rewards.math_reward import alternatives, math_answer
 
 Conversation = list[dict[str, str]]
@@ -61,7 +67,7 @@ def rubrics(
     rubric, or if it depends on a verdict that cannot be read. From RDPO (arXiv 2605.13641).
     """
     row_criteria = [_parse_rubric(rubric) for rubric in rubrics]
-    texts = answers(completions, prompt_texts)
+    texts = texts_after_thinking(completions, prompt_texts)
     conversations = [
         yes_no_question(
             _MEETS_CRITERION,
@@ -99,7 +105,7 @@ def generative_verifier(
     results: list[float | None] = [0.0] * len(completions)
     if not always:
         results = math_answer(completions, answer, prompt_texts)
-    texts = [text.strip() for text in answers(completions, prompt_texts)]
+    texts = [text.strip() for text in texts_after_thinking(completions, prompt_texts)]
     questions: dict[int, Conversation] = {}  # By the response's index.
     for index, (prompt, response, reference) in enumerate(zip(prompts, texts, answer, strict=True)):
         if reference is None or str(reference).strip() in ("", "nan"):
@@ -138,7 +144,7 @@ def ask_yes_no(judge: Judge, conversations: list[Conversation]) -> list[bool | N
         raise RljaxError(f"judge must be callable, such as an EndpointJudge. Got {type(judge)}.")
     # An endpoint tallies replies. Those tallies stop here, and verdicts are tallied in their place,
     # because a reply that can't be read is no answer.
-    with contract.collecting() as reply_tallies:
+    with contract.collect_judge_tallies() as reply_tallies:
         replies = judge(conversations) if conversations else []
     if isinstance(replies, str) or len(replies) != len(conversations):
         raise RljaxError("A judge must return a list with one reply for each conversation.")
@@ -148,7 +154,9 @@ def ask_yes_no(judge: Judge, conversations: list[Conversation]) -> list[bool | N
     ]
     if any(isinstance(reply, CutOff) for reply in unreadable):
         _logger.warning(CutOff.ADVICE)
-    cause = _why_no_verdict(unreadable[-1], contract.total(reply_tallies)) if unreadable else ""
+    cause = (
+        _why_no_verdict(unreadable[-1], contract.sum_tallies(reply_tallies)) if unreadable else ""
+    )
     answered = len(replies) - len(unreadable)
     contract.record_tally(JudgeTally(answered=answered, unanswered=len(unreadable), cause=cause))
     return verdicts

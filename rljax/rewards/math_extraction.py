@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
-from rljax.rewards.math_text import SUPERSCRIPTS, VULGAR_FRACTIONS, split_option, tidy
+from rljax.rewards.math_text import SUPERSCRIPTS, VULGAR_FRACTIONS, normalize_answer, split_option
 from rljax.rewards.math_units import is_unit
 
 AnswerKind = Literal["value", "option", "words"]
@@ -261,7 +261,7 @@ def marked_answer(text: str) -> str | None:
         return None
     answer = find_answer(text, "value")
     if answer.text and is_unit(answer.following):
-        return rf"{answer.text} \text{{{tidy(answer.following)}}}"
+        return rf"{answer.text} \text{{{normalize_answer(answer.following)}}}"
     return answer.text or find_answer(text, "words").text or None
 
 
@@ -419,7 +419,7 @@ def _states_answer(rest: str, kind: AnswerKind) -> bool:
     sentence = _first_sentence(predicate)
     if kind == "option":
         letter = re.match(r"(?:the )?(?:(?i:option|choice|letter) )?\W{0,3}[A-J]\b", sentence)
-        return bool(letter or split_option(tidy(sentence), any_case=True)[0])
+        return bool(letter or split_option(normalize_answer(sentence), any_case=True)[0])
     if kind == "words":
         is_short = len(sentence.split(",")[0].split()) <= _MAX_WORDS_IN_AN_ANSWER
         return is_short and not _is_judgement(sentence)

@@ -16,7 +16,7 @@ from typing import Any
 
 from rljax.errors import RljaxError
 from rljax.rewards import math_text, math_units
-from rljax.rewards.contract import PromptTexts, after_thinking, answers
+from rljax.rewards.contract import PromptTexts, after_thinking, texts_after_thinking
 from rljax.rewards.math_extraction import AnswerKind, find_answer, marked_answer
 from rljax.rewards.math_units import Quantity
 from rljax.rewards.workers import CallFailed, Worker
@@ -40,7 +40,7 @@ def math_answer(
     if isinstance(completions, str) or isinstance(answer, str) or len(completions) != len(answer):
         raise RljaxError("math_answer takes a list of completions and a list of as many answers.")
     prompts = [None] * len(answer) if prompt_texts is None else prompt_texts
-    texts = answers(completions, prompt_texts)
+    texts = texts_after_thinking(completions, prompt_texts)
     scores: list[float | None] = []
     for text, row_answer, prompt in zip(texts, answer, prompts, strict=True):
         accepted = reference_texts(row_answer)
@@ -78,26 +78,28 @@ def _reference_text(reference: Any) -> str:
     if text.strip() in _SPREADSHEET_ERRORS:  # The formula gave no answer, so the cell is empty.
         return ""
     if "####" in text and "\\boxed" not in text:
-        return math_text.tidy(text.rpartition("####")[2])
-    return math_text.tidy(marked_answer(text) or text)
+        return math_text.normalize_answer(text.rpartition("####")[2])
+    return math_text.normalize_answer(marked_answer(text) or text)
 
 
 def _is_correct(completion: str, reference: str, prompt: str | None = None) -> bool:
     """Returns whether a completion's final answer equals one normalized reference."""
     if letters := _multiple_option_letters(reference, prompt):
-        chosen = math_text.option_letters(math_text.tidy(find_answer(completion, "words").text))
+        chosen = math_text.option_letters(
+            math_text.normalize_answer(find_answer(completion, "words").text)
+        )
         if chosen:
             return sorted(chosen) == letters
     letter, option_text = math_text.split_option(reference)
     found = find_answer(completion, "option" if letter else _answer_kind(reference))
-    given = math_text.tidy(found.text)
+    given = math_text.normalize_answer(found.text)
     given_letter, given_text = math_text.split_option(given, any_case=bool(letter))
     if letter and given_letter:
         return letter == given_letter
     if letter and option_text:  # Such as "(D) 27", for which either part will do.
-        return _is_correct(completion, math_text.tidy(option_text))
+        return _is_correct(completion, math_text.normalize_answer(option_text))
     if given_letter and given_text:
-        given = math_text.tidy(given_text)
+        given = math_text.normalize_answer(given_text)
     return _equal_quantities(given, found.following, letter or reference)
 
 

@@ -144,7 +144,7 @@ class _Number(NamedTuple):
     is_percentage: bool
 
 
-def tidy(answer: str) -> str:
+def normalize_answer(answer: str) -> str:
     """Normalizes an answer: drops spacing and currency signs, and spells symbols in LaTeX."""
     is_whole_number = answer.isascii() and answer.isdigit()  # Most are, and need no rewriting.
     if len(answer) <= MAX_ANSWER_LENGTH and not is_whole_number:

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from rljax.rewards.math_text import MAX_ANSWER_LENGTH, tidy
+from rljax.rewards.math_text import MAX_ANSWER_LENGTH, normalize_answer
 
 # Base units with their powers. The base "10" carries the prefixes, so 1 km is {m: 1, 10: 3}.
 Unit = frozenset[tuple[str, int]]
@@ -261,12 +261,12 @@ def split_unit(answer: str, *, is_reference: bool = False) -> Quantity:
 
 def unit_at_start(text: str) -> Unit | None:
     """Returns the unit that a text starts with, or None if it starts with no known unit."""
-    return _read_unit(_plain_text(tidy(text)))[0]
+    return _read_unit(_plain_text(normalize_answer(text)))[0]
 
 
 def is_unit(text: str) -> bool:
     """Returns whether all of a text is a known unit."""
-    return len(text) <= _MAX_UNIT_LENGTH and _is_known_unit(_plain_text(tidy(text)))
+    return len(text) <= _MAX_UNIT_LENGTH and _is_known_unit(_plain_text(normalize_answer(text)))
 
 
 def units_agree(first: Unit, second: Unit) -> bool:
@@ -294,7 +294,7 @@ def time_of_day(answer: str, following: str = "") -> str | None:
     text = _plain_text(answer[:_MAX_UNIT_LENGTH])
     time = _TIME_OF_DAY.fullmatch(text)
     if not time and re.fullmatch(r"[\d:]+", text):
-        time = _TIME_OF_DAY.match(text + _plain_text(tidy(following)))
+        time = _TIME_OF_DAY.match(text + _plain_text(normalize_answer(following)))
     return f"{time[1]}:{time[2] or '00'} {time[3].lower()}m" if time else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rljax.errors import RljaxError
 from rljax.importing import import_extra
-from rljax.rewards.contract import PromptTexts, answers
+from rljax.rewards.contract import PromptTexts, texts_after_thinking
 from rljax.rewards.math_extraction import last_box
 
 # "Ann is a knave" or "Ann: knave", but not "Ann is a knight or a knave".
@@ -30,7 +30,7 @@ def knights_and_knaves(
     An answer maps names to "knight" or "knave". Thinking isn't read.
     """
     scores = []
-    for text, roles in zip(answers(completions, prompt_texts), answer, strict=True):
+    for text, roles in zip(texts_after_thinking(completions, prompt_texts), answer, strict=True):
         check_roles(roles)
         statements = _STATED_ROLE.findall(text.replace("*", ""))
         last_roles = {name: role.lower() for name, role in statements}
@@ -62,7 +62,7 @@ def reasoning_gym(
     than a formula's, scores 0. It needs the extra `reasoning-gym`.
     """
     gym = import_extra("reasoning-gym", "This reward")
-    texts = answers(completions, prompt_texts)
+    texts = texts_after_thinking(completions, prompt_texts)
     scores = []
     for text, row_question, reference, row_metadata in zip(
         texts, question, answer, metadata, strict=True

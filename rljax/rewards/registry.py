@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from rljax.errors import RljaxError, unknown_name
+from rljax.errors import RljaxError, unknown_name_error
 from rljax.importing import import_function
 from rljax.rewards import code_tests, contract, instructions, judges, puzzles, shaping
 from rljax.rewards.math_reward import math_answer, reference_texts
@@ -38,7 +38,7 @@ _SETTING_TYPES: dict[type, type] = {
 _MAX_REFERENCE_WORDS = 20
 
 
-def resolve(
+def resolve_reward(
     entry: str, factories: Mapping[str, Callable[[], Callable]] = MappingProxyType({})
 ) -> tuple[str, Callable]:
     """Returns a reward's name and function, given a built-in name or `file_or_module:function`.
@@ -50,14 +50,14 @@ def resolve(
     if not colon and name in (*BUILT_IN, *factories):
         return name, BUILT_IN.get(name) or factories[name]()
     if not source or not name:
-        cause = unknown_name("reward", entry, [*BUILT_IN, *factories])
+        cause = unknown_name_error("reward", entry, [*BUILT_IN, *factories])
         raise RljaxError(f"{cause} For your own, write file.py:function or module:function.")
     return name, import_function(entry)
 
 
 def built_in_name(function: Callable) -> str:
     """Returns the config name of a built-in reward, even a wrapped one, or "" for any other."""
-    layers = list(contract.layers(function))
+    layers = list(contract.wrapper_chain(function))
     for name, built_in in BUILT_IN.items():
         if any(layer is built_in for layer in layers):
             return name
@@ -76,7 +76,7 @@ def check_settings(name: str, function: Callable) -> None:
         return
     parameters = inspect.signature(built_in).parameters
     settings = {}
-    for setting, value in contract.bound(function).items():
+    for setting, value in contract.bound_keywords(function).items():
         if setting not in parameters:
             continue
         default = parameters[setting].default
@@ -105,7 +105,7 @@ def row_check(function: Callable) -> RowCheck | None:
     name = built_in_name(function)
     if name != "code":
         return _ROW_CHECKS.get(name)
-    settings = contract.bound(function)
+    settings = contract.bound_keywords(function)
     settings.pop("tests", None)
     code_tests.python_tests([], [], **settings)  # A broken sandbox is not the fault of a row.
     # A blank response runs nothing but the tests' imports.

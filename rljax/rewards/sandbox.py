@@ -66,7 +66,9 @@ class Sandbox:
         _, report = self._run_job({"kind": kind, "code": code, "tests": tests, "token": token})
         return None if report is None else token in report
 
-    def output(self, code: str, input_text: str, function: str | None) -> tuple[bool | None, str]:
+    def run_program(
+        self, code: str, input_text: str, function: str | None
+    ) -> tuple[bool | None, str]:
         """Runs a program with `input_text` on stdin. Returns its success and its stdout.
 
         With `function`, that function is called: the input is its arguments and the output is its

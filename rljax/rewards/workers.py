@@ -201,7 +201,9 @@ def _score_group(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> Scor
             values.append(math.nan)
             errors.append(str(failure))
     error = errors[-1] if errors else None
-    return Scores(values=values, failures=len(errors), error=error, judge=contract.total(tallies))
+    return Scores(
+        values=values, failures=len(errors), error=error, judge=contract.sum_tallies(tallies)
+    )
 
 
 def _call_in_process(function: Callable, name: str, arguments: dict, size: int) -> ScoreList:
@@ -255,7 +257,7 @@ class Worker:
         """Starts the process unless it is running. Raises CallFailed if it cannot."""
         if self._connection is None:
             self._spawn()
-            with owners_clock_stopped():
+            with timeout_paused():
                 self._exchange(self._setup, START_UP_SECONDS, keep_after_error=False)
 
     def call(self, *args: Any, timeout: float) -> Any:
@@ -358,7 +360,7 @@ def _receive(connection: Connection, timeout: float) -> tuple[str, Any]:
 
 
 @contextlib.contextmanager
-def owners_clock_stopped() -> Iterator[None]:
+def timeout_paused() -> Iterator[None]:
     """Leaves the block out of the current call's time-out. Outside a worker it does nothing.
 
     It is for waits that aren't the function's fault, such as the start-up of the math grader.

@@ -27,7 +27,7 @@ class DeviceState:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity, self._placement = capacity, capacity.placement
         self._newest = sharding.zeros(
-            sharding.abstract(capacity.spec.mesh, (capacity.slots,), "int32")
+            sharding.abstract_array(capacity.spec.mesh, (capacity.slots,), "int32")
         )
         self.weights = RolloutWeights({})
         self.pool: kv_cache.Pool = ()
@@ -231,7 +231,7 @@ class Engine:
         capacity, device = self.capacity, self.device
         per_row = self._pages_for(min(capacity.max_length, _WARM_UP_TOKENS)) + 1
         for pages in capacity.pool_rungs:
-            process.compile_together(device.lowered(pages))
+            process.compile_in_parallel(device.lowered(pages))
             device.reserve(pages)
             device.copy(capacity.idle_moves())
             for count in capacity.block_rungs:

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from rljax.devices import sharding
 from rljax.models.decoder import Decoder
 from rljax.models.kernels import dispatch
-from rljax.models.kernels.delta_rule import States, Tokens
+from rljax.models.kernels.delta_rule import DeltaRuleInputs, RecurrentStates
 from rljax.models.kernels.dispatch import Pages, on_each_device
 from rljax.rollout.kv_cache import Pool, constrained, layers_per_part
 from rljax.rollout.placement import Placement, RolloutWeights
@@ -127,8 +127,8 @@ class _Cached(NamedTuple):
         )
 
     def recur(
-        self, filters: jax.Array, new: Tokens, cache: States, place: Any
-    ) -> tuple[jax.Array, States]:
+        self, filters: jax.Array, new: DeltaRuleInputs, cache: RecurrentStates, place: Any
+    ) -> tuple[jax.Array, RecurrentStates]:
         spec, blocks, positions = self.placement.spec, self.blocks, self.positions
         cells = blocks.cells * layers_per_part(self.placement, recur=True) + place
         is_new = (blocks.starts[:, None] <= positions) & (positions < blocks.stops[:, None])

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from rljax.devices import sharding
-from rljax.models.kernels.delta_rule import States
+from rljax.models.kernels.delta_rule import RecurrentStates
 from rljax.models.kernels.dispatch import PAGE_AXES, Pages, on_each_device
 from rljax.models.kernels.products import pad_to
 from rljax.rollout.placement import Placement
@@ -26,7 +26,7 @@ from rljax.rollout.placement import Placement
 # each. Under a scan all the layers of one sort share a part, and the l-th one's page or cell
 # p is at p × layers + l.
 
-Pool = tuple[Pages | States, ...]
+Pool = tuple[Pages | RecurrentStates, ...]
 
 
 def layers_per_part(placement: Placement, *, recur: bool) -> int:
@@ -48,8 +48,10 @@ def abstract(placement: Placement, pages: int, cells: int) -> Pool:
         heads = count(cells, recur=True), sizes.key_heads
         memory = (*heads, sizes.group, sizes.key_dim, sizes.value_dim), "float32"
         recent = (*heads, sizes.taps - 1, sizes.channels), spec.dtype
-        parts.append(States(jax.ShapeDtypeStruct(*memory), jax.ShapeDtypeStruct(*recent)))
-    placed = _each(parts, lambda x, axes: sharding.abstract(spec.mesh, x.shape, x.dtype, axes))
+        parts.append(RecurrentStates(jax.ShapeDtypeStruct(*memory), jax.ShapeDtypeStruct(*recent)))
+    placed = _each(
+        parts, lambda x, axes: sharding.abstract_array(spec.mesh, x.shape, x.dtype, axes)
+    )
     if placement.unrolled:
         return tuple(placed[arch.kind(layer).recurrent] for layer in range(arch.layers))
     return placed
@@ -97,7 +99,7 @@ def copy(placement: Placement, pool: Pool, moves: jax.Array) -> Pool:
 
     def local(pool: Pool, moves: jax.Array) -> Pool:
         return tuple(
-            jax.tree.map(partial(copy_within, moves, isinstance(part, States)), part)
+            jax.tree.map(partial(copy_within, moves, isinstance(part, RecurrentStates)), part)
             for part in pool
         )
 

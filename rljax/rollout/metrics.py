@@ -22,12 +22,14 @@ def staleness_metrics(groups: Sequence[Group], version: int) -> dict[str, float]
     }
 
 
-def schedule_metrics(counters: RolloutCounters, slots: int, has_turns: bool) -> dict[str, float]:
+def schedule_metrics(
+    counters: RolloutCounters, slots: int, is_multi_turn: bool
+) -> dict[str, float]:
     """Returns the counters, and the bubble ratio: the share of slots that idled while decoding."""
     slot_steps = counters.decode_steps * slots
     metrics = {"bubble_ratio": 1 - counters.generated_tokens / slot_steps if slot_steps else 0.0}
     for name, value in vars(counters).items():
-        if has_turns or name not in _EPISODE_COUNTERS:
+        if is_multi_turn or name not in _EPISODE_COUNTERS:
             metrics[name] = value
     return metrics
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax.devices import sharding
-from rljax.models.layout import JOINED, UNSTACKED, Weight, joined_name, place_among
+from rljax.models.layout import JOINED, UNSTACKED, Weight, index_in_stack, joined_name
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
 
@@ -54,7 +54,7 @@ class Placement:
 
     @property
     def unrolled(self) -> bool:
-        return self.unstacked and self.spec.unrolls
+        return self.unstacked and self.spec.unrolls_layers
 
     @property
     def gathers(self) -> bool:
@@ -82,7 +82,7 @@ def choose(spec: ModelSpec, free_bytes: float, max_length: int, *, is_cast: bool
     count, arch, options = spec.mesh.size, spec.arch, []
     for split in (n for n in range(1, count + 1) if count % n == 0):
         tensor = math.gcd(split, arch.kv_heads)
-        mesh = sharding.reshaped(spec.mesh, (count // split, split // tensor, tensor))
+        mesh = sharding.reshape_mesh(spec.mesh, (count // split, split // tensor, tensor))
         option = Placement(replace(spec, mesh=mesh), unstacked=True)
         # Layers that must be gathered stay stacked, or XLA would gather them all before it began.
         options.append(replace(option, unstacked=not option.gathers))
@@ -147,7 +147,7 @@ def _tables(spec: ModelSpec, recurrent: bool) -> tuple[dict[str, Weight], dict[s
 def _layer(spec: ModelSpec, recurrent: bool, stacked: Params, index: int) -> Params:
     """A joined matrix is [out, in], and each device's rows of its parts lie together."""
     layer = {
-        name: stacked[name][place_among(spec.weights[name].layers, index)]
+        name: stacked[name][index_in_stack(spec.weights[name].layers, index)]
         for name in _of_layer(spec, recurrent)
     }
     for names in (names for names in JOINED if names[0] in layer):

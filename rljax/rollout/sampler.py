@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from rljax import buckets
-from rljax.config.conversion import build, checked
+from rljax.config.conversion import build_dataclass, check_value
 from rljax.config.fields import CountOrZero, RolloutConfig
 from rljax.devices import hardware, sharding
-from rljax.errors import unknown_name
+from rljax.errors import unknown_name_error
 from rljax.importing import import_function
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
@@ -87,7 +87,7 @@ class Sampler:
         spec: the model, with the mesh that the weights are given on.
         longest_prompt: the tokens to leave room for. A longer prompt makes a larger engine.
         reserved: by default, only the float32 weights.
-        has_turns: tools or an environment may answer, so a waiting response keeps its KV cache.
+        is_multi_turn: tools or an environment may answer, so a waiting response keeps its KV cache.
         model_name: is passed to another engine's factory, if `config.engine` names one.
         cache_grows: the KV cache starts small and doubles as needed.
         is_cast: the weights will be given in the compute dtype.
@@ -109,14 +109,14 @@ class Sampler:
         seed: int = 0,
         detokenize: Detokenize | None = None,
         reserved: ReservedMemory | None = None,
-        has_turns: bool = False,
+        is_multi_turn: bool = False,
         model_name: str = "",
         cache_grows: bool = False,
         is_cast: bool = False,
     ) -> None:
         self.spec = spec
         self.config = config
-        self.has_turns = has_turns
+        self.is_multi_turn = is_multi_turn
         self.reserved = reserved or ReservedMemory(weight_bytes(spec))
         self.on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None
         self._limits = _Limits(spec, longest_prompt, config.max_new_tokens)
@@ -240,7 +240,7 @@ class Sampler:
     def warm_up(self) -> None:
         """Compiles the programs that the schedule will need."""
         longest_prefill = self._limits.prompt_tokens
-        if self.config.schedule != "sync" or self.has_turns:  # Responses are prefilled too.
+        if self.config.schedule != "sync" or self.is_multi_turn:  # Responses are prefilled too.
             longest_prefill += self.config.max_new_tokens
         engine = self._get_training_engine()
         self._load(engine)
@@ -272,7 +272,7 @@ class Sampler:
             _sampling_params(sampling_config),
             self._end_tokens,
             slots=config.slots or batch_responses,
-            parked=batch_responses if self.has_turns else 0,
+            parked=batch_responses if self.is_multi_turn else 0,
             max_length=limits.prompt_tokens + limits.response_tokens,
             cache_tokens=config.cache_tokens,
             held_bytes=self.reserved.always,
@@ -441,11 +441,11 @@ def with_sampling_settings(
     config: RolloutConfig, settings: Mapping[str, Any], seed: int | None
 ) -> RolloutConfig:
     """Checks the settings that a user gave for one call, and returns `config` with them."""
-    checked("seed", seed or 0, CountOrZero)
+    check_value("seed", seed or 0, CountOrZero)
     for name in settings:
         if name not in _SETTINGS_PER_CALL:
-            raise unknown_name("sampling setting", name, _SETTINGS_PER_CALL)
-    return build(RolloutConfig, {**vars(config), **settings})
+            raise unknown_name_error("sampling setting", name, _SETTINGS_PER_CALL)
+    return build_dataclass(RolloutConfig, {**vars(config), **settings})
 
 
 def weight_bytes(spec: ModelSpec) -> int:

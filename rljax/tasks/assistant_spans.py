@@ -56,7 +56,7 @@ class SpanFinder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._checker = rendering.PromptChecker(tokenizer)
-        end_tokens = [tokenizer.as_seen([token]) for token in tokenizer.end_tokens]
+        end_tokens = [tokenizer.decode_verbatim([token]) for token in tokenizer.end_tokens]
         self._end_token = re.compile(_any_of(text for text in end_tokens if text.strip()))
         self._special_token = re.compile(rf"\s*(?:{_any_of(tokenizer.special_tokens)})")
         # How much of the gap between two turns belongs to each. Most rows have the same gaps.
@@ -68,9 +68,9 @@ class SpanFinder:
         Raises:
             ConversationError: the text would lack a part, or a span would hold another turn.
         """
-        prompt = self._tokenizer.wording.prompt(row)
-        arguments = self._tokenizer.wording.arguments(row)
-        if isinstance(row["prompt"], str) and not self._tokenizer.wraps(prompt):
+        prompt = self._tokenizer.prompt_format.prompt(row)
+        arguments = self._tokenizer.prompt_format.arguments(row)
+        if isinstance(row["prompt"], str) and not self._tokenizer.uses_chat_template(prompt):
             self._checker.check_tools(prompt, arguments)
             return self._after_plain_text(prompt, row["completion"])
 
@@ -104,7 +104,7 @@ class SpanFinder:
         """Appends a completion directly to a prompt that has no chat template around it."""
         if not any(map(is_trained, completion)):
             raise _nothing_to_train_error()
-        text = self._tokenizer.templated(prompt, {}, False)
+        text = self._tokenizer.apply_chat_template(prompt, {}, False)
         spans = []
         for turn in completion:
             if turn.get("tool_calls"):

@@ -13,18 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from rljax.data.rows import Row
-from rljax.errors import ConversationError, RljaxError, listing, naming_row
+from rljax.errors import ConversationError, RljaxError, errors_name_row, format_row_numbers
 from rljax.models.tokenizer import Tokenizer
 from rljax.tasks.assistant_spans import SpanFinder, TrainedText
 from rljax.tasks.prompts import EncodedPrompts, Reply
 from rljax.tasks.task import Task
-from rljax.trajectories import Group, Prompt, given
+from rljax.trajectories import Group, Prompt, response_from_tokens
 
 _ROWS_PER_BATCH = 256  # In one call of the tokenizer.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Limits(NamedTuple):
+class LengthLimits(NamedTuple):
     """The most tokens that a demonstration may have."""
 
     prompt: int
@@ -43,7 +43,7 @@ def encode_split(
     tokenizer: Tokenizer,
     tasks: Sequence[Task],
     split: str,
-    limits: Limits,
+    limits: LengthLimits,
     warn: Callable[[str], None],
 ) -> EncodedPrompts:
     """Encodes the "train" or "eval" rows of all tasks as prompts with their replies.
@@ -58,9 +58,9 @@ def encode_split(
     replies = {}
     for task_index, task in enumerate(tasks):
         rows = getattr(task, split)
-        source = f"data.{split}" + task.label(tasks)
+        source = f"data.{split}" + task.message_suffix(tasks)
         dropped = []
-        encoded = _encode_rows(tokenizer.worded(task.wording), rows, source)
+        encoded = _encode_rows(tokenizer.with_prompt_format(task.prompt_format), rows, source)
         for row_index, (prompt_ids, reply) in enumerate(encoded):
             if limits.allows(len(prompt_ids), len(reply.token_ids)):
                 prompts.append(Prompt(task_index, row_index, array("i", prompt_ids)))
@@ -72,15 +72,15 @@ def encode_split(
         if dropped:
             warn(
                 f"Dropped {len(dropped)} of {len(rows)} rows of {source} for being {too_long}: "
-                f"{listing(dropped)}."
+                f"{format_row_numbers(dropped)}."
             )
     return EncodedPrompts(prompts, [getattr(task, split) for task in tasks], replies)
 
 
-def group_of(encoded: EncodedPrompts, prompt: Prompt, number: int = 0) -> Group:
+def make_group(encoded: EncodedPrompts, prompt: Prompt, number: int = 0) -> Group:
     """Returns a group whose only response is the prompt's demonstrated reply."""
     reply = encoded.replies[prompt.task, prompt.row]
-    response = given(reply.token_ids)
+    response = response_from_tokens(reply.token_ids)
     response.written[:] = reply.written
     response.versions[:] = -1  # No weights sampled these tokens.
     return Group(number, prompt, [response], encoded.row_of(prompt), temperature=1.0)
@@ -95,13 +95,13 @@ def _encode_rows(
         batch = {}
         for number, row in enumerate(rows[start : start + _ROWS_PER_BATCH], start + 1):
             row_name = f"Row {number} of {source}"
-            with naming_row(row_name):
+            with errors_name_row(row_name):
                 batch[row_name] = finder.trained_text(row)
                 if _SURROGATE.search(batch[row_name].text):
                     raise ConversationError("it has half of a Unicode surrogate pair. Remove that.")
-        tokenized = tokenizer.located([trained.text for trained in batch.values()])
+        tokenized = tokenizer.encode_with_offsets([trained.text for trained in batch.values()])
         for (row_name, trained), (ids, ends) in zip(batch.items(), tokenized, strict=True):
-            with naming_row(row_name):
+            with errors_name_row(row_name):
                 _check_has_no_unknown_token(tokenizer, trained.text, ids, ends)
             yield _split_tokens(tokenizer, trained, ids, ends)
 
@@ -112,7 +112,7 @@ def _check_has_no_unknown_token(
     """Raises if the tokenizer gave its unknown token for text that doesn't spell that token."""
     if tokenizer.unknown is None or tokenizer.unknown not in ids:
         return
-    spelling = tokenizer.as_seen([tokenizer.unknown])
+    spelling = tokenizer.decode_verbatim([tokenizer.unknown])
     for token, start, end in zip(ids, [0, *ends], ends, strict=False):
         if token == tokenizer.unknown and start < end and spelling not in text[start:end]:
             raise ConversationError(
@@ -136,7 +136,7 @@ def _split_tokens(
             last += 1
         # A header's special token may swallow the white space with which the turn begins.
         is_blank = first < last and trained.text[span.start : ends[first]].isspace()
-        if is_blank and tokenizer.as_seen([ids[first]]) in tokenizer.special_tokens:
+        if is_blank and tokenizer.decode_verbatim([ids[first]]) in tokenizer.special_tokens:
             first += 1
         written[first:last] = True
     if not (written[-1] and ids[-1] in tokenizer.end_tokens):

@@ -6,12 +6,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rljax.config.conversion import build
-from rljax.config.fields import SELECTION_METRICS, Config, DataConfig, Positive, Users
-from rljax.config.recipes import is_preset
+from rljax.config.conversion import build_dataclass
+from rljax.config.fields import SELECTION_METRICS, Config, DataConfig, JsonMapping, Positive
+from rljax.config.recipes import is_recipe_value
 from rljax.data import replies, sources
 from rljax.data.rows import Columns, FaultKind, Row
-from rljax.errors import RljaxError, check_not_from_python, listing, unknown_name
+from rljax.errors import (
+    RljaxError,
+    check_not_python_placeholder,
+    format_row_numbers,
+    unknown_name_error,
+)
 from rljax.importing import import_function
 from rljax.models.tokenizer import PromptFormat
 from rljax.rewards import contract, registry
@@ -23,7 +28,7 @@ from rljax.tasks.task import (
     Task,
     takes_environments,
 )
-from rljax.tools.calling import Caller
+from rljax.tools.calling import ToolExecutor
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Episode
 
@@ -57,7 +62,7 @@ def load_tasks(
     loader = _TaskLoader(config, training, resumes, tool_arguments)
     if config.tasks:
         sets_data = config.data.train != DataConfig.train or config.data.eval
-        if overrides or sets_data or not is_preset("rewards", config.rewards):
+        if overrides or sets_data or not is_recipe_value("rewards", config.rewards):
             raise RljaxError(
                 "The config has `tasks`, so data.train, data.eval and rewards would be ignored. "
                 "Put them into a task, or empty `tasks`."
@@ -92,7 +97,7 @@ class _TaskFields:
     full_marks: float | None = None
     system_prompt: str | None = None
     template: str | None = None
-    template_kwargs: Users = field(default_factory=dict)
+    template_kwargs: JsonMapping = field(default_factory=dict)
     tools: Any = None
     environment: Any = None
 
@@ -108,22 +113,22 @@ class _TaskLoader:
         self._resumes = resumes
         self._tool_arguments = tool_arguments
         self.rewards = RewardLoader(config.judge, config.reward_model, config.model.kernels)
-        self._caller = Caller(config.episodes)
+        self._caller = ToolExecutor(config.episodes)
 
     def load(self, entry: Any, prefix: str) -> Task:
         """Loads one task. `prefix` is its place in the config, or "" for a run's only task."""
         config = self._config
-        fields = build(_TaskFields, entry, prefix)
+        fields = build_dataclass(_TaskFields, entry, prefix)
         train_name = f"{prefix or 'data.'}train"
         eval_name = f"{prefix or 'data.'}eval"
         eval_sources = _eval_sources(fields.train, fields.eval)
         if self._training and fields.train is None and not eval_sources:
             raise RljaxError(f"The task {fields.name!r} has no data. Set its `train`.")
-        columns = Columns.of(
+        columns = Columns.from_config(
             config.data, fields.prompt_column, fields.answer_column, fields.template
         )
         task_tools = _without_none(tools=fields.tools, environment_factory=fields.environment)
-        toolbox = Toolbox.of(config, self._caller, **self._tool_arguments | task_tools)
+        toolbox = Toolbox.from_config(config, self._caller, **self._tool_arguments | task_tools)
 
         train = sources.LoadedRows([], "")
         if self._training and fields.train is not None:
@@ -146,7 +151,7 @@ class _TaskLoader:
         reward_names = [reward.name for reward in rewards]
         main_reward = fields.main_reward or config.main_reward
         if main_reward and main_reward not in reward_names:
-            raise unknown_name("main_reward", main_reward, reward_names)
+            raise unknown_name_error("main_reward", main_reward, reward_names)
 
         task = Task(
             name=fields.name,
@@ -160,9 +165,9 @@ class _TaskLoader:
             warnings=tuple(warning for split in splits for warning in split.warnings),
             fingerprint=train.fingerprint,
             main=reward_names.index(main_reward) if main_reward else 0,
-            wording=self._prompt_format(fields, toolbox),
+            prompt_format=self._prompt_format(fields, toolbox),
             toolbox=toolbox,
-            sets=eval_sets,
+            eval_sets=eval_sets,
         )
         return task if config.data.supervised else with_rewards_checked(task, train_name, eval_name)
 
@@ -180,9 +185,9 @@ class _TaskLoader:
         With `allows_faults`, the faults that would stop a new run are only warnings.
         """
         config = self._config
-        check_not_from_python(source, name)
+        check_not_python_placeholder(source, name)
         if not _is_environment_source(source):
-            loaded = sources.read(source, columns, split, hashes=split == "train")
+            loaded = sources.read_source(source, columns, split, hashes=split == "train")
         elif _has_environment(toolbox):
             seeded = [{"prompt": "", "seed": seed} for seed in _ENVIRONMENT_SEEDS[split]]
             loaded = sources.LoadedRows(seeded, f"{name}: the prompts are the environment's own.")
@@ -194,14 +199,14 @@ class _TaskLoader:
         if config.data.supervised:  # A reply to imitate may be any text.
             faults = (fault for fault in loaded.faults if fault.kind != "answer among no options")
             loaded = loaded._replace(faults=tuple(faults))
-        loaded = loaded.refusing([] if allows_faults else _refused_faults(toolbox))
+        loaded = loaded.raise_for_faults([] if allows_faults else _refused_faults(toolbox))
 
         rows = loaded.rows
         if split == "test" and config.eval.prompts:
             rows = rows[: config.eval.prompts]
         if not config.data.supervised:
             return loaded._replace(rows=rows)
-        rows, summary = replies.completed(rows, columns.answer, name)
+        rows, summary = replies.add_completions(rows, columns.answer, name)
         return loaded._replace(rows=rows, summary=f"{loaded.summary}\n{summary}")
 
     def _load_rewards(
@@ -273,7 +278,7 @@ def with_rewards_checked(
             _check_rows(reward, task.train, train_name)
 
     skipped = {}
-    for set_name, indices in task.sets.items():
+    for set_name, indices in task.eval_sets.items():
         rows = task.eval[indices.start : indices.stop]
         for index, reward in enumerate(task.rewards):
             if index == task.main:
@@ -294,7 +299,7 @@ def with_rewards_checked(
     if task.metric and task.train:
         contract.check_arguments("selection.metric", task.metric, all_arguments)
     warnings = (*task.warnings, *skipped.values())
-    return replace(task, unevaluated=frozenset(skipped), warnings=warnings)
+    return replace(task, skipped_in_eval=frozenset(skipped), warnings=warnings)
 
 
 def _check_rows(reward: Reward, rows: Sequence[Row], source: str) -> None:
@@ -310,7 +315,7 @@ def _check_rows(reward: Reward, rows: Sequence[Row], source: str) -> None:
             errors[number] = error
     if errors:
         raise RljaxError(
-            f"The reward {reward.name!r} can't use {listing(list(errors))} of {source}. "
+            f"The reward {reward.name!r} can't use {format_row_numbers(list(errors))} of {source}. "
             f"{errors[min(errors)]}"
         )
 
@@ -351,7 +356,7 @@ def _eval_sources(train: Any, held_out: Any) -> dict[str, Any]:
     if not is_unset:
         return {"": held_out}
     if sources.is_generated(train) or _is_environment_source(train):
-        return {"": train.removesuffix(sources.HELD_OUT) + sources.HELD_OUT}
+        return {"": train.removesuffix(sources.HELD_OUT_SUFFIX) + sources.HELD_OUT_SUFFIX}
     return {}
 
 
@@ -383,7 +388,10 @@ def _in_process_if_needed(function: Any) -> Any:
 
 
 def _is_environment_source(source: Any) -> bool:
-    return isinstance(source, str) and source.removesuffix(sources.HELD_OUT) == _ENVIRONMENT_SOURCE
+    return (
+        isinstance(source, str)
+        and source.removesuffix(sources.HELD_OUT_SUFFIX) == _ENVIRONMENT_SOURCE
+    )
 
 
 def _has_environment(toolbox: Toolbox | None) -> bool:

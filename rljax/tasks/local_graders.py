@@ -24,7 +24,7 @@ from rljax.models.decoder import Decoder
 from rljax.models.kernels.products import contract
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
-from rljax.rewards.contract import PromptTexts, answers, in_process, opens_thinking
+from rljax.rewards.contract import PromptTexts, in_process, opens_thinking, texts_after_thinking
 from rljax.rewards.endpoint import EndpointJudge
 from rljax.rewards.judges import Conversation, CutOff, Judge
 from rljax.rollout.sampler import ReservedMemory, Sampler
@@ -70,7 +70,7 @@ class LocalJudge:
         weight_bytes = sharding.device_bytes(abstract_params(spec.weights, spec.mesh, spec.dtype))
         engine_bytes = self._new_sampler(spec.arch).capacity().own_bytes
         allowed_bytes = int(_MEMORY_SHARE * spec.hardware.memory_bytes)
-        hardware.claims[self] = weight_bytes + min(engine_bytes, allowed_bytes)
+        hardware.reserved_bytes[self] = weight_bytes + min(engine_bytes, allowed_bytes)
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[str | None]:
         replies: list[str | None] = [None] * len(conversations)
@@ -168,12 +168,12 @@ class RewardModel:
         self._tokenizer, self._pad = source.tokenizer, stated.get("pad_token_id")
         self._spec = spec = source.spec(sharding.make_mesh(local=True), warnings.warn, arch)
         weights = abstract_params(spec.weights, spec.mesh, spec.dtype)
-        hardware.claims[self] = sharding.device_bytes(weights)
+        hardware.reserved_bytes[self] = sharding.device_bytes(weights)
 
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], prompt_texts: PromptTexts = None
     ) -> list[float | None]:
-        texts = answers(completions, prompt_texts)
+        texts = texts_after_thinking(completions, prompt_texts)
         conversations = [
             [*as_turns(prompt), {"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)

@@ -13,7 +13,7 @@ from rljax import plugin_state
 from rljax.data.rows import Row
 from rljax.errors import RljaxError
 from rljax.plugin_state import AttributeTracker
-from rljax.plugins import Extra, Plugin, Setting, warnings_of
+from rljax.plugins import Extra, Plugin, Setting, plugin_warnings
 from rljax.tasks.prompts import EncodedPrompts
 from rljax.trajectories import Group, Prompt
 
@@ -45,7 +45,7 @@ class PromptStream:
         self._curricula = curricula
         self._drawn = [0] * len(prompts)  # How many prompts each task has given.
         self.longest = encoded.longest
-        self.scripts = encoded.scripts
+        self.episode_handlers = encoded.episode_handlers
 
     def draw(self, number: int, step: int) -> Prompt:
         """Returns the next prompt. The group's `number` is unused, as each task keeps a count."""
@@ -161,7 +161,7 @@ class Curriculum:
         tracked = None if isinstance(instance, Epochs) else instance
         self.attributes = AttributeTracker(tracked, ignored=[rows])
 
-        self.warnings = warnings_of(settings, *plugins, self._pick, self._observe)
+        self.warnings = plugin_warnings(settings, *plugins, self._pick, self._observe)
         for name in _misnamed_observers(instance):
             message = f"{label} has an `{name}`, which is never called. Name it `observe`."
             if is_factory:  # The run made the object, so the user's code can't call it either.

@@ -15,12 +15,12 @@ import numpy as np
 from rljax import buckets
 from rljax.data import sources
 from rljax.data.rows import Columns, Row
-from rljax.errors import RljaxError, listing, naming_row
+from rljax.errors import RljaxError, errors_name_row, format_row_numbers
 from rljax.models.architecture import Architecture
 from rljax.models.tokenizer import Tokenizer
 from rljax.tasks.rendering import PromptChecker
 from rljax.tasks.task import Task
-from rljax.tools.episodes import EpisodeProtocol, TaskProtocols
+from rljax.tools.episodes import EpisodeHandler, EpisodeHandlers
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Prompt
 
@@ -41,7 +41,8 @@ class EncodedPrompts(NamedTuple):
     prompts: list[Prompt]
     rows: Sequence[Sequence[Row]]  # By task. The rows of dropped prompts are there too.
     replies: Mapping[tuple[int, int], Reply] = MappingProxyType({})  # For SFT, by task and row.
-    scripts: TaskProtocols = ()  # How each task's episodes run, or None for one with no tools.
+    # How each task's episodes run, or None for one with no tools.
+    episode_handlers: EpisodeHandlers = ()
     reserved_tokens: int = 0  # For the text that an environment's `reset` adds to a prompt.
 
     @property
@@ -70,19 +71,21 @@ def encode_split(
     """
     limit = prompt_limit(arch, max_prompt_tokens, max_new_tokens)
     rows_by_task = [getattr(task, split) for task in tasks]
-    handlers: list[EpisodeProtocol | None] = []
+    handlers: list[EpisodeHandler | None] = []
     for task, rows in zip(tasks, rows_by_task, strict=True):
         handler = None
         if task.toolbox and rows:
-            task_tokenizer = tokenizer.worded(task.wording)
-            handler = EpisodeProtocol(task.toolbox, task_tokenizer, rows, task.reads_environments)
+            task_tokenizer = tokenizer.with_prompt_format(task.prompt_format)
+            handler = EpisodeHandler(task.toolbox, task_tokenizer, rows, task.reads_environments)
         handlers.append(handler)
 
     kept = []
     for index, (task, rows) in enumerate(zip(tasks, rows_by_task, strict=True)):
         source = "the training data" if split == "train" else "the evaluation data"
-        source += task.label(tasks)
-        prompts = _encode_rows(tokenizer.worded(task.wording), arch, index, rows, source)
+        source += task.message_suffix(tasks)
+        prompts = _encode_rows(
+            tokenizer.with_prompt_format(task.prompt_format), arch, index, rows, source
+        )
         dropped = _rows_over_limit(prompts, limit)
         if dropped and len(dropped) == len(rows):
             raise RljaxError(
@@ -92,14 +95,14 @@ def encode_split(
         if dropped:
             warn(
                 f"Dropped {len(dropped)} of {len(rows)} prompts in {source} for being over "
-                f"{limit} tokens: {listing(dropped)}."
+                f"{limit} tokens: {format_row_numbers(dropped)}."
             )
         kept += [prompt for prompt in prompts if len(prompt.token_ids) <= limit]
     encoded = EncodedPrompts(kept, rows_by_task)
     return _with_episodes(encoded, handlers, limit, limit_is_set=bool(max_prompt_tokens))
 
 
-def encode_all(
+def encode_prompts(
     tokenizer: Tokenizer,
     arch: Architecture,
     rows: Sequence[Row],
@@ -114,13 +117,16 @@ def encode_all(
     handler = None
     if toolbox:
         toolbox.check_rows(rows, "the prompts")
-        tokenizer = tokenizer.worded(replace(tokenizer.wording, tools=toolbox.schemas_for))
-        handler = EpisodeProtocol(toolbox, tokenizer, rows)
+        tokenizer = tokenizer.with_prompt_format(
+            replace(tokenizer.prompt_format, tools=toolbox.schemas_for)
+        )
+        handler = EpisodeHandler(toolbox, tokenizer, rows)
     prompts = _encode_rows(tokenizer, arch, 0, rows, "the prompts")
     limit = prompt_limit(arch, max_prompt_tokens, max_new_tokens)
     if too_long := _rows_over_limit(prompts, limit):
         raise RljaxError(
-            f"A prompt may have {limit} tokens, and there are more in {listing(too_long)}. "
+            f"A prompt may have {limit} tokens, and there are "
+            f"more in {format_row_numbers(too_long)}. "
             "Raise data.max_prompt_tokens, or lower max_new_tokens to leave room in the context."
         )
     encoded = EncodedPrompts(prompts, [rows])
@@ -157,7 +163,7 @@ def _encode_rows(
     for start in range(0, len(rows), _ROWS_PER_BATCH):
         texts = []
         for number, row in enumerate(rows[start : start + _ROWS_PER_BATCH], start + 1):
-            with naming_row(f"Row {number} of {source}"):
+            with errors_name_row(f"Row {number} of {source}"):
                 texts.append(checker.render(row))
         for index, tokens in enumerate(tokenizer.encode_rendered(texts), start):
             if not tokens:
@@ -173,7 +179,7 @@ def _rows_over_limit(prompts: Sequence[Prompt], limit: int) -> list[int]:
 
 
 def _with_episodes(
-    encoded: EncodedPrompts, handlers: TaskProtocols, limit: int, *, limit_is_set: bool
+    encoded: EncodedPrompts, handlers: EpisodeHandlers, limit: int, *, limit_is_set: bool
 ) -> EncodedPrompts:
     """Adds the tasks' episode handlers, and reserves tokens for the text that environments add.
 
@@ -191,7 +197,9 @@ def _with_episodes(
         wanted = limit
     else:
         wanted = buckets.round_up(2 * max(tried) + 1, _RESERVE_MULTIPLE)
-    return encoded._replace(scripts=handlers, reserved_tokens=min(wanted, limit - encoded.longest))
+    return encoded._replace(
+        episode_handlers=handlers, reserved_tokens=min(wanted, limit - encoded.longest)
+    )
 
 
 def as_rows(prompts: Any, columns: Columns, toolbox: Toolbox | None = None) -> list[Row]:
@@ -211,9 +219,9 @@ def as_rows(prompts: Any, columns: Columns, toolbox: Toolbox | None = None) -> l
             raise RljaxError(f"Prompt {number} is empty. Remove it.")
 
     are_only_prompts = all(row.keys() == {"prompt"} for row in rows)
-    loaded = sources.read(rows, Columns() if are_only_prompts else columns)
+    loaded = sources.read_source(rows, Columns() if are_only_prompts else columns)
     # A batch is too small to settle how its answers are written, so those faults only warn.
-    loaded = loaded.refusing(["media"] if has_environment else ["media", "unseen column"])
+    loaded = loaded.raise_for_faults(["media"] if has_environment else ["media", "unseen column"])
     if len(loaded.rows) < len(rows):
         raise RljaxError("One of the rows is empty. Remove it.")
     if not are_only_prompts:

@@ -11,10 +11,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rljax.data.messages import as_turns, function_of, is_assistants
+from rljax.data.messages import as_turns, function_fields, is_assistant_turn
 from rljax.data.rows import Row
 from rljax.errors import ConversationError
-from rljax.models.tokenizer import BUILT_IN, Prompt, Tokenizer, Turns
+from rljax.models.tokenizer import BUILT_IN_TEMPLATE, Prompt, Tokenizer, Turns
 
 # The kinds of part, as messages name them.
 TEXT = "text"
@@ -22,7 +22,7 @@ THINKING = "thinking"
 CALL_NAME = "tool call"
 ARGUMENT = "argument"
 # The fix that most errors here suggest.
-OTHER_TEMPLATE = f"Set model.template_file to {BUILT_IN!r} or to a template of your own"
+OTHER_TEMPLATE = f"Set model.template_file to {BUILT_IN_TEMPLATE!r} or to a template of your own"
 
 # Digits pass unchanged through whatever a template does to text, such as escaping it.
 _MARK = "90417356281"
@@ -80,11 +80,11 @@ class PromptChecker:
 
     def render(self, row: Row) -> str:
         """Returns the text that the model continues."""
-        prompt = self._tokenizer.wording.prompt(row)
-        arguments = self._tokenizer.wording.arguments(row)
-        text = self._tokenizer.templated(prompt, arguments, False)
+        prompt = self._tokenizer.prompt_format.prompt(row)
+        arguments = self._tokenizer.prompt_format.arguments(row)
+        text = self._tokenizer.apply_chat_template(prompt, arguments, False)
         self.check_tools(prompt, arguments)
-        if isinstance(prompt, str) and not self._tokenizer.wraps(prompt):
+        if isinstance(prompt, str) and not self._tokenizer.uses_chat_template(prompt):
             return text
         turns = as_turns(prompt)
         shape = _shape(turns, arguments)
@@ -92,7 +92,7 @@ class PromptChecker:
         if shape in self._checked_shapes and all(_is_plainly_in(turn, text) for turn in turns):
             return text
         conversation = MarkedConversation(turns)
-        marked_text = self._tokenizer.templated(conversation.turns, arguments, False)
+        marked_text = self._tokenizer.apply_chat_template(conversation.turns, arguments, False)
         check_parts(conversation, locate_parts(marked_text), text)
         turns_with_text = {part.turn for part in conversation.parts if part.kind == TEXT}
         if len(turns_with_text) == len(turns):
@@ -103,11 +103,13 @@ class PromptChecker:
         """Refuses a row whose tools neither the template nor the prompt's own text describes."""
         if not arguments.get("tools") or self._template_shows_tools(prompt, arguments):
             return
-        text = " ".join(turn["content"] for turn in as_turns(prompt) if not is_assistants(turn))
+        text = " ".join(turn["content"] for turn in as_turns(prompt) if not is_assistant_turn(turn))
         for tool in arguments["tools"]:
-            name = function_of(tool).get("name")
+            name = function_fields(tool).get("name")
             if f'"{name}"' not in text and f"'{name}'" not in text:
-                unseen = "its tools" if self._tokenizer.wording.tools else "the column 'tools'"
+                unseen = (
+                    "its tools" if self._tokenizer.prompt_format.tools else "the column 'tools'"
+                )
                 raise ConversationError(
                     f"the model won't see {unseen}, since the chat template doesn't show it any "
                     f"tools and the prompt doesn't describe {name!r}. {OTHER_TEMPLATE}, or remove "
@@ -116,14 +118,16 @@ class PromptChecker:
 
     def _template_shows_tools(self, prompt: Prompt, arguments: Mapping[str, Any]) -> bool:
         """Says whether the chat template writes another text with the tools than without them."""
-        if not self._tokenizer.wraps(prompt):
+        if not self._tokenizer.uses_chat_template(prompt):
             return False
         turns = as_turns(prompt)
         shape = _shape(turns[:1], arguments)
         if shape not in self._shows_tools:
             without_tools = {name: value for name, value in arguments.items() if name != "tools"}
-            text = self._tokenizer.templated(turns, arguments, True)
-            self._shows_tools[shape] = text != self._tokenizer.templated(turns, without_tools, True)
+            text = self._tokenizer.apply_chat_template(turns, arguments, True)
+            self._shows_tools[shape] = text != self._tokenizer.apply_chat_template(
+                turns, without_tools, True
+            )
         return self._shows_tools[shape]
 
 
@@ -150,12 +154,12 @@ class MarkedConversation:
         content = turn["content"]
         if turn.get("reasoning_content"):
             marked["reasoning_content"] = self._marked(turn["reasoning_content"], index, THINKING)
-        thinking = content[: _thinking_length(content)] if is_assistants(turn) else ""
+        thinking = content[: _thinking_length(content)] if is_assistant_turn(turn) else ""
         answer = content.removeprefix(thinking)
         marked["content"] = self._marked_text(thinking, index, THINKING, 0)
         part_count = len(self.parts)
         # A tag that the answer quotes stays inside the marks, so that a change to it is seen.
-        quotes_tag = is_assistants(turn) and bool(THINKING_TAG.search(answer.lstrip(), 1))
+        quotes_tag = is_assistant_turn(turn) and bool(THINKING_TAG.search(answer.lstrip(), 1))
         marked["content"] += self._marked_text(
             answer, index, TEXT, len(thinking), as_one_part=quotes_tag
         )

@@ -81,7 +81,9 @@ class Scorer:
     def __post_init__(self) -> None:
         self._pending: dict[int, Future[_Submission]] = {}  # By the group's number.
         self._detokenizer = ThreadPoolExecutor(1, "detokenizer")
-        self._task_tokenizers = [self.tokenizer.worded(task.wording) for task in self.tasks]
+        self._task_tokenizers = [
+            self.tokenizer.with_prompt_format(task.prompt_format) for task in self.tasks
+        ]
         self._has_worked: set[str] = set()
         self._failed_batches: Counter[str] = Counter()
         self._outages = OutageDetector(evaluation=self.evaluation)
@@ -98,8 +100,8 @@ class Scorer:
         """
         submissions = [self._pending.pop(group.number).result() for group in groups]
         self.stop.wait_for(_worker_futures(submissions))
-        with self.stop.at_once():
-            results_by_host = hosts.together(lambda: self._local_results(submissions))
+        with self.stop.interruptible():
+            results_by_host = hosts.run_on_all(lambda: self._local_results(submissions))
 
         scored_groups = []
         worked = set()
@@ -108,8 +110,12 @@ class Scorer:
         for index, (group, submission) in enumerate(zip(groups, submissions, strict=True)):
             task = self.tasks[group.prompt.task]
             if task.toolbox:
-                actors = (response.actor for response in group.responses if response.actor)
-                task.toolbox.caller.close(actors)
+                actors = (
+                    response.environment_handle
+                    for response in group.responses
+                    if response.environment_handle
+                )
+                task.toolbox.executor.close(actors)
             results = {
                 key: _as_scores(result)
                 for host_results in results_by_host
@@ -192,7 +198,7 @@ class Scorer:
             return list(keys)
         # The selection metric comes after the rewards, so `zip` leaves it out of an evaluation.
         pairs = zip(keys, task.rewards, strict=False)
-        return [None if reward.name in task.unevaluated else key for key, reward in pairs]
+        return [None if reward.name in task.skipped_in_eval else key for key, reward in pairs]
 
     def _local_results(self, submissions: Sequence[_Submission]) -> list[dict[str, Scores]]:
         """Returns each group's scores by key, which are empty for the groups of other hosts.
@@ -233,7 +239,7 @@ def open_pool(tasks: Sequence[Task], config: ScoringConfig) -> Iterator[RewardPo
     for task in tasks:
         functions |= _functions_by_key(task, tasks)
     with contextlib.ExitStack() as stack:
-        for caller in {task.toolbox.caller for task in tasks if task.toolbox}:
+        for caller in {task.toolbox.executor for task in tasks if task.toolbox}:
             stack.callback(caller.close_all)
         pool = RewardPool(functions, workers=config.workers, timeout=config.timeout)
         yield stack.enter_context(contextlib.closing(pool))
@@ -255,7 +261,7 @@ class OutageDetector:
                 groups.clear()
             elif tally.unanswered:
                 groups.append(tally)
-        outage = contract.total(groups)
+        outage = contract.sum_tallies(groups)
         if any(tally.answered for tally in tallies):
             is_down = len(groups) >= _LAST_GROUPS_TO_STOP
         elif not any(tally.unanswered for tally in tallies):
@@ -273,7 +279,7 @@ class OutageDetector:
 
 def _functions_by_key(task: Task, tasks: Sequence[Task]) -> dict[str, Callable[..., Any]]:
     """Returns a task's rewards and then its selection metric, by their keys in the pool."""
-    prefix = task.prefix(tasks)
+    prefix = task.metric_prefix(tasks)
     functions = {prefix + reward.name: reward.function for reward in task.rewards}
     if task.metric:
         functions["selection.metric"] = task.metric

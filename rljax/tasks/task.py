@@ -12,10 +12,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rljax import redaction
-from rljax.config.conversion import build
+from rljax.config.conversion import build_dataclass
 from rljax.config.fields import JudgeConfig, RewardModelConfig
 from rljax.data.rows import Row
-from rljax.errors import RljaxError, check_not_from_python, unknown_name
+from rljax.errors import RljaxError, check_not_python_placeholder, unknown_name_error
 from rljax.importing import function_name
 from rljax.models.tokenizer import PromptFormat
 from rljax.rewards import contract, registry
@@ -44,9 +44,11 @@ class Task:
     warnings: tuple[str, ...] = ()
     fingerprint: str = ""  # A hash of the training data's records, as they were given.
     main: int = 0  # The index of the main reward, which accuracy reads.
-    unevaluated: frozenset[str] = frozenset()  # The rewards that can't read the held-out rows.
-    wording: PromptFormat = field(default_factory=PromptFormat)
-    sets: Mapping[str, range] = field(default_factory=dict)  # Each held-out set's rows in `eval`.
+    skipped_in_eval: frozenset[str] = frozenset()  # The rewards that can't read the held-out rows.
+    prompt_format: PromptFormat = field(default_factory=PromptFormat)
+    eval_sets: Mapping[str, range] = field(
+        default_factory=dict
+    )  # Each held-out set's rows in `eval`.
     toolbox: Toolbox | None = None
 
     @property
@@ -83,15 +85,15 @@ class Task:
         names = dict.fromkeys(name for row in (*self.train, *self.eval) for name in row)
         return [name for name in names if isinstance(name, str) and name != "prompt"]
 
-    def is_right(self, main_scores: np.ndarray) -> np.ndarray:
+    def is_correct(self, main_scores: np.ndarray) -> np.ndarray:
         """Says which scores are at full marks. A missing score (NaN) isn't."""
         return main_scores.astype(np.float32) >= np.float32(self.full_marks)
 
-    def prefix(self, tasks: Sequence["Task"]) -> str:
+    def metric_prefix(self, tasks: Sequence["Task"]) -> str:
         """Returns "NAME/" to put before this task's metrics, or "" if it is the only task."""
         return f"{self.name}/" if len(tasks) > 1 else ""
 
-    def label(self, tasks: Sequence["Task"]) -> str:
+    def message_suffix(self, tasks: Sequence["Task"]) -> str:
         """Returns " of NAME" to put into a message, or "" if this is the only task."""
         return f" of {self.name}" if len(tasks) > 1 else ""
 
@@ -174,12 +176,12 @@ class RewardLoader:
         if isinstance(entry, str) and (match := _NAME_WITH_WEIGHT.fullmatch(entry)):
             entry = {"function": match[1], "weight": float(match[2])}
         values = entry if isinstance(entry, Mapping | ConfigDict) else {"function": entry}
-        fields = build(_RewardFields, values, f"{prefix}{name}.")
+        fields = build_dataclass(_RewardFields, values, f"{prefix}{name}.")
 
         function = name if fields.function is None else fields.function
-        check_not_from_python(function, prefix.rstrip("."))
+        check_not_python_placeholder(function, prefix.rstrip("."))
         if isinstance(function, str):
-            default_name, function = registry.resolve(function, {"rm": self._reward_model})
+            default_name, function = registry.resolve_reward(function, {"rm": self._reward_model})
         elif callable(function):
             default_name = function_name(function)
         else:
@@ -206,7 +208,7 @@ def _bind_settings(
         raise RljaxError(
             f"The settings of the reward {name!r} must be a mapping, not {settings!r}."
         )
-    redaction.check_present(settings, f"{prefix}{name}.settings")
+    redaction.check_not_redacted(settings, f"{prefix}{name}.settings")
     if reserved := set(settings.keys()) & set(RUN_ARGUMENTS):
         raise RljaxError(
             f"The run gives the reward {name!r} its {min(reserved)}, so that is no setting. "
@@ -237,12 +239,12 @@ def _with_gate(reward: Reward, rewards: Sequence[Reward]) -> Reward:
     """
     names = [other.name for other in rewards]
     if reward.gate and reward.gate not in names:
-        raise unknown_name("gate", reward.gate, names)
+        raise unknown_name_error("gate", reward.gate, names)
     if reward.gate is not None:
         return reward
     if registry.built_in_name(reward.function) == "length":
         return dataclasses.replace(reward, gate=MAIN)
-    layers = contract.layers(reward.function)
+    layers = contract.wrapper_chain(reward.function)
     if any(isinstance(layer, local_graders.RewardModel) for layer in layers):
         for other in rewards:
             if registry.built_in_name(other.function) == "rubrics":

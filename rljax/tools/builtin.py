@@ -87,7 +87,7 @@ def python(code: str) -> str:
         code: The program. It may import the standard library and NumPy.
     """
     start_time = time.monotonic()
-    succeeded, printed = _SANDBOX.output(_RUN_CODE, code, None)
+    succeeded, printed = _SANDBOX.run_program(_RUN_CODE, code, None)
     if succeeded:
         return printed.rstrip("\n")
     timed_out = time.monotonic() - start_time >= _SANDBOX.timeout

@@ -13,7 +13,7 @@ from typing import Any
 from rljax.data.messages import as_turns
 from rljax.data.rows import Row
 from rljax.errors import RljaxError
-from rljax.models.tokenizer import BUILT_IN, Tokenizer
+from rljax.models.tokenizer import BUILT_IN_TEMPLATE, Tokenizer
 from rljax.rewards.contract import opens_thinking
 from rljax.tools import parsing
 from rljax.tools.parsing import CallParser, ToolCall, Turn
@@ -24,7 +24,8 @@ Message = Mapping[str, Any]
 _PROBE_WORDS = ("Xyzzy", "plugh", "PLUGH", "etaoin", "90817")
 _SHOWN_CHARACTERS = 600
 _REMEDY = (
-    f"Set model.template_file to {BUILT_IN!r} for a template that does, or to a file of your own."
+    f"Set model.template_file to {BUILT_IN_TEMPLATE!r} for a "
+    "template that does, or to a file of your own."
 )
 
 
@@ -42,7 +43,7 @@ class ToolCallFormat:
     def __init__(
         self, tokenizer: Tokenizer, row: Row, user_parser: Callable[[str], Any] | None
     ) -> None:
-        if not tokenizer.wraps("…"):
+        if not tokenizer.uses_chat_template("…"):
             raise RljaxError(
                 "Tools and environments need a chat template that marks the turns, and none is in "
                 f"use. {_REMEDY}"
@@ -72,7 +73,7 @@ class ToolCallFormat:
         schemas = self._schemas(row)
         if not (schemas and self._parser):
             return Turn(text, [])
-        in_thinking = opens_thinking(self._tokenizer.as_seen(preceding_ids))
+        in_thinking = opens_thinking(self._tokenizer.decode_verbatim(preceding_ids))
         return parsing.parse_turn(text, schemas, self._parser, starts_in_thinking=in_thinking)
 
     def tokens_between_turns(
@@ -84,13 +85,13 @@ class ToolCallFormat:
         has sampled one.
         """
         tokenizer = self._tokenizer
-        arguments = tokenizer.wording.arguments(row)
+        arguments = tokenizer.prompt_format.arguments(row)
         conversation = self._probe_conversation(row, answers[0])
 
         # Find the token that closes the model's turn.
-        unanswered_ids = tokenizer.sanitized(conversation, arguments)
-        suffix = tokenizer.as_seen(unanswered_ids).rpartition(self._probe_word)[2]
-        suffix_ids = tokenizer.plain_ids(suffix)
+        unanswered_ids = tokenizer.encode_sanitized(conversation, arguments)
+        suffix = tokenizer.decode_verbatim(unanswered_ids).rpartition(self._probe_word)[2]
+        suffix_ids = tokenizer.encode_plain(suffix)
         candidates = [token for token in suffix_ids if token in tokenizer.end_tokens]
         if not candidates:
             candidates = [token for token in suffix_ids if self._is_special(token)]
@@ -104,7 +105,7 @@ class ToolCallFormat:
         # A template may write a turn differently once others follow, so positions can move. The
         # number of closing tokens before the turn's end stays the same.
         earlier_closings = unanswered_ids.count(closing_token) - suffix_ids.count(closing_token)
-        answered_ids = tokenizer.sanitized([*conversation, *answers], arguments)
+        answered_ids = tokenizer.encode_sanitized([*conversation, *answers], arguments)
         closings = [index for index, token in enumerate(answered_ids) if token == closing_token]
         if earlier_closings >= len(closings):
             raise RljaxError("It doesn't end the model's turn once another message follows.")
@@ -114,13 +115,13 @@ class ToolCallFormat:
         return answered_ids[start:]
 
     def _schemas(self, row: Row) -> list[dict[str, Any]]:
-        schemas_for = self._tokenizer.wording.tools
+        schemas_for = self._tokenizer.prompt_format.tools
         return schemas_for(row) if schemas_for else []
 
     def _check_shows_tools(self, row: Row) -> None:
         """Raises if the template renders the same prompt with the tools as without them."""
         tokenizer = self._tokenizer
-        without_tools = tokenizer.worded(replace(tokenizer.wording, tools=None))
+        without_tools = tokenizer.with_prompt_format(replace(tokenizer.prompt_format, tools=None))
         rendered = tokenizer.render(row)
         if rendered == without_tools.render({**row, "tools": None}):
             raise RljaxError(
@@ -156,7 +157,7 @@ class ToolCallFormat:
             answer_ids = self.tokens_between_turns(row, [answer], has_end_token=True)
         except RljaxError as error:
             raise RljaxError(f"{cannot_write}\n{error}\n{evidence}") from error
-        if word not in tokenizer.as_seen(answer_ids):
+        if word not in tokenizer.decode_verbatim(answer_ids):
             lost = "tools' results" if has_tools else "the environment's replies"
             raise RljaxError(
                 f"The model's chat template doesn't show {lost}. {_REMEDY}\n{evidence}"
@@ -201,23 +202,23 @@ class ToolCallFormat:
         A system message can change how the model's turns open, as SmolLM3's /no_think does.
         """
         question = {"role": "user", "content": "?"}
-        first_message = as_turns(self._tokenizer.wording.prompt(row))[0]
+        first_message = as_turns(self._tokenizer.prompt_format.prompt(row))[0]
         if first_message["role"] == "system":
             return [first_message, question]
         return [question]
 
     def _render(self, row: Row, conversation: list[Message]) -> str:
-        arguments = self._tokenizer.wording.arguments(row)
-        return self._tokenizer.templated(conversation, arguments, True)
+        arguments = self._tokenizer.prompt_format.arguments(row)
+        return self._tokenizer.apply_chat_template(conversation, arguments, True)
 
     def _is_special(self, token: int) -> bool:
-        return self._tokenizer.as_seen([token]) in self._tokenizer.special_tokens
+        return self._tokenizer.decode_verbatim([token]) in self._tokenizer.special_tokens
 
 
 def _round_trip(tokenizer: Tokenizer, text: str) -> str:
     """Returns a text after encoding and decoding it, or "" if it can't be encoded."""
     try:
-        return tokenizer.as_seen(tokenizer.plain_ids(text))
+        return tokenizer.decode_verbatim(tokenizer.encode_plain(text))
     except Exception:  # A vocabulary with no token for unknown text may raise.
         return ""
 

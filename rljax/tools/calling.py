@@ -27,7 +27,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from rljax.config.fields import EpisodesConfig
-from rljax.errors import described
+from rljax.errors import describe_error
 from rljax.tools import workers
 from rljax.tools.workers import ToolResult
 
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     error: BaseException | None = None
 
 
-class Caller:
+class ToolExecutor:
     """Runs up to `episodes.concurrency` calls at once, and keeps track of open environments.
 
     All the tasks of a run share one.
@@ -202,7 +202,7 @@ class EnvironmentHandle:
 
 def _warn_if_close_failed(close_future: Future[Outcome]) -> None:
     if not close_future.cancelled() and (error := close_future.result().error):
-        warnings.warn(f"An environment's close raised {described(error)}", stacklevel=1)
+        warnings.warn(f"An environment's close raised {describe_error(error)}", stacklevel=1)
 
 
 def run_in_background(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:

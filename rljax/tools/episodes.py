@@ -24,9 +24,9 @@ import jax
 
 from rljax import plugin_state, redaction
 from rljax.config.fields import RolloutConfig
-from rljax.config.validation import ONE_HOST
+from rljax.config.validation import ONE_HOST_MESSAGE
 from rljax.data.rows import Row
-from rljax.errors import RljaxError, described
+from rljax.errors import RljaxError, describe_error
 from rljax.models.tokenizer import Tokenizer
 from rljax.rewards import contract
 from rljax.rollout.interfaces import Change
@@ -38,7 +38,7 @@ from rljax.tools.workers import to_tool_result
 from rljax.trajectories import Episode, Group, Response
 
 # A handler for each task, or None for a task that has no tools and no environment.
-TaskProtocols = Sequence["EpisodeProtocol | None"]
+EpisodeHandlers = Sequence["EpisodeHandler | None"]
 
 _TOKENS_BEFORE_A_TURN = 16  # Enough to see whether the template has opened the thinking.
 # What can be called, in the words of the error that stops a run whose calls keep failing.
@@ -61,7 +61,7 @@ class Answer(NamedTuple):
 
 
 def environment_runner_for(
-    handlers: TaskProtocols, rollout: RolloutConfig, max_prompt_tokens: int
+    handlers: EpisodeHandlers, rollout: RolloutConfig, max_prompt_tokens: int
 ) -> "EpisodeRunner | None":
     """Returns a runner for the scheduler, or None if no task has tools or an environment."""
     return EpisodeRunner(handlers, rollout, max_prompt_tokens) if any(handlers) else None
@@ -78,7 +78,7 @@ class EpisodeRunner:
     """
 
     def __init__(
-        self, handlers: TaskProtocols, rollout: RolloutConfig, max_prompt_tokens: int
+        self, handlers: EpisodeHandlers, rollout: RolloutConfig, max_prompt_tokens: int
     ) -> None:
         self._handlers = handlers
         self._rollout = rollout
@@ -98,11 +98,11 @@ class EpisodeRunner:
         handler, row = self._handler_and_row(group)
         responses = group.responses
         for response in responses:
-            response.actor = handler.new_handle(row)
+            response.environment_handle = handler.new_handle(row)
 
         async def reset_environments() -> Change:
             resets = await asyncio.gather(
-                *(handler.reset(row, response.actor) for response in responses)
+                *(handler.reset(row, response.environment_handle) for response in responses)
             )
             openings = list({reset.opening for reset in resets})
             prompts = handler.tokenizer.encode([with_opening(row, text) for text in openings])
@@ -171,13 +171,13 @@ class EpisodeRunner:
         async def restore_environments() -> None:
             await asyncio.gather(
                 *(
-                    handler.restore(response.actor, saved_state)
+                    handler.restore(response.environment_handle, saved_state)
                     for response, saved_state in saved_states.items()
                 )
             )
 
         for response in saved_states:
-            response.actor = handler.new_handle(row)
+            response.environment_handle = handler.new_handle(row)
         run_in_background(restore_environments()).result()
         return True
 
@@ -190,11 +190,13 @@ class EpisodeRunner:
     def close(self, groups: list[Group]) -> None:
         """Closes the environments of these groups."""
         responses = [response for group in groups for response in group.responses]
-        handles = [response.actor for response in responses if response.actor]
+        handles = [
+            response.environment_handle for response in responses if response.environment_handle
+        ]
         any_handler = next(handler for handler in self._handlers if handler)
-        any_handler.toolbox.caller.close(handles)  # The tasks share one executor.
+        any_handler.toolbox.executor.close(handles)  # The tasks share one executor.
 
-    def _handler_and_row(self, group: Group) -> tuple["EpisodeProtocol", Row]:
+    def _handler_and_row(self, group: Group) -> tuple["EpisodeHandler", Row]:
         handler = self._handlers[group.prompt.task]
         assert handler
         return handler, handler.rows[group.prompt.row]
@@ -215,7 +217,7 @@ class EpisodeRunner:
         )
 
 
-class EpisodeProtocol:
+class EpisodeHandler:
     """Resets the environments of one task's episodes, and answers the model's turns in them.
 
     The constructor checks the chat template, and resets one environment of each kind as a trial.
@@ -233,12 +235,12 @@ class EpisodeProtocol:
         self, toolbox: Toolbox, tokenizer: Tokenizer, rows: Sequence[Row], keep_open: bool = False
     ) -> None:
         if jax.process_count() > 1:
-            raise RljaxError(ONE_HOST)
+            raise RljaxError(ONE_HOST_MESSAGE)
         self.toolbox = toolbox
         self.tokenizer = tokenizer
         self.rows = rows
         self.keep_open = keep_open
-        self._executor = toolbox.caller
+        self._executor = toolbox.executor
         self._monitor = toolbox.failure_monitor
         # Both are keyed by a tool set's id. In reverse order, the earliest row is the one kept.
         first_rows = {id(toolbox.tool_set_for(row)): row for row in reversed(rows)}
@@ -283,7 +285,7 @@ class EpisodeProtocol:
         start_time = time.perf_counter()
         episode = response.episode
         assert episode
-        handle = response.actor
+        handle = response.environment_handle
         tool_set = self.toolbox.tool_set_for(row)
         turn = self._parse_last_turn(row, prompt, response)
         episode = episode._replace(messages=[*episode.messages, turn.message], is_waiting=False)
@@ -499,7 +501,7 @@ class EpisodeProtocol:
         handle = self.new_handle(row)
         try:
             reset = run_in_background(self.reset(row, handle)).result()
-            return len(self.tokenizer.plain_ids(reset.opening))
+            return len(self.tokenizer.encode_plain(reset.opening))
         finally:
             if handle:
                 self._executor.close([handle])
@@ -544,7 +546,7 @@ def _is_done(environment: Any) -> bool:
 
 def _describe_without_secrets(error: BaseException) -> str:
     """Describes an environment's error without API keys, since checkpoints save the text."""
-    return redaction.redacted_text(described(error))
+    return redaction.redacted_text(describe_error(error))
 
 
 def _count_calls(episode: Episode, calls: int, errors: Sequence[str] = ()) -> Episode:

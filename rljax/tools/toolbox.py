@@ -19,13 +19,19 @@ from ml_collections import ConfigDict
 
 from rljax import tools as built_in
 from rljax.config.fields import Config
-from rljax.errors import RljaxError, check_not_from_python, described, listing, unknown_name
+from rljax.errors import (
+    RljaxError,
+    check_not_python_placeholder,
+    describe_error,
+    format_row_numbers,
+    unknown_name_error,
+)
 from rljax.importing import function_name, import_object
 from rljax.models import hub
 from rljax.models.tokenizer import Row
 from rljax.rewards.sandbox import check_sandbox
 from rljax.tools.arguments import coerce
-from rljax.tools.calling import Caller, Tool, run_in_background
+from rljax.tools.calling import Tool, ToolExecutor, run_in_background
 
 Schema = dict[str, Any]
 
@@ -99,15 +105,15 @@ class Toolbox:
     """
 
     tool_sets: Mapping[str | None, ToolSet]
-    caller: Caller
+    executor: ToolExecutor
     parser: Callable[[str], Any] | None
     failure_monitor: "FailureMonitor"
 
     @classmethod
-    def of(
+    def from_config(
         cls,
         config: Config,
-        executor: Caller | None = None,
+        executor: ToolExecutor | None = None,
         *,
         tools: Any = None,
         environment_factory: Any = None,
@@ -127,7 +133,7 @@ class Toolbox:
         functions = _load_tools(tools)
         if built_in.python in functions and not config.data.supervised:
             check_sandbox()
-        executor = executor or Caller(config.episodes)
+        executor = executor or ToolExecutor(config.episodes)
         if isinstance(environment_factory, Mapping | ConfigDict) and environment_factory:
             environments = dict(environment_factory.items())
         elif environment_factory or functions:
@@ -142,7 +148,7 @@ class Toolbox:
             warnings.warn("The parser has no effect, since there is no tool to call.", stacklevel=2)
         return cls(
             tool_sets=tool_sets,
-            caller=executor,
+            executor=executor,
             parser=_load_callable("parser", parser) if parser else None,
             failure_monitor=FailureMonitor(),
         )
@@ -188,7 +194,7 @@ class Toolbox:
         if bad_rows:
             raise RljaxError(
                 f"The column 'environment' must be one of {', '.join(map(str, names))}, but isn't "
-                f"in {listing(bad_rows)} of {source}."
+                f"in {format_row_numbers(bad_rows)} of {source}."
             )
 
 
@@ -205,10 +211,10 @@ def _load_tools(tools: Any) -> list[Callable]:
 
 def _load_callable(kind: str, entry: Any) -> Callable:
     """Loads a "tool", "environment" or "parser" from a built-in name, `file.py:name` or itself."""
-    check_not_from_python(entry, kind)
+    check_not_python_placeholder(entry, kind)
     if isinstance(entry, str) and ":" not in entry and kind in _BUILT_IN_NAMES:
         if entry not in _BUILT_IN_NAMES[kind]:
-            cause = unknown_name(kind, entry, _BUILT_IN_NAMES[kind])
+            cause = unknown_name_error(kind, entry, _BUILT_IN_NAMES[kind])
             raise RljaxError(f"{cause} For your own, write file.py:name or module:name.")
         return getattr(built_in, entry)
     loaded = import_object(entry) if isinstance(entry, str) else entry
@@ -218,7 +224,9 @@ def _load_callable(kind: str, entry: Any) -> Callable:
     return loaded
 
 
-def _load_tool_set(functions: Sequence[Callable], environment: Any, executor: Caller) -> ToolSet:
+def _load_tool_set(
+    functions: Sequence[Callable], environment: Any, executor: ToolExecutor
+) -> ToolSet:
     """Makes the tool set of these functions and of an environment's entry, which may be None."""
     factory = None
     environment_class: type = NoneType
@@ -247,7 +255,7 @@ def _load_tool_set(functions: Sequence[Callable], environment: Any, executor: Ca
     )
 
 
-def _environment_class(factory: Callable[[], Any], executor: Caller) -> type:
+def _environment_class(factory: Callable[[], Any], executor: ToolExecutor) -> type:
     """Returns the class of a factory's objects. If necessary, it makes one and closes it."""
     unwrapped = getattr(factory, "func", factory)
     if isinstance(unwrapped, type):
@@ -255,7 +263,7 @@ def _environment_class(factory: Callable[[], Any], executor: Caller) -> type:
     try:
         environment = factory()
     except Exception as error:
-        raise RljaxError(f"The environment's factory raised {described(error)}") from error
+        raise RljaxError(f"The environment's factory raised {describe_error(error)}") from error
     with contextlib.suppress(Exception):  # `close` may be missing, or rely on an earlier `reset`.
         returned = environment.close()
         if inspect.iscoroutine(returned):

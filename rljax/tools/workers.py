@@ -35,7 +35,7 @@ from rljax import redaction
 from rljax.errors import RljaxError
 from rljax.importing import instructions_in
 from rljax.rewards import contract
-from rljax.rewards.workers import CallFailed, TimedOut, Worker, owners_clock_stopped
+from rljax.rewards.workers import CallFailed, TimedOut, Worker, timeout_paused
 
 IDLE_SECONDS = 120.0  # A worker that has had no call for this long is closed.
 # While new workers start, quick calls finish on the others, so a burst of calls needs few workers.
@@ -230,7 +230,7 @@ def _handle_request(request: _Request) -> _Reply:
     sys.setrecursionlimit(request.recursion_limit)
     sys.set_int_max_str_digits(request.max_int_digits)
     try:
-        with owners_clock_stopped():
+        with timeout_paused():
             tool = _unpickle_tool(request.pickled_tool)
     except Exception:
         return _Reply(None)

@@ -11,7 +11,7 @@ import numpy as np
 from rljax.errors import RljaxError
 from rljax.tasks.scoring import ScoredGroup
 from rljax.tasks.task import Task
-from rljax.training.metrics import Metrics, exceeds_full_marks, has_accuracy, mean
+from rljax.training.metrics import Metrics, exceeds_full_marks, has_accuracy, pooled_mean
 
 RECENT_STEPS = 5  # How many steps a warning about "recent" responses looks at.
 HIGH_TRUNCATED_FRACTION = 0.25
@@ -61,7 +61,7 @@ class Alarms:
             self._warn(warning)
 
 
-def of_history(history: Sequence[Metrics]) -> Iterator[str]:
+def history_warnings(history: Sequence[Metrics]) -> Iterator[str]:
     """Yields the warnings that are due after the last step of `history`."""
     if history[-1].get("skipped_updates"):
         yield "An update was skipped, since its loss or gradient wasn't finite."
@@ -87,7 +87,7 @@ def rewarded_truncation_warning(history: Sequence[Metrics]) -> str:
     recent = [line for line in history[-RECENT_STEPS:] if "truncated_advantage" in line]
     if len(recent) < 2 or not any(name.endswith("rewards/cosine_length") for name in recent[-1]):
         return ""
-    share = mean(line["truncated_fraction"] for line in recent)
+    share = pooled_mean(line["truncated_fraction"] for line in recent)
     advantage = sum(
         line["truncated_fraction"] * (line["truncated_advantage"] or 0) for line in recent
     )

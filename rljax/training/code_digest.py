@@ -71,8 +71,8 @@ def _references(value: Any) -> list[Any]:
         return [value.__func__]
     if not callable(value):
         return []
-    bound = [_redact(name, argument) for name, argument in contract.bound(value).items()]
-    _, *wrapped = contract.layers(value)
+    bound = [_redact(name, argument) for name, argument in contract.bound_keywords(value).items()]
+    _, *wrapped = contract.wrapper_chain(value)
     if not isinstance(value, FunctionType):
         methods = _methods(value if isinstance(value, type) else type(value))
         return [*wrapped, *bound, *methods]
@@ -122,7 +122,7 @@ def describe_arguments(part: Any, depth: int = 0) -> str:
     An object's arguments are its attributes, apart from those that its methods change.
     """
     values: dict[str, Any] = {}
-    for layer in contract.layers(part):
+    for layer in contract.wrapper_chain(part):
         values = _layer_arguments(layer) | values
     texts = {name: _short_text(name, value, depth) for name, value in values.items()}
     kept = sorted(name for name, text in texts.items() if text != repr(redaction.REDACTED))

@@ -17,7 +17,7 @@ from rljax.config.validation import validate
 from rljax.devices import hosts
 from rljax.errors import RljaxError
 from rljax.models import hub
-from rljax.models.spec import warnings_of
+from rljax.models.spec import spec_warnings
 from rljax.rollout.sampler import fixed_stream
 from rljax.tasks import demonstrations
 from rljax.tasks.loading import with_rewards_checked
@@ -59,8 +59,8 @@ def evaluate(
     """
     tool_use = {"tools": tools, "environment_factory": environment_factory, "parser": parser}
     if config is None:
-        config = saved_config.config_of(model_or_run)
-    valid, _ = saved_config.inheriting(validate(config, **tool_use), model_or_run)
+        config = saved_config.load_config(model_or_run)
+    valid, _ = saved_config.inherit_prompt_settings(validate(config, **tool_use), model_or_run)
     return evaluate_with(
         model_or_run, valid, step, output, eval_data=data, rewards=rewards, **tool_use
     )
@@ -122,7 +122,7 @@ def encode_demonstrations(
     """Encodes the conversations of the split "train" or "eval", with the responses to imitate."""
     config = model.settings
     context = model.arch.context
-    limits = demonstrations.Limits(
+    limits = demonstrations.LengthLimits(
         config.data.max_prompt_tokens or context, config.rollout.max_new_tokens, context
     )
     encoded = demonstrations.encode_split(model.tokenizer, tasks, split, limits, warn)
@@ -152,7 +152,7 @@ def sample_model(model: ModelSource, tasks: list[Task]) -> list[ScoredGroup]:
         progress.describe_data(tasks, display)
         progress.describe_rewards(tasks, display)
         is_on_disk = hub.has_weights_on_disk(model.name, config.model.revision)
-        display.wait(f"{'Loading' if is_on_disk else 'Downloading'} {model.name}")
+        display.long_phase(f"{'Loading' if is_on_disk else 'Downloading'} {model.name}")
         encoded = encode_held_out(model, tasks, display.warn)
         progress.describe_prompts(tasks, encoded, model.tokenizer, display)
 
@@ -166,21 +166,23 @@ def sample_model(model: ModelSource, tasks: list[Task]) -> list[ScoredGroup]:
             grader_bytes=assembly.grader_bytes(),
         )
         capacity = sampler.capacity(encoded.longest, rollout.max_new_tokens)
-        for warning in (*warnings_of(spec), *capacity.warnings):
+        for warning in (*spec_warnings(spec), *capacity.warnings):
             display.warn(warning)
         sampler.update_params(model.params(spec.arch, spec.mesh), version=0)
         sampler.on_dispatch = lambda counters: display.phase(
             f"sampling: {counters.generated_tokens:,} tokens"
         )
 
-        display.wait("Sampling")
+        display.long_phase("Sampling")
         scorer = Scorer(tasks, model.tokenizer, pool, rollout.max_new_tokens, evaluation=True)
         groups = sampler.sample(
             encoded.prompts,
             rollout,
             longest_prompt=encoded.longest,
             stream=fixed_stream(SEED),
-            environment_runner=environment_runner_for(encoded.scripts, rollout, encoded.longest),
+            environment_runner=environment_runner_for(
+                encoded.episode_handlers, rollout, encoded.longest
+            ),
             on_finished=scorer.submit,
         )
         return scorer.collect(groups)
@@ -200,12 +202,12 @@ def _held_out_loss(model: ModelSource, tasks: Sequence[Task]) -> Metrics:
     rollout = sized_for_demonstrations(model.settings, encoded).rollout
     config = Config(rollout=replace(rollout, temperature=1.0), learner=model.settings.learner)
     spec = assembly.spec_on_devices(model, warn)
-    for warning in warnings_of(spec):
+    for warning in spec_warnings(spec):
         warn(warning)
     plugins = PluginLoader(config, warn)
     learner = assembly.build_learners(spec, config, plugins, encoded.longest).policy
     learner.load(model.params(spec.arch, spec.mesh), optimizer_state={})
-    groups = [demonstrations.group_of(encoded, prompt) for prompt in encoded.prompts]
+    groups = [demonstrations.make_group(encoded, prompt) for prompt in encoded.prompts]
     scores = learner.score(groups)
     logprobs = [scores[group.responses[0]]["logprobs"] for group in groups]
     return sft_evaluation_metrics(groups, logprobs, tasks)

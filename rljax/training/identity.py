@@ -14,9 +14,9 @@ from rljax.checkpoints.files import read_lines
 from rljax.checkpoints.origin import Origin
 from rljax.checkpoints.run_folder import RunFolder, default_values
 from rljax.config.conversion import flatten
-from rljax.config.fields import PLUG_INS, Config, EvalConfig
+from rljax.config.fields import PLUG_IN_FIELDS, Config, EvalConfig
 from rljax.devices import hosts
-from rljax.errors import RljaxError, from_python, is_from_python
+from rljax.errors import RljaxError, is_python_placeholder, python_placeholder
 from rljax.importing import function_name
 from rljax.learner.optimizer import learning_rate
 from rljax.models import hub
@@ -67,20 +67,24 @@ class RunIdentity:
             self._changed_fields = overriding_defaults(
                 self._config, plugins.assigned, plugins.given
             )
-        hosts.together(lambda: folder.check(self._compared_settings, self._verified_fields))
+        hosts.run_on_all(
+            lambda: folder.check_can_resume(self._compared_settings, self._verified_fields)
+        )
         _check_hosts_agree(self._settings, [self._record["rows"], self._record["held_out"]])
 
         # A chat template may write the date, which must stay that of the run's first start.
         tokenizer = origin.model.tokenizer
         date = folder.record().get("date", tokenizer.now) if resumes else tokenizer.now
-        tokenizer.now = hosts.share(date)[0]
+        tokenizer.now = hosts.all_gather(date)[0]
         self._record |= {"date": tokenizer.now, "origin": origin.record}
-        if tokenizer.given_template:
-            self._record["plug_ins"]["chat template"] = code_digest.digest(tokenizer.given_template)
+        if tokenizer.custom_template:
+            self._record["plug_ins"]["chat template"] = code_digest.digest(
+                tokenizer.custom_template
+            )
 
     def warnings(self, training: EncodedPrompts) -> list[str]:
         """Returns what has changed since the run was last started. Other data is refused."""
-        warnings, _ = hosts.together(lambda: self._compare(training))[0]
+        warnings, _ = hosts.run_on_all(lambda: self._compare(training))[0]
         return warnings + [
             f"From now on the plug-in gets {field}, not its own default."
             for field in self._changed_fields
@@ -94,11 +98,11 @@ class RunIdentity:
         stack: contextlib.ExitStack,
     ) -> None:
         """Pins the run's models, locks its folder until `stack` closes, and records the run."""
-        checksums = hosts.together(lambda: self._pin_models(policy, display))
+        checksums = hosts.run_on_all(lambda: self._pin_models(policy, display))
         if any(other != checksums[0] for other in checksums):
             raise RljaxError("The hosts read different weights. Give them all the same.")
-        hosts.together(lambda: self._write(policy, training, stack))
-        if not all(hosts.share(self._folder.is_at_home)):
+        hosts.run_on_all(lambda: self._write(policy, training, stack))
+        if not all(hosts.all_gather(self._folder.is_published)):
             raise RljaxError("Not every host sees the workdir. Use a shared folder or a bucket.")
 
     def _pin_models(self, policy: Policy, display: Display) -> dict[str, str]:
@@ -106,7 +110,7 @@ class RunIdentity:
         if "model" not in self._pins and not self._config.init_from:
             model = self._config.model
             is_on_disk = hub.has_weights_on_disk(model.name, model.revision)
-            display.wait(f"{'Reading' if is_on_disk else 'Downloading'} {model.name}")
+            display.long_phase(f"{'Reading' if is_on_disk else 'Downloading'} {model.name}")
         self._pins = policy.storage.model_pins(self._pins)
         for role, grader in self._inputs.graders.items():
             if role not in self._pins:
@@ -116,7 +120,7 @@ class RunIdentity:
     def _write(self, policy: Policy, training: EncodedPrompts, stack: contextlib.ExitStack) -> None:
         folder = self._folder
         stack.enter_context(folder.locked())
-        folder.check(self._compared_settings, self._verified_fields)
+        folder.check_can_resume(self._compared_settings, self._verified_fields)
         _, best_since = self._compare(training)
         record = self._record | {
             "best_since": best_since,
@@ -140,7 +144,7 @@ class RunIdentity:
 def _check_hosts_agree(settings: dict[str, Any], rows: list[Any]) -> None:
     """Refuses hosts whose settings or data differ: they would run different programs and hang."""
     compared = {name: value for name, value in settings.items() if name != "hosts"}
-    first, *others = hosts.share(compared | {"the rows": rows})
+    first, *others = hosts.all_gather(compared | {"the rows": rows})
     if differing := [name for name in first if any(other[name] != first[name] for other in others)]:
         raise RljaxError(f"The hosts differ in {', '.join(differing)}. Give them all the same.")
 
@@ -158,7 +162,7 @@ def describe_run(config: Config, tasks: Sequence[Task], plug_ins: dict[str, Any]
         "python": sys.implementation.cache_tag,  # Code is compared as compiled.
         "plug_ins": {kind: _fingerprint(x) for kind, x in parts.items()},
         "rewards": {
-            task.prefix(tasks) + reward.name: _fingerprint(reward.function)
+            task.metric_prefix(tasks) + reward.name: _fingerprint(reward.function)
             for task in tasks
             for reward in task.rewards
         },
@@ -184,7 +188,7 @@ def compare(
             else _draws_alike(folder, config, tasks, training)
         )
         if not is_same:
-            raise folder.refusal(["  the rows of the training data"])
+            raise folder.settings_changed_error(["  the rows of the training data"])
         warnings.append(
             "The training data doesn't give the same rows as when the run was last started. It "
             "goes on with today's: see them with `rljax data show`."
@@ -201,7 +205,7 @@ def compare(
     earlier = folder.config()["steps"]
     if config.optimizer.schedule != "constant" and config.steps != earlier:
         was, now_at = (
-            learning_rate(config.optimizer, steps[-1] + 1, n, config.idle_steps)
+            learning_rate(config.optimizer, steps[-1] + 1, n, config.critic_only_steps)
             for n in (earlier, config.steps)
         )
         warnings.append(
@@ -340,16 +344,16 @@ def settings_to_record(
         sources: the `train` and `eval` data that were given in place of the config's, or None.
         rewards: those that were given in place of the config's, or None.
     """
-    saved = saved_config.as_json(config)
+    saved = saved_config.config_as_json(config)
     for name, source in sources.items():
         saved["data"][name] = saved_config.source_name(source) or saved["data"][name]
     if rewards is not None:
         names = " + ".join(reward.name for reward in tasks[0].rewards)
-        saved["rewards"] = rewards if isinstance(rewards, str) else from_python(names)
+        saved["rewards"] = rewards if isinstance(rewards, str) else python_placeholder(names)
     for kind, part in plug_ins.items():
-        section, field = PLUG_INS[kind].split(".")
-        if is_from_python(saved[section][field]) and (
+        section, field = PLUG_IN_FIELDS[kind].split(".")
+        if is_python_placeholder(saved[section][field]) and (
             arguments := code_digest.describe_arguments(part)
         ):
-            saved[section][field] = from_python(f"{function_name(part)}({arguments})")
+            saved[section][field] = python_placeholder(f"{function_name(part)}({arguments})")
     return saved

@@ -13,7 +13,13 @@ from typing import Any
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from rljax.checkpoints.files import as_lines, read_lines, replace_file, strict_json, write_lines
+from rljax.checkpoints.files import (
+    as_json_lines,
+    read_lines,
+    replace_file,
+    strict_json,
+    write_lines,
+)
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.errors import RljaxError
 from rljax.importing import import_extra
@@ -58,16 +64,16 @@ class Logs:
         """Logs a step's metrics as a new line."""
         self.history.append(strict_json(metrics))
         with self._metrics_file.open("a", encoding="utf-8") as file:
-            file.write(as_lines([metrics]))
+            file.write(as_json_lines([metrics]))
             file.flush()
             os.fsync(file.fileno())  # A crash mustn't leave a checkpoint without its step's line.
         self._write_to_tensorboard(metrics["step"], metrics)
 
-    def add(self, metrics: Metrics) -> None:
+    def add_to_last_step(self, metrics: Metrics) -> None:
         """Adds more metrics to the last step's line."""
         self.history[-1].update(strict_json(metrics))
         earlier = self._metrics_file.read_text(encoding="utf-8").splitlines(keepends=True)[:-1]
-        replace_file(self._metrics_file, "".join(earlier) + as_lines(self.history[-1:]))
+        replace_file(self._metrics_file, "".join(earlier) + as_json_lines(self.history[-1:]))
         self._write_to_tensorboard(self.history[-1]["step"], metrics)
 
     def write_samples(
@@ -126,17 +132,17 @@ def sample_records(
             "task": task.name,
             "group": group.number,
             "prompt": row["prompt"],
-            "prompt_text": tokenizer.as_seen(group.prompt.token_ids),
+            "prompt_text": tokenizer.decode_verbatim(group.prompt.token_ids),
             "answer": row.get("answer"),
         }
         if held_out:
-            for set_name, set_rows in task.sets.items():
+            for set_name, set_rows in task.eval_sets.items():
                 if row_index in set_rows:
                     group_fields["set"] = set_name or None
                     group_fields["row"] = row_index - set_rows.start + 1
 
         reward_names = [reward.name for reward in task.rewards]
-        is_right = task.is_right(scored.main_scores).tolist()
+        is_right = task.is_correct(scored.main_scores).tolist()
         for index, response in enumerate(group.responses):
             record = group_fields | {
                 "response": scored.texts[index],

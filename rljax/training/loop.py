@@ -85,7 +85,7 @@ class RLLoop:
         with timer.phase("update"):
             groups = [rewarded.group for rewarded in batch]
             policy.assess(groups)
-            targets, estimate = self._advantages.assign(batch, step)
+            targets, estimate = self._advantages.compute_advantages(batch, step)
             update_metrics = policy.update(groups, **targets._asdict())
 
         metrics = step_metrics(
@@ -115,7 +115,9 @@ class RLLoop:
                 # Each group is scored as soon as it ends, while the others still decode.
                 groups = policy.take(self._prompts, missing, on_finished=self._scorer.submit)
             with timer.phase("reward"):
-                for rewarded in self._advantages.weigh(self._scorer.collect(groups), step):
+                for rewarded in self._advantages.compute_rewards(
+                    self._scorer.collect(groups), step
+                ):
                     self._prompts.observe(rewarded.group, rewarded.total, rewarded.correct, step)
                     if rewarded.has_signal or not rounds_left:
                         batch.append(rewarded)

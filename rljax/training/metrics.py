@@ -82,14 +82,16 @@ def _reward_metrics(groups: Sequence[RewardedGroup], tasks: Sequence[Task]) -> M
     # A task that learns from a teacher alone has no reward functions.
     with_rewards = [rewarded for rewarded in groups if tasks[rewarded.group.prompt.task].rewards]
     metrics = {
-        "reward": mean(group.total for group in groups),
+        "reward": pooled_mean(group.total for group in groups),
         "accuracy": _accuracy(with_rewards, with_accuracy),
-        "unscored_fraction": mean(np.isnan(group.scored.main_scores) for group in with_rewards),
-        "response_length": mean(response.length for response in responses),
-        "entropy": mean(response.entropy[response.written] for response in responses),
+        "unscored_fraction": pooled_mean(
+            np.isnan(group.scored.main_scores) for group in with_rewards
+        ),
+        "response_length": pooled_mean(response.length for response in responses),
+        "entropy": pooled_mean(response.entropy[response.written] for response in responses),
         "truncated_fraction": len(truncated) / len(responses),
         "repeat_ratio": looping / max(len(truncated), 1),
-        "flat_fraction": mean(not group.has_signal for group in groups),
+        "flat_fraction": pooled_mean(not group.has_signal for group in groups),
         "missing_rewards": sum(int(np.isnan(group.scored.scores).sum()) for group in groups),
         "reward_failures": sum(group.scored.failures for group in groups),
         **episode_metrics(responses),
@@ -98,14 +100,16 @@ def _reward_metrics(groups: Sequence[RewardedGroup], tasks: Sequence[Task]) -> M
         task_groups = [rewarded for rewarded in groups if rewarded.group.prompt.task == index]
         if not task_groups:
             continue
-        prefix = task.prefix(tasks)
+        prefix = task.metric_prefix(tasks)
         if prefix:
-            metrics[f"{prefix}reward"] = mean(group.total for group in task_groups)
+            metrics[f"{prefix}reward"] = pooled_mean(group.total for group in task_groups)
             metrics[f"{prefix}accuracy"] = _accuracy(task_groups, with_accuracy)
-            metrics[f"{prefix}response_length"] = mean(group.lengths for group in task_groups)
+            metrics[f"{prefix}response_length"] = pooled_mean(
+                group.lengths for group in task_groups
+            )
         for column, reward in enumerate(task.rewards):
             scores = [group.scored.scores[:, column] for group in task_groups]
-            metrics[f"{prefix}rewards/{reward.name}"] = mean(scores)
+            metrics[f"{prefix}rewards/{reward.name}"] = pooled_mean(scores)
     return metrics
 
 
@@ -118,7 +122,7 @@ def _accuracy(groups: Sequence[RewardedGroup], tasks_with_accuracy: set[int]) ->
         return math.nan
     if all(np.isnan(group.scored.main_scores).all() for group in groups):
         return math.nan
-    return mean(group.correct for group in groups)
+    return pooled_mean(group.correct for group in groups)
 
 
 def ends_in_loop(tokens: Tokens) -> bool:
@@ -146,13 +150,13 @@ def _advantage_metrics(
     selected = np.array([group.selected for group in batch])
     metrics = {
         "signal_fraction": float(np.mean(counted & (advantages != 0))),
-        "truncated_advantage": mean([advantages[truncated]]) if truncated.any() else 0.0,
+        "truncated_advantage": pooled_mean([advantages[truncated]]) if truncated.any() else 0.0,
         "selected_fraction": float(selected.mean()),
     }
     task_indices = np.array([[rewarded.group.prompt.task] for rewarded in batch])
     for index in np.unique(task_indices):
         values = _diagnose(components, advantages, selected & (task_indices == index))
-        prefix = tasks[index].prefix(tasks)
+        prefix = tasks[index].metric_prefix(tasks)
         metrics |= {prefix + name: float(value) for name, value in values.items()}
     return metrics
 
@@ -178,7 +182,7 @@ def evaluation_metrics(sampled: Sequence[ScoredGroup], tasks: Sequence[Task]) ->
     scores = np.array([scored.main_scores for scored in sampled])
     prompts = [scored.group.prompt for scored in sampled]
     correct = np.array(
-        [tasks[prompt.task].is_right(scores[index]) for index, prompt in enumerate(prompts)]
+        [tasks[prompt.task].is_correct(scores[index]) for index, prompt in enumerate(prompts)]
     )
     with_accuracy = _tasks_with_accuracy(tasks, sampled)
     metrics: Metrics = {"eval_k": scores.shape[1]}
@@ -190,19 +194,19 @@ def evaluation_metrics(sampled: Sequence[ScoredGroup], tasks: Sequence[Task]) ->
             subset = _accuracy_metrics(correct[with_rewards])
             if any(prompts[index].task not in with_accuracy for index in with_rewards):
                 subset = dict.fromkeys(subset, math.nan)
-            subset["reward"] = mean([scores[with_rewards]])
+            subset["reward"] = pooled_mean([scores[with_rewards]])
             subset["missing"] = int(np.isnan(scores[with_rewards]).sum())
         subset |= {
             "prompts": len(indices),
-            "response_length": mean(response.length for response in responses),
-            "truncated_fraction": mean(response.truncated for response in responses),
+            "response_length": pooled_mean(response.length for response in responses),
+            "truncated_fraction": pooled_mean(response.truncated for response in responses),
             **teacher_metrics(responses),
             **episode_metrics(responses),
         }
         if task:
             for column, reward in enumerate(task.rewards):
                 reward_scores = [sampled[index].scores[:, column] for index in indices]
-                subset[f"rewards/{reward.name}"] = mean(reward_scores)
+                subset[f"rewards/{reward.name}"] = pooled_mean(reward_scores)
         metrics |= {f"{prefix}eval_{name}": value for name, value in subset.items()}
     return metrics
 
@@ -217,7 +221,7 @@ def sft_evaluation_metrics(
     ]
     metrics: Metrics = {}
     for prefix, indices, _ in _evaluation_subsets([group.prompt for group in groups], tasks):
-        metrics[f"{prefix}eval_loss"] = mean(losses[index] for index in indices)
+        metrics[f"{prefix}eval_loss"] = pooled_mean(losses[index] for index in indices)
         metrics[f"{prefix}eval_prompts"] = len(indices)
     return metrics
 
@@ -232,10 +236,10 @@ def _evaluation_subsets(
     if len(tasks) > 1:
         yield "", list(range(len(prompts))), None
     for task_index, task in enumerate(tasks):
-        task_prefix = task.prefix(tasks)
+        task_prefix = task.metric_prefix(tasks)
         rows_by_prefix = {task_prefix: range(len(task.eval))}
         rows_by_prefix |= {
-            f"{task_prefix}{name}/": rows for name, rows in task.sets.items() if name
+            f"{task_prefix}{name}/": rows for name, rows in task.eval_sets.items() if name
         }
         for prefix, rows in rows_by_prefix.items():
             indices = [
@@ -251,31 +255,31 @@ def _accuracy_metrics(correct: np.ndarray) -> Metrics:
     """Returns the accuracy of `correct` [prompts, samples], its 95% interval, and pass@k."""
     right_counts = correct.sum(axis=1)
     samples = correct.shape[1]
-    low, high = interval(correct)
+    low, high = wilson_interval(correct)
     metrics = {
         "accuracy": float(correct.mean()),
         "accuracy_low": low,
         "accuracy_high": high,
-        "pass_at_k": pass_at(right_counts, samples, samples),
+        "pass_at_k": pass_at_k(right_counts, samples, samples),
     }
     for exponent in range(samples.bit_length()):
         k = 2**exponent
-        metrics[f"pass_at_{k}"] = pass_at(right_counts, samples, k)
+        metrics[f"pass_at_{k}"] = pass_at_k(right_counts, samples, k)
     return metrics
 
 
-def pass_at(right_counts: np.ndarray, samples: int, k: int) -> float:
+def pass_at_k(right_counts: np.ndarray, samples: int, k: int) -> float:
     """Returns the unbiased estimate of pass@k (Chen et al., arXiv 2107.03374).
 
     It is the mean over prompts of 1 − C(n − c, k) / C(n, k), where c of a prompt's n samples are
     right. `right_counts` [prompts] has each c.
     """
-    return mean(
+    return pooled_mean(
         1 - math.comb(samples - right, k) / math.comb(samples, k) for right in right_counts.tolist()
     )
 
 
-def interval(correct: np.ndarray) -> tuple[float, float]:
+def wilson_interval(correct: np.ndarray) -> tuple[float, float]:
     """Returns Wilson's 95% interval for the mean of `correct` [prompts, samples].
 
     A prompt's samples aren't independent. They count as the number of independent samples whose
@@ -302,7 +306,9 @@ def may_have_accuracy(task: Task) -> bool:
     function = task.rewards[task.main].function
     if registry.built_in_name(function) == "think_format":
         return len(task.rewards) == 1  # Alone, the format is the whole task.
-    is_reward_model = any(isinstance(layer, RewardModel) for layer in contract.layers(function))
+    is_reward_model = any(
+        isinstance(layer, RewardModel) for layer in contract.wrapper_chain(function)
+    )
     return not (is_reward_model or registry.is_shaping(function))
 
 
@@ -319,7 +325,7 @@ def has_accuracy(task: Task, groups: Sequence[ScoredGroup]) -> bool:
         return True
     scores = np.concatenate([group.main_scores for group in groups])
     levels = np.unique(scores[~np.isnan(scores)])
-    if not task.is_right(levels).any():
+    if not task.is_correct(levels).any():
         return any(np.all(levels == wrong) for wrong in WRONG_SCORES)
     return not exceeds_full_marks(task, levels) or len(levels) <= _MOST_LEVELS_WITH_A_BONUS
 
@@ -344,7 +350,7 @@ def _sets_full_marks(task: Task) -> bool:
     return task.full_marks != Config.full_marks
 
 
-def mean(arrays: Iterable[Any]) -> float:
+def pooled_mean(arrays: Iterable[Any]) -> float:
     """Returns the mean of all the values in these arrays or numbers, leaving out NaNs.
 
     It is NaN if there is no such value.

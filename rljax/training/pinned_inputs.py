@@ -84,7 +84,7 @@ def _graders_by_role(config: Config, tasks: Sequence[Task]) -> dict[str, Grader]
 
 def _graders_in(function: Any) -> Iterator[Grader]:
     """Yields the graders that a reward function is, wraps, was given or refers to by name."""
-    for layer in contract.layers(function):
+    for layer in contract.wrapper_chain(function):
         values = [layer]
         if isinstance(layer, functools.partial):
             values += [*layer.args, *layer.keywords.values()]

@@ -101,7 +101,7 @@ class Display:
         self._bar.update(self._bar_id, description=self._phase)
         self._draw_in_notebook()
 
-    def wait(self, text: str) -> None:
+    def long_phase(self, text: str) -> None:
         """Shows a long phase beside the progress bar, and prints it if this isn't a terminal."""
         self.phase(text)
         if not self._is_terminal:
@@ -123,7 +123,7 @@ class Display:
         """Prints a warning."""
         self.say(f"Warning: {text}", "yellow")
 
-    def count(self, step: int, steps: int) -> None:
+    def start_step(self, step: int, steps: int) -> None:
         """Notes that a step begins, when `step` of the run's `steps` are done."""
         # The first evaluation has the same number as the first step, and mustn't be timed with it.
         if self._step_starts and self._step_starts[-1][0] == step:
@@ -135,7 +135,7 @@ class Display:
 
             self._notebook_bar = display({"text/plain": ""}, raw=True, display_id=True)
 
-    def report(self, metrics: Metrics, steps: int) -> None:
+    def print_metrics(self, metrics: Metrics, steps: int) -> None:
         """Prints a line for a finished step, and lines for its evaluation if it has one."""
         label = f"step {metrics['step']:>{len(str(steps))}}/{steps}"
         metrics = {name: math.nan if value is None else value for name, value in metrics.items()}
@@ -250,7 +250,7 @@ def describe_data(tasks: Sequence[Task], display: Display) -> None:
 def describe_rewards(tasks: Sequence[Task], display: Display) -> None:
     """Prints each task's main reward, and how the accuracy is read from it."""
     for task in tasks:
-        label = task.label(tasks)
+        label = task.message_suffix(tasks)
         if task.train and not task.is_rewarded:
             hint = "" if task.rewards else " For an accuracy, add one of weight 0, as math*0."
             display.say(f"The teacher takes the place of a reward function{label}.{hint}")
@@ -283,20 +283,22 @@ def describe_prompts(
         first = next((prompt for prompt in encoded.prompts if prompt.task == index), None)
         if first is None:
             continue
-        text = tokenizer.as_seen(first.token_ids)
+        text = tokenizer.decode_verbatim(first.token_ids)
         display.say(
-            f"The first prompt{task.label(tasks)} as the model sees it, in {len(first.token_ids)} "
+            f"The first prompt{task.message_suffix(tasks)} as the "
+            f"model sees it, in {len(first.token_ids)} "
             f"tokens:\n{_shorten(text)}\n(end of the prompt)"
         )
-        episode_setup = encoded.scripts[index] if encoded.scripts else None
+        episode_setup = encoded.episode_handlers[index] if encoded.episode_handlers else None
         if episode_setup and episode_setup.opening_tokens:
             display.say("The environment's reset adds its text to the last message.")
         if reply := encoded.replies.get((index, first.row)):
             display.say(
-                f"It goes on, with what is trained in «»:\n{_shorten(_marked(reply, tokenizer))}"
+                "It goes on, with what is trained in «»:\n"
+                f"{_shorten(mark_trained_tokens(reply, tokenizer))}"
             )
         rows = [encoded.row_of(first), *encoded.rows[index][:_ROWS_CHECKED]]
-        task_tokenizer = tokenizer.worded(task.wording)
+        task_tokenizer = tokenizer.with_prompt_format(task.prompt_format)
         _check_keeps_spaces(rows[0], task_tokenizer)
         for warning in _prompt_warnings(rows, task_tokenizer):
             display.warn(warning)
@@ -304,7 +306,7 @@ def describe_prompts(
 
 def warn_of_default_data(config: Config, training: EncodedPrompts, display: Display) -> None:
     """Warns if an environment's text is added to the default data, which is seldom meant."""
-    adds_text = any(setup and setup.opening_tokens for setup in training.scripts)
+    adds_text = any(setup and setup.opening_tokens for setup in training.episode_handlers)
     if adds_text and not config.tasks and config.data.train == DataConfig.train:
         display.warn(
             f"The environment's text is added to the questions of {DataConfig.train!r}. If it "
@@ -320,7 +322,7 @@ def _shorten(text: str) -> str:
     return f"{text[:half]}\n[{len(text) - 2 * half:,} more characters]\n{text[-half:]}"
 
 
-def _marked(reply: Reply, tokenizer: Tokenizer) -> str:
+def mark_trained_tokens(reply: Reply, tokenizer: Tokenizer) -> str:
     """Returns the text of an SFT example's reply, with the trained tokens in «»."""
     spans = tokenizer.spans(reply.token_ids.tolist(), reply.written.tolist())
     return "".join(f"«{text}»" if is_trained else text for text, is_trained in spans)
@@ -328,7 +330,7 @@ def _marked(reply: Reply, tokenizer: Tokenizer) -> str:
 
 def _check_keeps_spaces(row: Row, tokenizer: Tokenizer) -> None:
     """Refuses a tokenizer that joins words. One that shortens a run of spaces does no harm."""
-    decoded = tokenizer.as_seen(tokenizer.encode([row])[0])
+    decoded = tokenizer.decode_verbatim(tokenizer.encode([row])[0])
     gaps = re.findall(" +", tokenizer.render(row))
     if 2 * decoded.count(" ") < len(gaps):
         raise RljaxError(
@@ -339,7 +341,7 @@ def _check_keeps_spaces(row: Row, tokenizer: Tokenizer) -> None:
 
 def _prompt_warnings(rows: Sequence[Row], tokenizer: Tokenizer) -> Iterator[str]:
     """Yields warnings of a chat template applied twice, and of columns that have no effect."""
-    prompt_format = tokenizer.wording
+    prompt_format = tokenizer.prompt_format
     if any(_is_templated_twice(prompt_format.prompt(row), tokenizer) for row in rows):
         yield (
             "A prompt looks as if it has a chat template already, and the model's is put around "
@@ -351,7 +353,7 @@ def _prompt_warnings(rows: Sequence[Row], tokenizer: Tokenizer) -> Iterator[str]
         for column in ROW_ARGUMENTS:
             if isinstance(row.get(column), dict):
                 template_arguments.update(row[column])
-    for name in tokenizer.unread(template_arguments):
+    for name in tokenizer.unread_arguments(template_arguments):
         yield f"A row gives the chat template {name!r}, which it never reads. Check the spelling."
 
     row_with_tools = next((row for row in rows if PromptFormat().arguments(row).get("tools")), None)
@@ -369,4 +371,4 @@ def _is_templated_twice(prompt: Prompt, tokenizer: Tokenizer) -> bool:
         _CHAT_TEMPLATE_MARKS.search(text) or text.startswith(tokenizer.special_tokens)
         for text in texts
     )
-    return has_marks and tokenizer.wraps(prompt)
+    return has_marks and tokenizer.uses_chat_template(prompt)

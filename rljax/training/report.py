@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import jinja2
 
 from rljax.checkpoints import files
-from rljax.config.fields import ESTIMATORS, PLUG_INS
-from rljax.errors import RljaxError, from_python
+from rljax.config.fields import ESTIMATORS, PLUG_IN_FIELDS
+from rljax.errors import RljaxError, python_placeholder
 from rljax.plugins import is_accuracy_or_pass_at_k
 from rljax.training import alarms, report_charts, report_data
 from rljax.training.alarms import HIGH_TRUNCATED_FRACTION, RECENT_STEPS
-from rljax.training.report_data import Record, Sweep
+from rljax.training.report_data import RunRecord, Sweep
 
 # The columns of the table of final scores, in order: a pattern of metric names, and its heading.
 _SCORE_COLUMNS = {
@@ -39,7 +39,7 @@ _SCORE_COLUMNS = {
 }
 
 # How a saved config shows an object that was passed in from Python, such as a plug-in.
-_PYTHON_OBJECT = re.compile(from_python("(.*)"), re.DOTALL)
+_PYTHON_OBJECT = re.compile(python_placeholder("(.*)"), re.DOTALL)
 _LONGEST_OBJECT_IN_LABEL = 80
 
 # The thresholds of the warnings.
@@ -70,12 +70,12 @@ class _Warning(NamedTuple):
     run_names: list[str]
 
 
-def write(runs: Sequence[str], output: str | None = None) -> str:
+def write_report(runs: Sequence[str], output: str | None = None) -> str:
     """Writes the report on the runs in these folders, and returns the page's path.
 
     By default the page is report.html in the first run's folder.
     """
-    records = [report_data.read(run) for run in dict.fromkeys(runs)]
+    records = [report_data.read_run(run) for run in dict.fromkeys(runs)]
     path = files.locate(output) if output else files.locate(runs[0]) / "report.html"
     if path.suffix != ".html":
         raise RljaxError(f"{output} doesn't end in .html. Name the page itself.")
@@ -87,7 +87,7 @@ def write(runs: Sequence[str], output: str | None = None) -> str:
     return str(path)
 
 
-def render(runs: Sequence[Record]) -> str:
+def render(runs: Sequence[RunRecord]) -> str:
     """Returns the page's HTML, with the charts embedded in it."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rljax.training", "."), autoescape=True
@@ -175,7 +175,7 @@ def _sweep_labels(sweeps: Sequence[Sweep]) -> list[str]:
     return labels
 
 
-def _folder_names(sweep: Sweep, other_runs: Sequence[Record]) -> str:
+def _folder_names(sweep: Sweep, other_runs: Sequence[RunRecord]) -> str:
     """Returns the sweep's glob, or a list of its runs if the glob would match another run."""
     pattern = ".*".join(map(re.escape, sweep.name.split("*")))
     if sweep.name.strip("*") and not any(re.fullmatch(pattern, run.name) for run in other_runs):
@@ -184,7 +184,7 @@ def _folder_names(sweep: Sweep, other_runs: Sequence[Record]) -> str:
 
 
 def _label_notes(
-    run: Record, other_runs: Sequence[Record], differing_fields: Sequence[str]
+    run: RunRecord, other_runs: Sequence[RunRecord], differing_fields: Sequence[str]
 ) -> Iterator[str]:
     """Yields what sets a run apart: its Python objects, its code, or changes made on a resume."""
     for field in differing_fields:
@@ -207,9 +207,9 @@ def _label_notes(
         yield f"changed after step {' and '.join(steps)}"
 
 
-def _function_names(run: Record) -> list[object]:
+def _function_names(run: RunRecord) -> list[object]:
     """Returns the values of the config fields that name a run's rewards and plug-ins."""
-    return [run.config.get(field) for field in (*PLUG_INS.values(), "rewards")]
+    return [run.config.get(field) for field in (*PLUG_IN_FIELDS.values(), "rewards")]
 
 
 def _comparison_warnings(sweeps: Sequence[Sweep]) -> list[_Warning]:
@@ -246,7 +246,7 @@ def _health_warnings(sweeps: Sequence[Sweep]) -> list[_Warning]:
     return list(by_diagnosis.values())
 
 
-def warnings_about(run: Record) -> Iterator[str]:
+def warnings_about(run: RunRecord) -> Iterator[str]:
     """Yields a warning, with advice, for each common way in which the run is going wrong."""
     for check in (
         _entropy_collapse_warning,
@@ -259,7 +259,7 @@ def warnings_about(run: Record) -> Iterator[str]:
             yield text
 
 
-def _entropy_collapse_warning(run: Record) -> str:
+def _entropy_collapse_warning(run: RunRecord) -> str:
     start = fmean(_values(run, "entropy")[:RECENT_STEPS])
     entropy = _recent_mean(run, "entropy")
     if entropy >= _LOW_ENTROPY_RATIO * start:
@@ -270,7 +270,7 @@ def _entropy_collapse_warning(run: Record) -> str:
     )
 
 
-def _flat_groups_warning(run: Record) -> str:
+def _flat_groups_warning(run: RunRecord) -> str:
     """Warns if most groups are flat, which means that all their rewards are equal."""
     config = run.config
     estimator = config.get("advantage.estimator")
@@ -297,7 +297,7 @@ def _flat_groups_warning(run: Record) -> str:
     return f"Flat groups: {share:.0%} of recent {unit} have no signal. {advice}"
 
 
-def _truncation_warning(run: Record) -> str:
+def _truncation_warning(run: RunRecord) -> str:
     if warning := alarms.rewarded_truncation_warning(run.history):
         return warning
     share = _recent_mean(run, "truncated_fraction")
@@ -321,7 +321,7 @@ def _truncation_warning(run: Record) -> str:
     return f"Truncation: {share:.0%} of recent responses are cut off{diagnosis} {advice}"
 
 
-def _missing_scores_warning(run: Record) -> str:
+def _missing_scores_warning(run: RunRecord) -> str:
     shares = {"recent responses": _recent_mean(run, "unscored_fraction")}
     evaluation = run.last_evaluation()
     if responses := evaluation.get("eval_prompts", 0) * evaluation.get("eval_k", 1):
@@ -339,7 +339,7 @@ def _missing_scores_warning(run: Record) -> str:
     )
 
 
-def _sampler_mismatch_warning(run: Record) -> str:
+def _sampler_mismatch_warning(run: RunRecord) -> str:
     """Warns if the sampler's log-probs differ from the learner's by more than rounding explains."""
     if run.config.get("rollout.keep_cache") and run.config.get("rollout.schedule") != "sync":
         gap = _values(run, "logprob_gap")[0]  # Later steps attend to the keys of older weights.
@@ -356,7 +356,7 @@ def _sampler_mismatch_warning(run: Record) -> str:
     )
 
 
-def _trend(run: Record, metric: str) -> tuple[float, float] | None:
+def _trend(run: RunRecord, metric: str) -> tuple[float, float] | None:
     """Returns the metric's first and recent means, if it has clearly moved and hasn't turned."""
     values = _values(run, metric)
     window = min(RECENT_STEPS, len(values) // 2)
@@ -372,15 +372,15 @@ def _trend(run: Record, metric: str) -> tuple[float, float] | None:
     return (start, recent) if is_rising or is_falling else None
 
 
-def _values(run: Record, metric: str) -> list[float]:
+def _values(run: RunRecord, metric: str) -> list[float]:
     """Returns the metric's values in order, or a single 0 if it was never logged."""
     return list(run.series(metric).values()) or [0.0]
 
 
-def _recent_mean(run: Record, metric: str) -> float:
+def _recent_mean(run: RunRecord, metric: str) -> float:
     return fmean(_values(run, metric)[-RECENT_STEPS:])
 
 
-def _suggest_if_off(run: Record, field: str) -> str:
+def _suggest_if_off(run: RunRecord, field: str) -> str:
     """Returns a clause that suggests setting a config field, unless the run has it on already."""
     return "" if run.config.get(field) else f", or set {field}"

@@ -41,7 +41,7 @@ class Change(NamedTuple):
         return f"{', '.join(self.changed)} after step {self.step}"
 
 
-class Record(NamedTuple):
+class RunRecord(NamedTuple):
     """All that the report knows about one run."""
 
     name: str  # The folder, as the user gave it.
@@ -65,7 +65,7 @@ class Record(NamedTuple):
         """The names of the metrics that the user's code logged."""
         tasks = [task.get("name", "default") for task in self.config.get("tasks") or ()]
         names = dict.fromkeys(name for line in self.history for name in line)
-        return [name for name in names if not plugins.is_own(name, tasks)]
+        return [name for name in names if not plugins.is_built_in_metric(name, tasks)]
 
     def series(self, metric: str) -> dict[int, float]:
         """Returns the metric's value at each step where it is defined."""
@@ -74,7 +74,7 @@ class Record(NamedTuple):
     def last_evaluation(self) -> Metrics:
         """Returns the last line of the history that has held-out metrics, or an empty one."""
         for line in reversed(self.history):
-            if any(map(plugins.is_held_out, line)):
+            if any(map(plugins.is_eval_metric, line)):
                 return line
         return {}
 
@@ -83,7 +83,7 @@ class Record(NamedTuple):
 
         A held-out metric comes from the last evaluation alone: earlier ones may be of other rows.
         """
-        if not plugins.is_held_out(metric):
+        if not plugins.is_eval_metric(metric):
             return max(self.series(metric).items(), default=None)
         line = self.last_evaluation()
         return None if line.get(metric) is None else (line["step"], line[metric])
@@ -106,7 +106,7 @@ class Spread(NamedTuple):
 class Sweep(NamedTuple):
     """Runs that differ only in their seed. The report shows them as one row and one curve."""
 
-    runs: list[Record]
+    runs: list[RunRecord]
 
     @property
     def name(self) -> str:
@@ -169,7 +169,7 @@ class Sweep(NamedTuple):
         return 1
 
 
-def read(name: str) -> Record:
+def read_run(name: str) -> RunRecord:
     """Reads the config, the metrics and a few sampled responses from the run folder `name`."""
     folder = RunFolder(name)
     run_json = folder.record()
@@ -184,13 +184,13 @@ def read(name: str) -> Record:
     held_out = run_json.get("held_out") or _held_out_settings(config)
     # A schedule that decays ends with the last step, so `steps` is then a part of the method.
     decay_steps = None if config["optimizer.schedule"] == "constant" else config["steps"]
-    return Record(
+    return RunRecord(
         name=name,
         config=config,
         history=history,
         samples=samples,
         is_float32=_compute_dtype(run_json, config, history) == "float32",
-        experiment=json.dumps([folder.experiment(), code, changes, held_out, decay_steps]),
+        experiment=json.dumps([folder.experiment_id(), code, changes, held_out, decay_steps]),
         origin=run_json.get("origin") or {},
         changes=changes,
         code=code,
@@ -199,7 +199,7 @@ def read(name: str) -> Record:
     )
 
 
-def group_into_sweeps(runs: Sequence[Record]) -> list[Sweep]:
+def group_into_sweeps(runs: Sequence[RunRecord]) -> list[Sweep]:
     """Groups the runs that differ only in their seed, in the order in which they first appear."""
     by_experiment = defaultdict(list)
     for run in runs:

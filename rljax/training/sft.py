@@ -13,7 +13,7 @@ from rljax.tasks import demonstrations
 from rljax.tasks.task import Task
 from rljax.training import evaluation
 from rljax.training.loop import PhaseTimer, StepResult, prompt_stream
-from rljax.training.metrics import mean, sft_evaluation_metrics
+from rljax.training.metrics import pooled_mean, sft_evaluation_metrics
 from rljax.training.progress import Display
 
 _ROLLOUT_METRICS = ("logprob_gap", "useful_tokens", "staleness", "max_staleness")
@@ -44,20 +44,20 @@ class SFTLoop:
         step = policy.step + 1
         batch_size = self.config.rollout.prompts
         groups = [
-            demonstrations.group_of(self.training, self._prompts.draw(number, step), number)
+            demonstrations.make_group(self.training, self._prompts.draw(number, step), number)
             for number in range((step - 1) * batch_size, step * batch_size)
         ]
         timer = PhaseTimer(self._display.phase)
         with timer.phase("update"):
             metrics = policy.update(groups, advantages=np.ones((batch_size, 1)))
         metrics = {name: value for name, value in metrics.items() if name not in _ROLLOUT_METRICS}
-        metrics["response_length"] = mean(group.responses[0].length for group in groups)
+        metrics["response_length"] = pooled_mean(group.responses[0].length for group in groups)
         return StepResult(metrics | timer.metrics(), groups=groups)
 
     def evaluate(self, policy: Policy) -> StepResult:
         """Measures the loss on the held-out conversations."""
         groups = [
-            demonstrations.group_of(self.held_out, prompt) for prompt in self.held_out.prompts
+            demonstrations.make_group(self.held_out, prompt) for prompt in self.held_out.prompts
         ]
         logprobs = []
         for first in range(0, len(groups), _EVALUATED_AT_ONCE):

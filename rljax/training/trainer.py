@@ -106,7 +106,7 @@ class Trainer:
         self._folder = RunFolder(valid.workdir, writes=hosts.is_first())
         resumes = self._folder.is_run and bool(self._folder.checkpoints.steps())
         assigned = assigned_fields(config)
-        valid = saved_config.as_started(valid, assigned, self._folder)
+        valid = saved_config.keep_importance_correction_off(valid, assigned, self._folder)
         if not resumes:
             validation.check_quoting(valid)
         inputs = pinned_inputs.for_training(
@@ -128,10 +128,10 @@ class Trainer:
             progress.describe_data(self._tasks, self._display)
             if not valid.data.supervised:
                 progress.describe_rewards(self._tasks, self._display)
-            self._display.wait(
+            self._display.long_phase(
                 f"Reading the config and tokenizer of {valid.init_from or valid.model.name}"
             )
-            model_origin = origin.find(valid, self._folder, self._display.warn)
+            model_origin = origin.find_origin(valid, self._folder, self._display.warn)
             model = model_origin.model
             plugins = PluginLoader(model.settings, self._display.warn, assigned, **given_plugins)
             sources = {"train": data, "eval": eval_data}
@@ -167,10 +167,14 @@ class Trainer:
         """Adds numbers to this step's line, in every log. Call it inside the loop."""
         if not self._is_running:
             raise RljaxError("trainer.log joins a step's line, so call it in `for … in trainer:`.")
-        plugin_contract.check_free("trainer.log", metrics, [task.name for task in self._tasks])
+        plugin_contract.check_metric_names(
+            "trainer.log", metrics, [task.name for task in self._tasks]
+        )
         if taken := metrics.keys() & self._names_logged:
             raise RljaxError(f"trainer.log logs {min(taken)!r}, and so does a plug-in. Rename it.")
-        self._logs.add({name: _as_number(name, value) for name, value in metrics.items()})
+        self._logs.add_to_last_step(
+            {name: _as_number(name, value) for name, value in metrics.items()}
+        )
 
     def __iter__(self) -> Iterator[Metrics]:
         with contextlib.ExitStack() as stack:
@@ -179,7 +183,7 @@ class Trainer:
                 self._identity.claim_folder(
                     self._unloaded_policy, self._loop.training, self._display, stack
                 )
-                if changed := self._config_when_made.changed():
+                if changed := self._config_when_made.changed_fields():
                     self._display.warn(
                         f"This trainer keeps its own {', '.join(changed)}, from when it was made."
                     )
@@ -219,7 +223,7 @@ class Trainer:
         self._is_saving = False
         self._save_failed = False
         self._saved_step = -1
-        saved_steps = hosts.share(folder.checkpoints.steps())[0]
+        saved_steps = hosts.all_gather(folder.checkpoints.steps())[0]
         state = self._resume(saved_steps) if saved_steps else self._start()
         self._loop.restore(state["loop"])
         self._loop_state = state["loop"]  # As the last whole step left it.
@@ -244,7 +248,7 @@ class Trainer:
 
     def _start(self) -> dict[str, Any]:
         """Loads the starting model. Returns the state of a run that hasn't taken a step."""
-        self._display.wait("Loading the weights")
+        self._display.long_phase("Loading the weights")
         self.policy.storage.copy_starting_weights(self._folder)
         self.policy.storage.load()
         unlogged = {"step": 0} if self._loop.held_out.prompts else None
@@ -260,7 +264,7 @@ class Trainer:
         pinned = pins.recorded(folder)
         damage: dict[int, str] = {}
         for step in reversed(saved_steps):
-            self._display.wait(f"Resuming {folder.home} from step {step}")
+            self._display.long_phase(f"Resuming {folder.home} from step {step}")
             try:
                 state = policy.storage.read_checkpoint(folder, step, policy.sampler, pinned)
             except DamagedCheckpointError as error:
@@ -331,7 +335,7 @@ class Trainer:
         if policy.step > steps:
             self._display.warn(f"`steps` is {steps}, but the run is at step {policy.step} already.")
         if policy.step < steps:
-            self._display.wait("Compiling")
+            self._display.long_phase("Compiling")
             policy.storage.warm_up()
             if policy.learner.spec.hardware.compiles_ahead:
                 policy.warm_up(samples=not self._config.data.supervised)
@@ -340,7 +344,7 @@ class Trainer:
         """Takes a step, evaluates and saves it if that is due, and returns its line of metrics."""
         config = self._config
         policy = self.policy
-        self._display.count(policy.step, config.steps)
+        self._display.start_step(policy.step, config.steps)
         self._stop.check()
         if not self._unlogged:
             self._sampling_progress.activity = "sampling"
@@ -362,7 +366,7 @@ class Trainer:
         self._finish_saving()  # Pruning must see the metrics as they were at that save.
         self._write_metrics(metrics)
 
-        is_save_due = _is_due(step, config.checkpoint.every) or config.checkpoint.lasts(step)
+        is_save_due = _is_due(step, config.checkpoint.every) or config.checkpoint.is_permanent(step)
         if step and (is_save_due or self._best_step() == step):
             self._save(background=True)
         return self.history[-1]
@@ -372,8 +376,8 @@ class Trainer:
         self._names_logged = set(metrics)
         self._folder.publish()
         self._unlogged = None
-        self._display.report(metrics, self._config.steps)
-        for warning in alarms.of_history(self.history):
+        self._display.print_metrics(metrics, self._config.steps)
+        for warning in alarms.history_warnings(self.history):
             self._display.warn(warning)
         if self.policy.step == 1 and (unread := sorted(self.policy.plugins.extra.unread)):
             self._display.warn(f"No plug-in has read config.extra.{', '.join(unread)} so far.")
@@ -493,8 +497,8 @@ def _toolbox_for_user_prompts(
     """Returns the tools for prompts that belong to no task, as in `trainer.policy.sample`."""
     if not config.tasks:
         return tasks[0].toolbox
-    caller = next((task.toolbox.caller for task in tasks if task.toolbox), None)
-    return Toolbox.of(config, caller, **tool_use)
+    caller = next((task.toolbox.executor for task in tasks if task.toolbox), None)
+    return Toolbox.from_config(config, caller, **tool_use)
 
 
 def _check_imports(config: Config) -> None:
@@ -506,7 +510,7 @@ def _check_imports(config: Config) -> None:
 
 
 def _check_unchanged(config_watcher: ConfigWatcher) -> None:
-    if changed := config_watcher.changed():
+    if changed := config_watcher.changed_fields():
         raise RljaxError(
             f"{', '.join(changed)} changed while the trainer was running, and can't "
             "take effect. The run is saved. For other settings, make a new Trainer."

@@ -42,7 +42,7 @@ def group_and_computer(
     combiner = RewardCombiner([task], config.advantage, MAX_NEW_TOKENS)
     estimator = PluginLoader(config, print).estimator(len(combiner.dimensions))
     computer = AdvantageComputer(combiner, config.selection, estimator, dynamic)
-    (group,) = computer.weigh([scored], 1)
+    (group,) = computer.compute_rewards([scored], 1)
     return group, computer
 
 
@@ -54,7 +54,7 @@ def rewarded_group(*arguments, **options):
 def training_targets(*arguments, **options):
     """Returns the TrainingTargets of a batch that has one group."""
     group, computer = group_and_computer(*arguments, **options)
-    targets, _ = computer.assign([group], 1)
+    targets, _ = computer.compute_advantages([group], 1)
     return targets
 
 
@@ -111,7 +111,7 @@ def test_being_cut_off_never_beats_a_negative_reward():
 def test_a_flat_group_counts_unless_dynamic_sampling_is_on(dynamic, rewards_in_std):
     mixed, computer = group_and_computer([1, 0], dynamic=dynamic, estimator="lite_ppo")
     flat = rewarded_group([5, 5], dynamic=dynamic, estimator="lite_ppo")
-    targets, _ = computer.assign([mixed, flat], 1)
+    targets, _ = computer.compute_advantages([mixed, flat], 1)
     std = np.std(rewards_in_std, ddof=1)
     assert_allclose(targets.advantages, [[0.5 / std, -0.5 / std], [0, 0]], atol=1e-5)
     assert targets.counted[1].any() != dynamic

@@ -14,7 +14,7 @@ import pytest
 import rljax
 from rljax.checkpoints import store
 from rljax.checkpoints.run_folder import FORMAT_VERSION
-from rljax.checkpoints.saved_config import config_of
+from rljax.checkpoints.saved_config import load_config
 from rljax.checkpoints.store import Checkpoints
 from rljax.devices import sharding
 from rljax.learner.learner import Learner
@@ -220,7 +220,7 @@ def test_a_file_that_now_reads_differently_resumes_with_a_warning(trainer, capsy
     rows = [row | {"body": "So."} for row in tiny.ROWS]
     with monkeypatch.context() as patch:  # As a version that left `body` out of the prompt.
         patch.setattr("rljax.data.row_maker.RULES", ())
-        patch.setattr("rljax.data.layouts.looks_like_a_part", lambda name: False)
+        patch.setattr("rljax.data.layouts.looks_like_question_part", lambda name: False)
         list(trainer("run", data=rows))
     assert [line["step"] for line in trainer("run", {"steps": 3}, data=rows)] == [3]
     assert "doesn't give the same rows" in capsys.readouterr().out
@@ -245,7 +245,7 @@ def test_in_format_1_only_the_number_of_rows_decides(tmp_path, monkeypatch, caps
     if not same_number:
         rows.append({"prompt": "x", "answer": 1})
     tiny.write_rows(Path("rows.jsonl"), rows)
-    config = config_of("run")
+    config = load_config("run")
     config.steps = 4
     config.mesh.data = config.mesh.fsdp = 1
     if same_number:

@@ -130,7 +130,7 @@ def test_objects_with_other_arguments_are_other_methods_and_a_change_is_marked(
     train("c", {"seed": 2}, advantage=Scaled(-1))
 
     def methods():
-        return [RunFolder(tmp_path / name).experiment() for name in "abc"]
+        return [RunFolder(tmp_path / name).experiment_id() for name in "abc"]
 
     first, second, third = methods()
     assert first == second != third

@@ -7,7 +7,7 @@ import pytest
 
 import rljax
 from rljax import cli, redaction
-from rljax.checkpoints.saved_config import config_of
+from rljax.checkpoints.saved_config import load_config
 from rljax.tools import workers
 from tests import tiny
 
@@ -116,7 +116,7 @@ def test_no_file_or_tracker_gets_a_key_and_another_key_resumes(
     assert "changed" not in printed and KEY not in printed + repr(sent)
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert not [file for file in files if KEY.encode() in file.read_bytes()]
-    saved = config_of(tmp_path / "run")
+    saved = load_config(tmp_path / "run")
     assert saved.advantage.estimator == "<Keyed(factor=2) from Python>"
     assert saved.tasks[0]["rewards"]["graded"]["settings"]["url"].endswith("?key=<secret>")
 

@@ -15,7 +15,7 @@ import pytest
 import rljax
 from rljax import cli, plugin_state
 from rljax.checkpoints.run_folder import FORMAT_VERSION, default_values
-from rljax.checkpoints.saved_config import config_of
+from rljax.checkpoints.saved_config import load_config
 from rljax.checkpoints.store import Checkpoints
 from rljax.config.conversion import flatten
 from rljax.models.weights import write_params
@@ -45,7 +45,7 @@ def test_a_stored_run_exports_and_resumes(tmp_path, monkeypatch, version):
     logged = tiny.read_lines(Path("run/metrics.jsonl"))
     assert cli.main(["train", *flags_that_made("run"), "--config.steps=4"]) == 0
     *earlier, line = tiny.read_lines(Path("run/metrics.jsonl"))
-    assert config_of("run").loss.importance_cap == (2 if version >= 3 else None)
+    assert load_config("run").loss.importance_cap == (2 if version >= 3 else None)
     assert earlier == logged
     assert line["step"] == 4
     # The responses in flight and the KL reference came back.
@@ -61,7 +61,7 @@ def test_a_stored_run_exports_and_resumes(tmp_path, monkeypatch, version):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_runs_model_may_move_but_not_change(tmp_path, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}", tmp_path / "copy"))
-    config = config_of("run")
+    config = load_config("run")
     config.mesh.data = config.mesh.fsdp = 1
     Path("model").rename("moved")
     spec, params = tiny.load(shutil.copytree("moved", Path("other")))
@@ -77,7 +77,7 @@ def test_format_1_comes_back_whole_and_is_saved_as_arrays(tmp_path, monkeypatch)
     monkeypatch.chdir(STORED / "format_1")
     old_trees, old_state = Checkpoints(Path("run/checkpoints")).load(3, {"optimizer": None})
     stored = old_state["loop"]["scheduler"]
-    config = config_of("run")
+    config = load_config("run")
     config.mesh.data = config.mesh.fsdp = 1
     # The second round reads what the first one saved in the present format.
     for source, destination in (("run", tmp_path / "a"), (tmp_path / "a", tmp_path / "b")):

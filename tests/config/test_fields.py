@@ -10,7 +10,7 @@ import pytest
 
 import rljax
 from rljax.config import fields
-from rljax.config.conversion import annotations_by_name, checked
+from rljax.config.conversion import annotations_by_name, check_value
 from rljax.config.recipes import RECIPES
 from rljax.config.validation import validate
 
@@ -64,7 +64,7 @@ def test_a_config_is_frozen_and_hashable():
     ],
 )
 def test_a_value_is_converted_to_its_fields_type(name, value, expected):
-    converted = checked(name, value, annotations_by_name()[name])
+    converted = check_value(name, value, annotations_by_name()[name])
     assert converted == expected
     assert type(converted) is type(expected)
 
@@ -93,7 +93,7 @@ def test_a_value_is_converted_to_its_fields_type(name, value, expected):
 )
 def test_a_wrong_type_or_a_value_out_of_range_is_explained(name, value, expected):
     with pytest.raises(rljax.RljaxError) as error:
-        checked(name, value, annotations_by_name()[name])
+        check_value(name, value, annotations_by_name()[name])
     assert str(error.value) == f"{name} must be {expected}, not {value!r}."
 
 

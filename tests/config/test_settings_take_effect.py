@@ -163,17 +163,17 @@ def test_the_reports_warnings_are_true(config, logprob_gaps, expected):
     history = [
         metrics | {"step": step, "logprob_gap": gap} for step, gap in enumerate(logprob_gaps, 1)
     ]
-    record = report_data.Record("run", config, history, {}, is_float32=True)
+    record = report_data.RunRecord("run", config, history, {}, is_float32=True)
     titles = [warning.partition(":")[0] for warning in report.warnings_about(record)]
     assert titles == expected
 
 
 def test_the_report_knows_that_dtype_auto_is_float32_on_a_cpu(model, tmp_path):
     train(model, tmp_path)
-    assert report_data.read(str(tmp_path)).is_float32
+    assert report_data.read_run(str(tmp_path)).is_float32
     # The same holds for a run that didn't record its dtype.
     (tmp_path / "run.json").write_text('{"format_version": 1, "data": {}}')
-    assert report_data.read(str(tmp_path)).is_float32
+    assert report_data.read_run(str(tmp_path)).is_float32
 
 
 def test_control_characters_and_markup_in_users_text_are_printed_literally(
@@ -191,7 +191,7 @@ def test_control_characters_and_markup_in_users_text_are_printed_literally(
     monkeypatch.setattr(progress, "Console", lambda **_: terminal)
     display = progress.Display()
     with display.live():
-        display.wait("Resuming a[/b]c\x1b]0;title")
+        display.long_phase("Resuming a[/b]c\x1b]0;title")
         display._bar.refresh()
     assert "a[/b]c\\u001b]0;title" in terminal.file.getvalue()
 
@@ -209,8 +209,8 @@ def test_an_update_has_the_rope_factors_that_sampled_its_groups(tmp_path):
     # A prompt of 60 tokens makes room for 64, but only one of 64 switches to the long factors.
     capacity = policy.sampler.capacity(60, 4)
     assert capacity.max_length >= 64 + 4
-    assert capacity.spec.arch.rope.beyond
-    assert not policy.sampler.capacity(64, 4).spec.arch.rope.beyond
+    assert capacity.spec.arch.rope.long_rope
+    assert not policy.sampler.capacity(64, 4).spec.arch.rope.long_rope
 
 
 def test_a_failing_engine_and_a_full_disk_give_messages_not_tracebacks(

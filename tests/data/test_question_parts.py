@@ -23,7 +23,7 @@ def first_prompt(rows, **fields):
     """Returns the first prompt of a run with these fields of `config.data`."""
     (task,) = load_tasks(Config(data=DataConfig(**fields)), data=rows)
     assert not task.warnings
-    return task.wording.prompt(task.train[0])
+    return task.prompt_format.prompt(task.train[0])
 
 
 def test_a_context_goes_before_the_question():
@@ -212,7 +212,7 @@ def test_every_reward_is_evaluated_if_some_held_out_set_has_its_column():
     sets = {"code": [{"prompt": "Q", "tests": "assert f()"}], "math": rows_with_answers("1")}
     rows = [*sets["code"], *sets["math"]]
     (task,) = load_tasks(Config(), data=rows, eval_data=sets, rewards=[by_answer, by_tests])
-    assert not task.unevaluated
+    assert not task.skipped_in_eval
 
 
 @pytest.mark.parametrize("form", ["answer%d", "option%d", "option_%d", "ending%d", "mc_answer%d"])

@@ -20,7 +20,7 @@ KERNEL_NAMES = (
 )
 
 
-def compile_kernels(gpu, head_dim, dtype, tried_tiles=None):
+def compile_kernels(gpu, head_dim, dtype, tiles_override=None):
     """Compiles every kernel for a GPU that needn't be present, and returns the program's text."""
     mesh = accelerators.mesh_for(gpu, (1, 1, 1))
     kernels = Kernels(
@@ -30,11 +30,11 @@ def compile_kernels(gpu, head_dim, dtype, tried_tiles=None):
         recurrent="gpu",
         on_cpu=False,
         generation=accelerators.named(gpu).generation,
-        tried_tiles=tried_tiles,
+        tiles_override=tiles_override,
     )
 
     def array(*shape, dtype=dtype):
-        return sharding.abstract(mesh, shape, dtype)
+        return sharding.abstract_array(mesh, shape, dtype)
 
     def with_gradient(function, *inputs):
         output, backward = jax.vjp(function, *inputs)

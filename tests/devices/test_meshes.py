@@ -45,7 +45,7 @@ CONFIG = Config(
 
 def step(folder, mesh, rollout_mesh=(1, 1, 1)):
     spec, params = tiny.load(folder, mesh)
-    wanted = dataclasses.replace(spec, mesh=sharding.reshaped(spec.mesh, rollout_mesh))
+    wanted = dataclasses.replace(spec, mesh=sharding.reshape_mesh(spec.mesh, rollout_mesh))
     free = 2 * placement.Placement(wanted, unstacked=True).copied_bytes + 1
     held = hardware.USABLE_SHARE * spec.hardware.memory_bytes - free
     engine = Capacity(
@@ -55,7 +55,7 @@ def step(folder, mesh, rollout_mesh=(1, 1, 1)):
     sampler = Engine(engine, (0,))
     sampler.load(params)
     prompts = (Prompt(0, 0, list(range(10, 10 + size))) for size in (1, 4, 8))
-    groups = Scheduler(CONFIG.rollout, sampler, lambda *_: next(prompts)).take(3)
+    groups = Scheduler(CONFIG.rollout, sampler, lambda *_: next(prompts)).next_batch(3)
     advantages = np.linspace(-1, 2, 9).reshape(3, 3)
     learner = tiny.learner(spec, CONFIG, params, 8)
     grads, stats = learner.gradient(

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rljax.models.families import Recurrence
 from rljax.models.kernels import delta_rule
-from rljax.models.kernels.delta_rule import States, Tokens
+from rljax.models.kernels.delta_rule import DeltaRuleInputs, RecurrentStates
 from rljax.models.kernels.dispatch import Kernels
 
 SIZES = Recurrence(key_heads=2, value_heads=6, key_dim=8, value_dim=4, taps=4)
@@ -32,7 +32,7 @@ def random_sequence(length, seed=0):
     log_decay = -rng.random((length, 2, 3)) * [0.01, 1, 200]
     channels = rng.normal(size=(length, 2, SIZES.channels))
     strength = rng.random((length, 2, 3))
-    return Tokens(np.float32(channels), np.float32(log_decay), np.float32(strength))
+    return DeltaRuleInputs(np.float32(channels), np.float32(log_decay), np.float32(strength))
 
 
 def reference_outputs(sequence):
@@ -92,7 +92,7 @@ def test_prefill_and_decoding_go_on_from_each_other(stops, version):
     """The sequence is fed to slot 1 in pieces. A piece of one token is decoded."""
     sequence = random_sequence(64)
     # The slots aren't empty at first, as if earlier sequences had used them.
-    initial = States(jnp.ones((3, 2, 3, 8, 4)), jnp.ones((3, 2, 3, SIZES.channels)))
+    initial = RecurrentStates(jnp.ones((3, 2, 3, 8, 4)), jnp.ones((3, 2, 3, SIZES.channels)))
     states = initial
     outputs = []
     for start, stop in itertools.pairwise((0, *stops)):
@@ -104,7 +104,7 @@ def test_prefill_and_decoding_go_on_from_each_other(stops, version):
         positions = np.array(row_starts)[:, None] + np.arange(block_tokens)
         is_new = (start <= positions) & (positions < stop)
         slots = np.where(positions[:, 0] >= 0, 1, 0)
-        inputs = Tokens(*(array[positions] for array in sequence))
+        inputs = DeltaRuleInputs(*(array[positions] for array in sequence))
         output, states = step(FILTERS, inputs, states, slots, positions, is_new)
         outputs.append(output[is_new])
     assert_allclose(np.concatenate(outputs), reference_outputs(sequence)[:60], atol=1e-5)

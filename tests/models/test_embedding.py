@@ -11,7 +11,7 @@ from rljax.models import decoder
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 2, 1), (1, 2, 2), None])
 def test_the_gradient_sums_each_tokens_occurrences(sizes):
-    mesh = sharding.make_mesh(*sizes) if sizes else sharding.unplaced()
+    mesh = sharding.make_mesh(*sizes) if sizes else sharding.unconstrained_mesh()
     rng = np.random.default_rng(0)
     table = rng.normal(size=(10, 6)).astype("f4")
     tokens = rng.choice([0, 4, 5, 9], (4, 33), p=[0.7, 0.1, 0.1, 0.1])

@@ -101,13 +101,15 @@ def test_packed_attention_and_its_gradient(version, head_dim, window):
 def test_packed_attention_is_the_same_with_every_row_of_the_table_of_tiles(kernels):
     assert kernels.tiles_of("packed") != Kernels(packed=kernels.packed).tiles_of("packed")
     arch = synthetic.architecture(width=32, mlp=32, heads=2, kv_heads=1, head_dim=16)
-    assert checks.fault("packed", kernels, arch, "float32") == ""
+    assert checks.find_fault("packed", kernels, arch, "float32") == ""
 
 
 def test_a_gpus_tiles_follow_its_compute_capability():
     generations = {"8.0": "ampere", "8.6": "ada", "8.9": "ada", "9.0": "hopper", "12.0": "ada"}
     for capability, generation in generations.items():
-        kernels = Kernels(packed="gpu", generation=hardware.gpu_with(capability).generation)
+        kernels = Kernels(
+            packed="gpu", generation=hardware.gpu_for_capability(capability).generation
+        )
         assert kernels.tiles_of("packed") is tiles.BY_GENERATION[generation]
 
 
@@ -121,7 +123,9 @@ def test_a_tpu_trains_float32_at_the_samplers_precision(operation):
             inputs = heads[0, :, 0]
             matrices = heads[:, :128, 0]
             return kernels.multiply_grouped(inputs, matrices, zeros[0, :1], 128).sum()
-        return kernels.attend_packed(sharding.unplaced(), heads, heads, heads, zeros, zeros).sum()
+        return kernels.attend_packed(
+            sharding.unconstrained_mesh(), heads, heads, heads, zeros, zeros
+        ).sum()
 
     def are_products_exact(function, dtype):
         """Returns the set of answers, over all the matrix products in the function."""
@@ -231,7 +235,7 @@ def sample_and_differentiate(folder, kernels, mesh, new_tokens):
     engine = Engine(capacity, (0,))
     engine.load(params)
     prompts = (Prompt(0, 0, list(range(10, 10 + size))) for size in (126, 3))
-    groups = Scheduler(rollout, engine, lambda *_: next(prompts)).take(2)
+    groups = Scheduler(rollout, engine, lambda *_: next(prompts)).next_batch(2)
     learner = tiny.learner(spec, Config(rollout=rollout, learner=LearnerConfig(256)), params, 140)
     advantages = np.array([[1, -0.5], [0.3, 2]])
     every_response = np.ones(advantages.shape, bool)
@@ -298,8 +302,8 @@ def unsupported_kernel(*inputs, **options):
 def test_a_kernel_that_fails_is_replaced_only_under_auto(
     model, tmp_path, monkeypatch, capsys, request, broken, cause
 ):
-    checks.fault.cache_clear()
-    request.addfinalizer(checks.fault.cache_clear)
+    checks.find_fault.cache_clear()
+    request.addfinalizer(checks.find_fault.cache_clear)
     devices = dataclasses.replace(hardware.detect(), kernels="gpu")
     monkeypatch.setattr(hardware, "detect", lambda: devices)
     monkeypatch.setattr(paged_gpu, "attend", broken)
@@ -324,5 +328,5 @@ def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch, operation, name
 
     monkeypatch.setattr(kernels._module(operation), name, without_a_gradient)
     spec, _ = tiny.load(tiny.write_model(tmp_path, "qwen3_moe"))
-    uncached_check = checks.fault.__wrapped__
+    uncached_check = checks.find_fault.__wrapped__
     assert uncached_check(operation, kernels, spec.arch, "float32").endswith("off by 100%")

@@ -7,7 +7,7 @@ import pytest
 from rljax.errors import RljaxError
 from rljax.rewards import math_answer
 from rljax.rewards.contract import runs_in_process
-from rljax.rewards.registry import resolve
+from rljax.rewards.registry import resolve_reward
 from rljax.rewards.workers import RewardPool
 
 SOURCE = """
@@ -32,7 +32,7 @@ def working_folder(tmp_path, monkeypatch):
 
 
 def test_a_built_in_name_gives_its_function():
-    assert resolve("math") == ("math", math_answer)
+    assert resolve_reward("math") == ("math", math_answer)
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,9 @@ def test_a_users_functions_and_their_siblings_load_in_workers(tmp_path, file, so
     path.parent.mkdir(exist_ok=True)
     path.write_text(SOURCE.format(sibling=sibling))
     path.with_stem(sibling).write_text("SCALE = 2")
-    name, function = resolve(f"{source}:length")
+    name, function = resolve_reward(f"{source}:length")
     assert name == "length" and not runs_in_process(function)
-    assert runs_in_process(resolve(f"{source}:local")[1])
+    assert runs_in_process(resolve_reward(f"{source}:local")[1])
     pool = RewardPool({name: function}, workers=1, timeout=30)
     try:
         assert pool.submit(name, {"completions": ["abc"], "prompts": [""]}).result().values == [6]
@@ -72,4 +72,4 @@ def test_mistakes_are_explained(tmp_path, entry, message):
     (tmp_path / "fine.py").write_text("def length(completions): ...")
     (tmp_path / "broken.py").write_text("\n1 / 0")
     with pytest.raises(RljaxError, match=message):
-        resolve(entry)
+        resolve_reward(entry)

@@ -16,14 +16,14 @@ def sft_config():
 def trained_texts(tokenizer, data, config=None):
     """Returns the text of each row, with the trained tokens in «»."""
     tasks = load_tasks(config or sft_config(), data=data)
-    limits = demonstrations.Limits(prompt=10**6, reply=10**6, context=10**6)
+    limits = demonstrations.LengthLimits(prompt=10**6, reply=10**6, context=10**6)
     encoded = demonstrations.encode_split(tokenizer, tasks, "train", limits, print)
     texts = []
     for prompt in encoded.prompts:
         reply = encoded.replies[prompt.task, prompt.row]
         spans = tokenizer.spans(reply.token_ids.tolist(), reply.written.tolist())
         marked = "".join(f"«{text}»" if is_trained else text for text, is_trained in spans)
-        texts.append(tokenizer.as_seen(prompt.token_ids) + marked)
+        texts.append(tokenizer.decode_verbatim(prompt.token_ids) + marked)
     return texts
 
 

@@ -18,7 +18,7 @@ from rljax.models.architecture import read_architecture
 from rljax.models.tokenizer import Tokenizer
 from rljax.tasks import prompts
 from rljax.tasks.loading import load_tasks
-from rljax.training import supervision
+from rljax.training import evaluation
 from tests import tiny
 from tests.tasks.chat_helpers import (
     assistant,
@@ -98,8 +98,8 @@ def prompted(tokenizer_with, model):
 
     def text_of(rows, template=CALLS):
         tokenizer = tokenizer_with(template)
-        encoded = prompts.encode_all(tokenizer, arch, rljax.data.load(rows), 0, 1)
-        return tokenizer.as_seen(encoded.prompts[-1].token_ids)
+        encoded = prompts.encode_prompts(tokenizer, arch, rljax.data.load(rows), 0, 1)
+        return tokenizer.decode_verbatim(encoded.prompts[-1].token_ids)
 
     return text_of
 
@@ -173,7 +173,7 @@ def test_the_parquet_example_has_no_nulls_and_keeps_its_fingerprint(tokenizer_wi
     assert EPISODE in texts[0]
     assert "null" not in "".join(texts)
     # A run that was started on this file resumes only if this stays as it was.
-    assert sources.read(path, Columns(), hashes=True).fingerprint == "7b36172112223310"
+    assert sources.read_source(path, Columns(), hashes=True).fingerprint == "7b36172112223310"
 
 
 @pytest.mark.slow
@@ -546,7 +546,9 @@ def test_ids_beyond_the_embeddings_are_refused(tmp_path):
     settings = validate(config)
     tasks = load_tasks(settings, data=[{"prompt": "a", "completion": "b"}])
     with pytest.raises(rljax.RljaxError, match="beyond the model's 100 embeddings"):
-        supervision.encode(ModelSource(config.model.name, None, settings), tasks, "train", print)
+        evaluation.encode_demonstrations(
+            ModelSource(config.model.name, None, settings), tasks, "train", print
+        )
 
 
 def test_the_renderings_of_a_row_do_not_grow_with_its_turns(tokenizer_with, monkeypatch):

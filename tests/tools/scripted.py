@@ -13,7 +13,7 @@ from rljax.config.fields import Config, EpisodesConfig, RolloutConfig
 from rljax.models.tokenizer import PromptFormat, Tokenizer
 from rljax.rollout.interfaces import Decoded
 from rljax.rollout.scheduler import Scheduler
-from rljax.tools.episodes import EpisodeProtocol, EpisodeRunner
+from rljax.tools.episodes import EpisodeHandler, EpisodeRunner
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Prompt
 
@@ -160,7 +160,7 @@ class ScriptedEngine:
         )
 
 
-class Stage:
+class EpisodeHarness:
     """A scheduler with real tools and environments, and with a scripted engine.
 
     Args:
@@ -185,15 +185,15 @@ class Stage:
     ):
         self._turns = turns
         config = Config(episodes=EpisodesConfig(**episodes or {}))
-        self.toolbox = Toolbox.of(config, **toolbox_options)
+        self.toolbox = Toolbox.from_config(config, **toolbox_options)
         has_template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
-        self.tokenizer = Tokenizer(folder, template="" if has_template else "tools").worded(
-            PromptFormat(**prompt_format or {}, tools=self.toolbox.schemas_for)
-        )
+        self.tokenizer = Tokenizer(
+            folder, template="" if has_template else "tools"
+        ).with_prompt_format(PromptFormat(**prompt_format or {}, tools=self.toolbox.schemas_for))
         self.rows = [{"prompt": prompt} for _ in range(row_count)]
         sizes = {"prompts": 1, "group_size": 1, "max_new_tokens": 2000}
         self.rollout = RolloutConfig(**sizes | (rollout or {}))
-        self._handler = EpisodeProtocol(self.toolbox, self.tokenizer, self.rows)
+        self._handler = EpisodeHandler(self.toolbox, self.tokenizer, self.rows)
         slots = self.rollout.slots or self.rollout.prompts * self.rollout.group_size
         self.sampler = ScriptedEngine(slots, self._turn_ids, self.tokenizer.end_tokens)
         self.scheduler = self.new_scheduler()
@@ -224,7 +224,7 @@ class Stage:
         turns = self._turns(request_id) if callable(self._turns) else self._turns
         turn = turns[min(turn_number, len(turns) - 1)]
         if isinstance(turn, str):
-            return [*self.tokenizer.plain_ids(turn), self.tokenizer.eos]
+            return [*self.tokenizer.encode_plain(turn), self.tokenizer.eos]
         return turn
 
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from rljax import RljaxError
 from rljax.rewards import in_process
 from tests.tools import scripted
-from tests.tools.scripted import Stage, call, results
+from tests.tools.scripted import EpisodeHarness, call, results
 
 echo = in_process(scripted.echo)
 
@@ -107,7 +107,7 @@ class CallWriter:
 
     def harness(self, turns, tools=(echo,), **rollout):
         rollout["max_new_tokens"] = 10**5
-        return Stage(
+        return EpisodeHarness(
             self.folder,
             turns,
             tools=list(tools),
@@ -180,7 +180,7 @@ def test_a_users_parser_gets_the_tags_in_an_argument(tmp_path):
             return [{"name": "echo", "arguments": {"text": text[4:-1]}}]
 
     turns = ["SAY[<think>]", "SAY[<think>a</think>]", "Hm. <think>SAY[no]</think>SAY[yes]", "Done."]
-    harness = Stage(scripted.write_tokenizer(tmp_path), turns, tools=[echo], parser=parser)
+    harness = EpisodeHarness(scripted.write_tokenizer(tmp_path), turns, tools=[echo], parser=parser)
     assert results(harness.play()) == ["<think>", "<think>a</think>", "yes"]
 
 
@@ -273,7 +273,7 @@ def test_a_call_after_thinking_that_the_template_opened(tmp_path):
     folder = scripted.write_tokenizer(tmp_path, scripted.published_template("qwen3_5_think"))
     writer = CallWriter("markup", tmp_path / "markup")
     turn = f"Not {writer.call('find', value=1)}\n</think>\n\n{writer.call('find', value='3.10')}"
-    harness = Stage(folder, [turn, "</think>Done."], tools=[repr_tool("find", str | int)])
+    harness = EpisodeHarness(folder, [turn, "</think>Done."], tools=[repr_tool("find", str | int)])
     assert results(harness.play()) == ["'3.10'"]
 
 
@@ -289,7 +289,7 @@ def write_tokenizer_without(folder, pattern):
 @pytest.mark.parametrize("pattern", ["X", "[A-Zyz]"])
 def test_a_tokenizer_that_lacks_some_letters_can_play_an_episode(tmp_path, pattern):
     turns = [call("echo", text="hello"), "done"]
-    harness = Stage(write_tokenizer_without(tmp_path, pattern), turns, tools=[echo])
+    harness = EpisodeHarness(write_tokenizer_without(tmp_path, pattern), turns, tools=[echo])
     (between,) = harness.texts(harness.play(), written=False)
     assert (
         between == "\n<|im_start|>tool\n<result>hello</result><|im_end|>\n<|im_start|>assistant\n"
@@ -298,7 +298,7 @@ def test_a_tokenizer_that_lacks_some_letters_can_play_an_episode(tmp_path, patte
 
 def test_a_tokenizer_that_spells_too_little_is_named_as_the_cause(tmp_path):
     with pytest.raises(RljaxError, match=r"(?s)tokenizer can't spell.*'Xyy'.*<result>Xyzzy"):
-        Stage(write_tokenizer_without(tmp_path, "[zgGn9]"), [], tools=[echo])
+        EpisodeHarness(write_tokenizer_without(tmp_path, "[zgGn9]"), [], tools=[echo])
 
 
 @pytest.mark.parametrize(
@@ -311,4 +311,4 @@ def test_a_tokenizer_that_spells_too_little_is_named_as_the_cause(tmp_path):
 )
 def test_a_refused_template_is_shown_as_it_renders(tmp_path, source, message):
     with pytest.raises(RljaxError, match="(?s)" + message):
-        Stage(scripted.write_tokenizer(tmp_path, source), [], tools=[echo])
+        EpisodeHarness(scripted.write_tokenizer(tmp_path, source), [], tools=[echo])

@@ -13,7 +13,7 @@ import pytest
 from rljax import RljaxError, tools
 from rljax.checkpoints import store
 from tests.tools import scripted
-from tests.tools.scripted import PATIENCE, Stage, add, as_tool, call, results
+from tests.tools.scripted import PATIENCE, EpisodeHarness, add, as_tool, call, results
 
 # Rollout settings under which a waiting episode stays in flight while other groups are trained.
 IN_FLIGHT = {"schedule": "sorted", "slots": 2, "cohort_batches": 1, "max_staleness": 10**4}
@@ -21,7 +21,9 @@ IN_FLIGHT = {"schedule": "sorted", "slots": 2, "cohort_batches": 1, "max_stalene
 
 @pytest.fixture(scope="module")
 def make_harness(tmp_path_factory):
-    return functools.partial(Stage, scripted.write_tokenizer(tmp_path_factory.mktemp("ours")))
+    return functools.partial(
+        EpisodeHarness, scripted.write_tokenizer(tmp_path_factory.mktemp("ours"))
+    )
 
 
 def response_of_first_group(harness):
@@ -177,7 +179,9 @@ def test_an_environment_has_one_thread_and_its_calls_in_order(make_harness):
     )
     response = harness.play()
     assert results(response) == ["[]", "[]", "[(7,)]"] and response.episode.reward == 0.5
-    assert "Q? Use SQL.<|im_end|>" in harness.tokenizer.as_seen(harness.group.prompt.token_ids)
+    assert "Q? Use SQL.<|im_end|>" in harness.tokenizer.decode_verbatim(
+        harness.group.prompt.token_ids
+    )
 
 
 def test_each_episode_of_a_group_sees_its_own_reset(make_harness):
@@ -216,7 +220,7 @@ def test_an_environment_is_closed_once_however_the_episode_ends(
     response = harness.play()
     assert response.episode.reward == count and response.messages[-1]["role"] == "assistant"
     assert close_counts(counter_class) == [1, 1, 1]  # One was tried at start-up.
-    harness.toolbox.caller.close_all()
+    harness.toolbox.executor.close_all()
     assert close_counts(counter_class) == [1, 1, 1]
 
 

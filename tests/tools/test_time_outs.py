@@ -15,7 +15,7 @@ import pytest
 from rljax import RljaxError
 from rljax.rewards import in_process
 from tests.tools import scripted
-from tests.tools.scripted import PATIENCE, Stage, as_tool, call, echo, results
+from tests.tools.scripted import PATIENCE, EpisodeHarness, as_tool, call, echo, results
 
 BACKTRACKING = re.compile(r"(a+)+$")
 MINUTES_TO_MATCH = "a" * 32 + "b"
@@ -26,7 +26,9 @@ GREETING = "Hello"
 
 @pytest.fixture(scope="module")
 def make_harness(tmp_path_factory):
-    return functools.partial(Stage, scripted.write_tokenizer(tmp_path_factory.mktemp("ours")))
+    return functools.partial(
+        EpisodeHarness, scripted.write_tokenizer(tmp_path_factory.mktemp("ours"))
+    )
 
 
 def play(make_harness, tool, texts, **options):
@@ -110,7 +112,7 @@ def test_a_tool_in_a_worker_sees_current_values_and_keeps_its_files_and_output(
     assert (tmp_path / "visits").read_text() == "AdaAda"
     assert capsys.readouterr().out == "Saw Ada\n" * 2
     assert int(process_id) != os.getpid()
-    harness.toolbox.caller.close_all()
+    harness.toolbox.executor.close_all()
     with pytest.raises(ProcessLookupError):
         os.kill(int(process_id), 0)
 

@@ -66,7 +66,7 @@ def test_both_libraries_run_them_alike(tmp_path, monkeypatch):
     scripted.write_tokenizer(model, scripted.published_template("qwen3"))
     theirs, their_ids, their_reward = with_trl(model, tmp_path / "trl")
 
-    sampler = scripted.Stage(model, TURNS, rollout={"group_size": 2}, **GIVEN).sampler
+    sampler = scripted.EpisodeHarness(model, TURNS, rollout={"group_size": 2}, **GIVEN).sampler
     sampler.load = sampler.unload = sampler.warm_up = lambda *_: None
     monkeypatch.setattr("rljax.rollout.sampler.Sampler._new_training_engine", lambda _: sampler)
     changes = {"steps": 1, "rollout.prompts": 1, "rollout.group_size": 2}

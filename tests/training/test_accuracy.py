@@ -86,7 +86,7 @@ def test_a_mixture_has_an_accuracy_only_if_each_of_its_tasks_has():
 def test_a_hard_set_has_an_accuracy_of_0_where_an_easy_one_reaches_full_marks():
     sets = {"easy": range(1), "hard": range(1, 2)}
     line = compute_metrics(
-        [scored_group([1, 0.5]), scored_group([0, 0.5], row=1)], [make_task(sets=sets)]
+        [scored_group([1, 0.5]), scored_group([0, 0.5], row=1)], [make_task(eval_sets=sets)]
     )
     assert line["easy/eval_accuracy"] == 0.5
     assert line["hard/eval_accuracy"] == 0
@@ -94,7 +94,7 @@ def test_a_hard_set_has_an_accuracy_of_0_where_an_easy_one_reaches_full_marks():
 
 def test_the_terminal_counts_unscored_responses(capsys):
     line = compute_metrics([scored_group([1, 0, NAN, NAN])], [make_task()])
-    Display().report(line | {"step": 1, "grad_norm": 1, "step_seconds": 1}, 1)
+    Display().print_metrics(line | {"step": 1, "grad_norm": 1, "step_seconds": 1}, 1)
     printed = capsys.readouterr().out
     assert "unscored 50%" in printed and "2 responses unscored" in printed
 
@@ -141,5 +141,5 @@ def test_the_reason_for_a_stall_fits_the_metrics(line, reason):
 
 def test_a_stalls_reason_is_given_only_for_the_steps_that_have_it():
     history = [STALLED | {"signal_fraction": 0, "accuracy": accuracy} for accuracy in (0, 0, 1)]
-    (warning,) = alarms.of_history(history)
+    (warning,) = alarms.history_warnings(history)
     assert "3 steps: in the last of them, all responses are right" in warning

@@ -24,13 +24,13 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k(k):
     expected = np.mean(
         [any(chosen) for row in correct for chosen in itertools.combinations(row, k)]
     )
-    assert metrics.pass_at(correct.sum(axis=1), 6, k) == pytest.approx(expected)
+    assert metrics.pass_at_k(correct.sum(axis=1), 6, k) == pytest.approx(expected)
 
 
 def test_the_interval_is_wilsons_for_one_sample_and_no_narrower_for_copies_of_it():
     correct = np.arange(20)[:, None] < 5
     for copies in (1, 8):
-        assert metrics.interval(np.tile(correct, copies)) == pytest.approx(
+        assert metrics.wilson_interval(np.tile(correct, copies)) == pytest.approx(
             (0.1119, 0.4687), abs=1e-4
         )
 
@@ -38,7 +38,7 @@ def test_the_interval_is_wilsons_for_one_sample_and_no_narrower_for_copies_of_it
 def test_the_interval_covers_the_truth_95_times_in_100():
     rng = np.random.default_rng(0)
     trials = (rng.random((100, 8)) < rng.beta(0.5, 1.5, (100, 1)) for _ in range(2000))
-    covered = [low < 0.25 < high for low, high in map(metrics.interval, trials)]
+    covered = [low < 0.25 < high for low, high in map(metrics.wilson_interval, trials)]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
 
 
@@ -91,7 +91,7 @@ def test_a_step_says_how_long_the_rest_will_take(capsys, monkeypatch):
 
     display, clock = progress.Display(), iter([0, 100, 130])
     monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock, 130))
-    display.count(0, 11)  # The first evaluation begins.
-    display.count(0, 11)
-    display.report({"step": 1, "loss": 1, "grad_norm": 1, "step_seconds": 1}, 11)
+    display.start_step(0, 11)  # The first evaluation begins.
+    display.start_step(0, 11)
+    display.print_metrics({"step": 1, "loss": 1, "grad_norm": 1, "step_seconds": 1}, 11)
     assert capsys.readouterr().out.endswith("0:05:00 left\n")

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 import rljax
 from rljax import cli, plugin_state
-from rljax.checkpoints.saved_config import config_of
+from rljax.checkpoints.saved_config import load_config
 from rljax.checkpoints.store import Checkpoints
 from rljax.cli import flags
 from rljax.config.validation import validate
@@ -201,7 +201,9 @@ def test_an_api_key_reaches_no_file(model, tmp_path, monkeypatch, capsys):
         changes["judge.api_key_env"] = "OPENAI_API_KEY"
         history = rljax.train(tiny.config(model, tmp_path, changes=changes), data=tiny.ROWS)
     assert history[0]["reward"] > 0.5 and headers[0]["Authorization"] == "Bearer sk-secret"
-    assert config_of(tmp_path).judge.api_key_env == ""  # So an evaluation doesn't send it unasked.
+    assert (
+        load_config(tmp_path).judge.api_key_env == ""
+    )  # So an evaluation doesn't send it unasked.
     written = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
     assert not any(
         b"sk-secret" in text for text in [*written, json.dumps(capsys.readouterr()).encode()]

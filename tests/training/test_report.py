@@ -44,7 +44,7 @@ def skip_rendering_charts(monkeypatch):
 
 
 def warnings_for(history, config=None, is_float32=True):
-    run = report_data.Record(
+    run = report_data.RunRecord(
         name="run", config=config or {}, history=history, samples={}, is_float32=is_float32
     )
     return list(report.warnings_about(run))
@@ -86,7 +86,7 @@ def test_seeds_are_one_sweep_even_if_each_branches_from_another_run(model, tmp_p
     folders = sorted(map(str, tmp_path.iterdir()))
 
     def read_sweeps():
-        return report_data.group_into_sweeps([report_data.read(folder) for folder in folders])
+        return report_data.group_into_sweeps([report_data.read_run(folder) for folder in folders])
 
     def write_page():
         assert cli.main(["report", *folders]) == 0
@@ -119,7 +119,7 @@ def test_seeds_are_one_sweep_even_if_each_branches_from_another_run(model, tmp_p
 
 
 def test_an_automatic_dtype_is_judged_by_what_it_came_to(runs):
-    record = report_data.read(str(runs[0]))
+    record = report_data.read_run(str(runs[0]))
     assert record.config["model.dtype"] == "auto" and record.is_float32
 
 
@@ -175,7 +175,7 @@ def test_a_run_that_is_paid_to_reach_the_limit_says_so(tmp_path, capsys, rewards
     lines = rljax.train(config, data=tiny.ROWS)
     assert any(line["truncated_advantage"] for line in lines) == is_paid
     assert "".join(capsys.readouterr()).count("paid to run to the limit") == is_paid
-    in_report = " ".join(report.warnings_about(report_data.read(config.workdir)))
+    in_report = " ".join(report.warnings_about(report_data.read_run(config.workdir)))
     assert ("paid to run" in in_report) == is_paid
 
 

@@ -49,7 +49,7 @@ def write_run(tmp_path):
 
 
 def sweeps_of(*runs):
-    return report_data.group_into_sweeps([report_data.read(run) for run in runs])
+    return report_data.group_into_sweeps([report_data.read_run(run) for run in runs])
 
 
 def final_scores(*runs):
@@ -65,11 +65,11 @@ def curves(*runs):
 
 
 def page_of(*runs):
-    return report.render([report_data.read(run) for run in runs])
+    return report.render([report_data.read_run(run) for run in runs])
 
 
 def warnings_for(history, config=None):
-    run = report_data.Record(
+    run = report_data.RunRecord(
         name="run", config=config or {}, history=history, samples={}, is_float32=True
     )
     return list(report.warnings_about(run))

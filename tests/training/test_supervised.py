@@ -8,7 +8,7 @@ from rljax.config.validation import validate
 from rljax.models.tokenizer import Tokenizer
 from rljax.tasks import demonstrations
 from rljax.tasks.loading import load_tasks
-from rljax.training.progress import _marked
+from rljax.training.progress import mark_trained_tokens
 from tests import tiny
 from tests.plain import PlainModel
 
@@ -95,9 +95,9 @@ def test_only_the_assistants_tokens_are_trained(tmp_path, template, row, expecte
     tiny.write_tokenizer(tiny.write_model(tmp_path), template=template)
     tokenizer, tasks = Tokenizer(tmp_path), load_tasks(validate(rljax.recipe("sft")), data=[row])
     encoded = demonstrations.encode_split(
-        tokenizer, tasks, "train", demonstrations.Limits(99, 99, 99), pytest.fail
+        tokenizer, tasks, "train", demonstrations.LengthLimits(99, 99, 99), pytest.fail
     )
-    text = tokenizer.as_seen(encoded.prompts[0].token_ids) + _marked(
+    text = tokenizer.decode_verbatim(encoded.prompts[0].token_ids) + mark_trained_tokens(
         encoded.replies[0, 0], tokenizer
     )
     assert text == f"<s>{expected}"

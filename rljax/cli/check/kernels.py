@@ -6,7 +6,7 @@ from rljax.cli.check import synthetic
 from rljax.cli.check.results import CheckFailed, Finding
 from rljax.devices import hardware
 from rljax.models.architecture import Architecture
-from rljax.models.families import Experts, Kind, Recurrence
+from rljax.models.families import Experts, LayerKind, Recurrence
 from rljax.models.kernels import checks
 from rljax.models.kernels.dispatch import Kernels
 
@@ -25,13 +25,13 @@ def check_kernel(operation: str) -> Finding:
         kernels = replace(kernels, **{operation: version})  # type: ignore[arg-type]
         cases = _cases(operation, devices.is_cpu)
         found = {
-            label: checks.fault(operation, kernels, arch, dtype)
+            label: checks.find_fault(operation, kernels, arch, dtype)
             for label, (arch, dtype) in cases.items()
         }
         if operation == "paged":
             tokens = _LONG_CONTEXT_ON_CPU if devices.is_cpu else _LONG_CONTEXT
-            found[f"{tokens:,} tokens"] = checks.long_context_fault(kernels, tokens)
-        kernel = f"The {version} kernel for {checks.NAMES[operation]}"
+            found[f"{tokens:,} tokens"] = checks.find_long_context_fault(kernels, tokens)
+        kernel = f"The {version} kernel for {checks.OPERATION_NAMES[operation]}"
         faults += [f"{kernel} failed with {label}: {x}" for label, x in found.items() if x]
     if faults:
         raise CheckFailed("\n".join(faults))
@@ -55,7 +55,7 @@ def _cases(operation: str, is_cpu: bool) -> dict[str, tuple[Architecture, str]]:
         "Qwen3's sizes in float32": (qwen, "float32"),
     }
     if operation != "grouped":
-        gemma = replace(qwen, heads=8, head_dim=256, kinds=(Kind(window=512),))
+        gemma = replace(qwen, heads=8, head_dim=256, kinds=(LayerKind(window=512),))
         cases["Gemma 3's sizes"] = gemma, "bfloat16"
         cases["SmolLM2's sizes"] = replace(qwen, heads=9, kv_heads=3, head_dim=64), "bfloat16"
     return cases

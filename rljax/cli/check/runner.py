@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from rljax.checkpoints.files import replace_file
 from rljax.cli.check.results import anonymous
 from rljax.devices import process
-from rljax.errors import RljaxError, printable, unknown_name
+from rljax.errors import RljaxError, printable, unknown_name_error
 
 # Starts a check's process, and tells how it ended.
 
@@ -254,7 +254,7 @@ def run(output: Path | None = None, only: Sequence[str] = (), seconds: float | N
     started = time.monotonic()
     known = [check.name for check in (DEVICES, *CORRECTNESS, *SPEED)]
     if unknown := [name for name in only if name not in known]:
-        raise unknown_name("check", unknown[0], known)
+        raise unknown_name_error("check", unknown[0], known)
     if seconds is not None and not seconds > 0:
         raise RljaxError(f"--seconds must be above 0, not {seconds:g}.")
     names = [name for name in known if name in (only or known) or name == DEVICES.name]

@@ -21,7 +21,7 @@ from rljax.cli.check.results import CheckFailed, Finding
 from rljax.devices import hardware, process, sharding
 from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
-from rljax.models.spec import ModelSpec, checked, make_spec
+from rljax.models.spec import ModelSpec, check_kernels, make_spec
 from rljax.models.weights import write_params
 from rljax.training.metrics import Metrics
 
@@ -191,7 +191,7 @@ def _checked_spec(model: Path) -> ModelSpec:
     if devices.is_cpu:
         devices = hardware.with_kernels(devices, "gpu")
     arch = read_architecture(model)
-    return checked(
+    return check_kernels(
         make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1), devices=devices), print
     )
 

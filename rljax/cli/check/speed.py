@@ -27,7 +27,7 @@ from rljax.models.weights import Params
 from rljax.rollout.engine import DeviceState
 from rljax.rollout.forward_passes import Rows
 from rljax.rollout.sampler import Sampler
-from rljax.trajectories import Group, Prompt, Response, given
+from rljax.trajectories import Group, Prompt, Response, response_from_tokens
 
 # What the machine can do at best, and the least that a model needs of it.
 
@@ -302,6 +302,8 @@ def _groups(workload: _Workload, length_of: LengthOf) -> list[Group]:
             0, 0, rng.integers(workload.spec.vocab_limit, size=workload.prompt_tokens).tolist()
         )
         lengths = [length_of((number, index)) for index in range(workload.rollout.group_size)]
-        responses = [given(rng.integers(workload.spec.vocab_limit, size=n)) for n in lengths]
+        responses = [
+            response_from_tokens(rng.integers(workload.spec.vocab_limit, size=n)) for n in lengths
+        ]
         groups.append(Group(number, prompt, responses))
     return groups

@@ -18,7 +18,7 @@ from rljax.models import rope
 from rljax.models.architecture import Architecture
 from rljax.models.decoder import constrain_params
 from rljax.models.kernels import checks
-from rljax.models.spec import ModelSpec, checked, make_spec
+from rljax.models.spec import ModelSpec, check_kernels, make_spec
 from rljax.models.weights import Params, abstract_params
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
@@ -109,15 +109,15 @@ def architecture(
 def spec_for(**sizes: Any) -> ModelSpec:
     """Returns that `architecture` on the first device, in its usual precision."""
     arch = architecture(**sizes)
-    return checked(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
+    return check_kernels(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
 
 
 def failed_kernels(spec: ModelSpec) -> list[str]:
     """Names the kernels that failed at start-up, and were replaced by their portable versions."""
     wanted = make_spec(spec.arch, spec.vocab_limit, spec.mesh, devices=spec.hardware).kernels
     return [
-        checks.NAMES[operation]
-        for operation in checks.operations(wanted, spec.arch)
+        checks.OPERATION_NAMES[operation]
+        for operation in checks.operations_with_kernels(wanted, spec.arch)
         if getattr(spec.kernels, operation) == "portable"
     ]
 

@@ -51,7 +51,9 @@ def measure_tiles() -> Finding:
             continue
         current = getattr(listed, name)
         candidates = tiles.candidates(version, name, current)[: 2 if devices.is_cpu else None]
-        variants = [replace(kernels, tried_tiles=listed._replace(**{name: x})) for x in candidates]
+        variants = [
+            replace(kernels, tiles_override=listed._replace(**{name: x})) for x in candidates
+        ]
         timings = _time(make_trial(_TINY if devices.is_cpu else _FULL), variants)
         tried = [tile._asdict() | timing for tile, timing in zip(candidates, timings, strict=True)]
         figures[name] = {"tried": tried}
@@ -109,7 +111,9 @@ def _attend_packed(kernels: Kernels, queries: jax.Array, keys: jax.Array) -> jax
     places = np.arange(queries.shape[1], dtype=np.int32)[None]
     ends = jnp.asarray((places // length + 1) * length)
     positions = jnp.asarray(places % length)
-    return kernels.attend_packed(sharding.unplaced(), queries, keys, keys, ends, positions)
+    return kernels.attend_packed(
+        sharding.unconstrained_mesh(), queries, keys, keys, ends, positions
+    )
 
 
 def _packed(sizes: _Sizes) -> _Trial:
@@ -135,7 +139,7 @@ def _paged(sizes: _Sizes) -> _Trial:
 
     def decode(kernels: Kernels, state: tuple[jax.Array, Pages], new: jax.Array) -> tuple:
         queries, pages = state
-        mesh = sharding.unplaced()
+        mesh = sharding.unconstrained_mesh()
         return kernels.attend_paged(
             mesh, queries, new, new, pages, jnp.asarray(tables), jnp.asarray(starts)
         )

@@ -17,7 +17,7 @@ from rljax.models.architecture import Architecture
 from rljax.models.kernels.dispatch import Kernels
 
 # What messages call each operation.
-NAMES = {
+OPERATION_NAMES = {
     "packed": "flash attention",
     "paged": "paged attention",
     "grouped": "experts",
@@ -29,7 +29,7 @@ _PAGE_TOKENS = 128
 _WINDOW = 200  # A model's real window is seldom shorter than the trials' sequences.
 
 
-def operations(kernels: Kernels, arch: Architecture) -> list[str]:
+def operations_with_kernels(kernels: Kernels, arch: Architecture) -> list[str]:
     """Returns the operations that this model would run with a GPU's or a TPU's kernel."""
     needed = ["packed", "paged"]
     if arch.experts:
@@ -40,7 +40,7 @@ def operations(kernels: Kernels, arch: Architecture) -> list[str]:
 
 
 @functools.cache
-def fault(operation: str, kernels: Kernels, arch: Architecture, dtype: str) -> str:
+def find_fault(operation: str, kernels: Kernels, arch: Architecture, dtype: str) -> str:
     """Returns what is wrong with an operation's kernel, or "" if it matches the portable one."""
 
     def run_trial(versions: Kernels) -> list[np.ndarray]:
@@ -62,7 +62,7 @@ def fault(operation: str, kernels: Kernels, arch: Architecture, dtype: str) -> s
     return _compare_with_portable(run_trial, kernels, _largest_error, _TOLERANCE)
 
 
-def long_context_fault(kernels: Kernels, tokens: int) -> str:
+def find_long_context_fault(kernels: Kernels, tokens: int) -> str:
     """Returns what is wrong with a bfloat16 decode step over a context of `tokens`, or "".
 
     It finds a paged kernel whose rounding error grows with the context.

@@ -30,7 +30,7 @@ _NORM_EPS = 1e-6
 _matmul = partial(contract, "...ij,...jk->...ik")
 
 
-class Tokens(NamedTuple):
+class DeltaRuleInputs(NamedTuple):
     """The delta rule's inputs, for T tokens in each of B rows."""
 
     channels: Any  # [B, T, K, C]: the queries, keys and values, before the convolution.
@@ -38,7 +38,7 @@ class Tokens(NamedTuple):
     strength: Any  # [B, T, K, G]: β.
 
 
-class States(NamedTuple):
+class RecurrentStates(NamedTuple):
     """A layer's N state slots. One slot holds all that a sequence remembers."""
 
     memory: Any  # [N, K, G, key_dim, value_dim]: S.
@@ -60,7 +60,7 @@ class _Chunk(NamedTuple):
 
 
 def packed(
-    sizes: Recurrence, filters: jax.Array, inputs: Tokens, positions: jax.Array
+    sizes: Recurrence, filters: jax.Array, inputs: DeltaRuleInputs, positions: jax.Array
 ) -> jax.Array:
     """Returns the outputs, [B, T, K, G, value_dim], for packed rows of whole sequences.
 
@@ -76,7 +76,9 @@ def packed(
         padded = pad_to(array, buckets.round_up(length, CHUNK_TOKENS), axis=1)
         return padded.reshape(-1, CHUNK_TOKENS, *padded.shape[2:])
 
-    chunked = Tokens(in_chunks(convolved), in_chunks(log_decay), in_chunks(inputs.strength))
+    chunked = DeltaRuleInputs(
+        in_chunks(convolved), in_chunks(log_decay), in_chunks(inputs.strength)
+    )
     chunks = _prepare_chunks(sizes, chunked)
     heads = log_decay.shape[2:]
     empty_memory = jnp.zeros((*heads, sizes.key_dim, sizes.value_dim), jnp.float32)
@@ -88,12 +90,12 @@ def packed(
 def prefill(
     sizes: Recurrence,
     filters: jax.Array,
-    inputs: Tokens,
-    states: States,
+    inputs: DeltaRuleInputs,
+    states: RecurrentStates,
     slots: jax.Array,
     positions: jax.Array,
     is_new: jax.Array,
-) -> tuple[jax.Array, States]:
+) -> tuple[jax.Array, RecurrentStates]:
     """Continues the states in `slots` [B] by a block of tokens each. Returns outputs and states.
 
     The rows are taken in order, so one sequence may have several. `is_new` [B, T] marks one
@@ -121,26 +123,26 @@ def prefill(
         advance_convolution, states.recent, (slots, inputs.channels, is_new)
     )
     log_decay = _reset_at_starts(inputs.log_decay, positions)
-    convolved = Tokens(
+    convolved = DeltaRuleInputs(
         channels=_convolve(filters, history, positions),
         log_decay=jnp.where(is_new[..., None, None], log_decay, 0),
         strength=jnp.where(is_new[..., None, None], inputs.strength, 0),
     )
     chunks = _prepare_chunks(sizes, convolved)
     memory, outputs = jax.lax.scan(advance_memory, states.memory, (slots, chunks))
-    return jnp.moveaxis(outputs, 3, 1), States(memory, recent)
+    return jnp.moveaxis(outputs, 3, 1), RecurrentStates(memory, recent)
 
 
 def decode(
     step: Callable[..., tuple[jax.Array, jax.Array]],
     sizes: Recurrence,
     filters: jax.Array,
-    inputs: Tokens,
-    states: States,
+    inputs: DeltaRuleInputs,
+    states: RecurrentStates,
     slots: jax.Array,
     positions: jax.Array,
     is_new: jax.Array,
-) -> tuple[jax.Array, States]:
+) -> tuple[jax.Array, RecurrentStates]:
     """Continues the states in `slots` [B] by one token each. Returns the outputs and the states.
 
     No two rows may have the same slot. `step` is a version of `recurrent_portable.step`.
@@ -154,7 +156,7 @@ def decode(
     strength = inputs.strength[:, 0]
     outputs, memory = step(states.memory, slots, queries, keys, values, decay, strength)
     recent = states.recent.at[slots].set(history[:, 1:].swapaxes(1, 2), mode="drop")
-    return outputs[:, None], States(memory, recent)
+    return outputs[:, None], RecurrentStates(memory, recent)
 
 
 def _reset_at_starts(log_decay: jax.Array, positions: jax.Array) -> jax.Array:
@@ -192,7 +194,7 @@ def _l2_normalize(vectors: jax.Array) -> jax.Array:
     return vectors * jax.lax.rsqrt(jnp.sum(vectors * vectors, -1, keepdims=True) + _NORM_EPS)
 
 
-def _prepare_chunks(sizes: Recurrence, convolved: Tokens) -> _Chunk:
+def _prepare_chunks(sizes: Recurrence, convolved: DeltaRuleInputs) -> _Chunk:
     """Computes what doesn't depend on the memory, for all chunks at once. Each row is a chunk."""
     queries, keys, values = _split_channels(sizes, convolved.channels)
     # The tokens' axis goes after the heads' axes.

@@ -17,7 +17,7 @@ from rljax import buckets
 from rljax.devices import sharding
 from rljax.models.families import Recurrence
 from rljax.models.kernels import delta_rule, tiles
-from rljax.models.kernels.delta_rule import States, Tokens
+from rljax.models.kernels.delta_rule import DeltaRuleInputs, RecurrentStates
 from rljax.models.kernels.products import pad_to
 
 PAGE_AXES = ("batch", "heads", None, None)
@@ -45,7 +45,9 @@ class Kernels:
     on_cpu: bool = True
     generation: str = ""  # The GPU's generation, as a key of `tiles.BY_GENERATION`.
     short_sequences: bool = False  # No sequence is longer than `tiles.SHORT_SEQUENCE_TOKENS`.
-    tried_tiles: tiles.Tiles | None = None  # Replaces the table's tiles, so that it can be timed.
+    tiles_override: tiles.Tiles | None = (
+        None  # Replaces the table's tiles, so that it can be timed.
+    )
 
     @property
     def shares_prompts(self) -> bool:
@@ -56,7 +58,7 @@ class Kernels:
         """Returns the tile sizes for the version of `operation` that is in use."""
         version = getattr(self, operation)
         from_table = tiles.choose(version, self.generation, self.on_cpu, self.short_sequences)
-        return self.tried_tiles or from_table
+        return self.tiles_override or from_table
 
     def as_pages(self, keys: jax.Array, values: jax.Array) -> Pages:
         """Pads and transposes [..., tokens, D] keys and values as the paged kernel reads them."""
@@ -232,7 +234,7 @@ class Kernels:
 
 
 def packed_delta_rule(
-    mesh: Mesh, sizes: Recurrence, filters: jax.Array, inputs: Tokens, positions: jax.Array
+    mesh: Mesh, sizes: Recurrence, filters: jax.Array, inputs: DeltaRuleInputs, positions: jax.Array
 ) -> jax.Array:
     """Runs `delta_rule.packed` on each device's shard of the rows and heads."""
     token_spec = _token_spec(mesh, inputs)
@@ -247,12 +249,12 @@ def cached_delta_rule(
     kernels: Kernels,
     sizes: Recurrence,
     filters: jax.Array,
-    inputs: Tokens,
-    states: States,
+    inputs: DeltaRuleInputs,
+    states: RecurrentStates,
     slots: jax.Array,
     positions: jax.Array,
     is_new: jax.Array,
-) -> tuple[jax.Array, States]:
+) -> tuple[jax.Array, RecurrentStates]:
     """Runs `delta_rule.prefill` on each device's shard, or `decode` if each row has one token."""
     if inputs.channels.shape[1] == 1:
         function = partial(delta_rule.decode, kernels.recurrent_step, sizes)
@@ -271,7 +273,7 @@ def cached_delta_rule(
 
 def on_each_device(function: Any, mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:
     """Returns `function` under `shard_map`, or as it is if the model isn't placed on a mesh."""
-    if mesh == sharding.unplaced():
+    if mesh == sharding.unconstrained_mesh():
         return function
     return jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
@@ -288,5 +290,5 @@ def _skip_pages_before_window(
     return kept, starts - skipped * page_tokens
 
 
-def _token_spec(mesh: Mesh, inputs: Tokens) -> PartitionSpec:
-    return sharding.named(mesh, inputs.channels.shape[:3], ("batch", None, "heads")).spec
+def _token_spec(mesh: Mesh, inputs: DeltaRuleInputs) -> PartitionSpec:
+    return sharding.named_sharding(mesh, inputs.channels.shape[:3], ("batch", None, "heads")).spec

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from rljax import buckets
-from rljax.models.kernels.grouped_portable import owners
+from rljax.models.kernels.grouped_portable import groups_of_blocks
 from rljax.models.kernels.products import pad_to, tile_product
 from rljax.models.kernels.tiles import SMALLEST_GPU_TILE, Tile, Tiles
 
@@ -105,7 +105,7 @@ def _grouped_product(
         compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=interpret,
         name="grouped_product",
-    )(owners(group_blocks, rows // block_rows), inputs, matrices)
+    )(groups_of_blocks(group_blocks, rows // block_rows), inputs, matrices)
 
 
 def _matrices_gradient(

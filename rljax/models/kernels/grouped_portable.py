@@ -30,7 +30,7 @@ def multiply(
     return _multiply(on_cpu, in_blocks, matrices, group_blocks).reshape(len(inputs), -1)
 
 
-def owners(group_blocks: jax.Array, block_count: int) -> jax.Array:
+def groups_of_blocks(group_blocks: jax.Array, block_count: int) -> jax.Array:
     """Returns the group of each block, or the number of groups for a block that is unused."""
     is_past_group = jnp.cumsum(group_blocks) <= jnp.arange(block_count)[:, None]
     return jnp.sum(is_past_group, axis=1, dtype=jnp.int32)
@@ -41,7 +41,7 @@ def _multiply(
     on_cpu: bool, inputs: jax.Array, matrices: jax.Array, group_blocks: jax.Array
 ) -> jax.Array:
     """Multiplies `inputs` that are already in blocks, as [blocks, rows, in]."""
-    groups = owners(group_blocks, len(inputs))
+    groups = groups_of_blocks(group_blocks, len(inputs))
 
     def multiply_block(block: jax.Array, output: jax.Array) -> jax.Array:
         product = contract("ti,io->to", inputs[block], matrices[groups[block]])
@@ -57,7 +57,7 @@ def _forward(on_cpu: bool, *arrays: jax.Array) -> tuple[jax.Array, tuple]:
 
 def _backward(on_cpu: bool, residuals: tuple, doutput: jax.Array) -> tuple:
     inputs, matrices, group_blocks = residuals
-    groups = owners(group_blocks, len(inputs))
+    groups = groups_of_blocks(group_blocks, len(inputs))
 
     def add_block(block: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple:
         dinputs, dmatrices = gradients

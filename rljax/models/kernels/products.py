@@ -15,7 +15,7 @@ MASKED = -1e30  # A masked score. It is finite, so that a query that sees no key
 COSTLY = "costly"  # The `checkpoint_name` of results that cost too much to recompute.
 
 
-class OneOf(NamedTuple):
+class MatrixChoice(NamedTuple):
     """Stands for `matrices[number]`, with a traced `number`. Indexing a stack would copy it."""
 
     matrices: tuple[jax.Array, ...]
@@ -82,18 +82,18 @@ def _project_backward(dtype: Any, residuals: tuple, doutput: jax.Array) -> tuple
 project.defvjp(_project_forward, _project_backward)
 
 
-def project_few(
-    inputs: jax.Array, transposed: jax.Array | OneOf, dtype: Any, *, on_cpu: bool
+def project_few_tokens(
+    inputs: jax.Array, transposed: jax.Array | MatrixChoice, dtype: Any, *, on_cpu: bool
 ) -> jax.Array:
     """Multiplies `inputs` [..., in] by a transposed weight [out, in], giving [..., out].
 
     It is for decoding. With few tokens, a CPU is faster with the weight as the first operand.
     """
     if not on_cpu:
-        assert not isinstance(transposed, OneOf)
+        assert not isinstance(transposed, MatrixChoice)
         return contract("...i,oi->...o", inputs, transposed, dtype)
     tokens = inputs.reshape(-1, inputs.shape[-1])
-    if isinstance(transposed, OneOf):
+    if isinstance(transposed, MatrixChoice):
         branches = [partial(contract, "oi,ti->ot", matrix) for matrix in transposed.matrices]
         output = jax.lax.switch(transposed.number, branches, tokens).T
     else:

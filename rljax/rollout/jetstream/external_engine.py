@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rljax import buckets
-from rljax.errors import RljaxError, described
+from rljax.errors import RljaxError, describe_error
 from rljax.models.weights import Params
 from rljax.rollout.interfaces import Decoded
 from rljax.trajectories import Tokens
@@ -45,7 +45,9 @@ class ExternalEngine:
         try:
             made = factory(settings)
         except Exception as error:
-            raise RljaxError(f"The factory in rollout.engine raised {described(error)}") from error
+            raise RljaxError(
+                f"The factory in rollout.engine raised {describe_error(error)}"
+            ) from error
         if not (isinstance(made, tuple) and len(made) == 2 and hasattr(made[0], "generate")):
             raise RljaxError(
                 "The factory in rollout.engine must return (engine, convert_weights), "
