@@ -1,15 +1,19 @@
-"""The manual's links lead somewhere, and its code blocks run.
+"""The manual's links lead somewhere, the code that it cites exists, and its code blocks run.
 
 The blocks run for one short step, with a small random model in place of any on the Hub.
 """
 
+import ast
 import dataclasses
+import functools
+import operator
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+import rljax
 from rljax import cli
 from rljax.cli import flags
 from rljax.config import fields
@@ -19,14 +23,19 @@ from rljax.training import trainer
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PACKAGE = ROOT / "rljax"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES_ABOUT_THE_CODE = ["docs/tour.md", "docs/architecture.md", "CONTRIBUTING.md"]
 CODE_BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.M | re.S)
+CITED_PATH = re.compile(r"`([\w./]+(?:/|\.py|\.md|\.toml|\.txt|\.yml))`")
+CITED_NAME = re.compile(r"`(\w+(?:\.\w+)*)`")
+NOT_PYTHON_NAMES = {"RLJAX_TEST_DATA", "followed", "pytest"}
 RELATIVE_LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 
 
 def anchors_in(page):
     """Returns the anchors that GitHub gives the page's headings."""
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", CODE_BLOCK.sub("", page.read_text()), re.M)
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
@@ -36,13 +45,81 @@ def commands_in(shell_code):
     return [shlex.split(line, comments=True) for line in joined.splitlines()]
 
 
+@functools.cache
+def names_defined_in(file):
+    """Returns a Python file's top-level names, and each member as `name` and `Class.name`."""
+    names = set()
+    for node in ast.parse(file.read_text()).body:
+        names |= names_bound_by(node)
+        if isinstance(node, ast.ClassDef):
+            members = {name for member in node.body for name in names_bound_by(member)}
+            members |= set(re.findall(r"\bself\.(\w+)", ast.unparse(node)))
+            names |= members | {f"{node.name}.{member}" for member in members}
+    return names
+
+
+def names_bound_by(statement):
+    match statement:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return {name}
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return {name}
+    return set()
+
+
+def is_public_name_or_field(name):
+    """Returns whether `name` is one such as `rljax.train` or `rollout.prompts`."""
+    owner = rljax if name.startswith("rljax.") else fields.Config()
+    try:
+        operator.attrgetter(name.removeprefix("rljax."))(owner)
+    except AttributeError:
+        return False
+    return True
+
+
+def undefined_names(text, files):
+    """Returns the names in the text's code spans that none of the files defines."""
+    cited = set(CITED_NAME.findall(CITED_PATH.sub("", text))) - NOT_PYTHON_NAMES
+    cited = {name for name in cited if not name.endswith((".jsonl", ".gz"))}
+    defined = {name for file in files for name in names_defined_in(file)}
+    return sorted(name for name in cited - defined if not is_public_name_or_field(name))
+
+
+@pytest.mark.parametrize("page", PAGES_ABOUT_THE_CODE)
+def test_cited_files_and_names_exist(page):
+    text = (ROOT / page).read_text()
+    paths = CITED_PATH.findall(text)
+    assert len(paths) > 20
+    for path in paths:
+        assert (ROOT / path).exists() or (PACKAGE / path).exists(), path
+    assert not undefined_names(text, PACKAGE.rglob("*.py"))
+
+
+def test_the_tour_gives_the_file_of_each_name():
+    introduction, *sections = (ROOT / "docs/tour.md").read_text().split("\n## ")
+    for section in sections:
+        files = [ROOT / path for path in CITED_PATH.findall(section)]
+        assert not undefined_names(section, files), section.splitlines()[0]
+
+    # The call tree at the top has no code spans.
+    methods = re.findall(r"\b[A-Z]\w+\.\w+", introduction)
+    defined = {name for file in PACKAGE.rglob("*.py") for name in names_defined_in(file)}
+    assert len(methods) > 10
+    assert set(methods) <= defined
+
+
+def test_the_readme_lists_every_page():
+    linked = {target for target, _ in RELATIVE_LINK.findall((ROOT / "README.md").read_text())}
+    assert {str(page.relative_to(ROOT)) for page in PAGES} - linked == {"README.md"}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in RELATIVE_LINK.findall(page.read_text()):
         file = page.parent / target if target else page
-        assert file.exists()
+        assert file.exists(), target
         if anchor:
-            assert anchor in anchors_in(file)
+            assert anchor in anchors_in(file), target
 
 
 def test_every_public_name_is_in_the_manual():
@@ -86,7 +163,7 @@ def readers_folder(tmp_path, monkeypatch):
             mesh=fields.MeshConfig(data=1, fsdp=1),
         )
 
-    monkeypatch.setattr(trainer, "validate", validate_and_shrink)
+    monkeypatch.setattr(trainer.validation, "validate", validate_and_shrink)
 
 
 @pytest.mark.slow
