@@ -12,7 +12,7 @@ VERSION_TESTS := tests/advantages/test_advantages.py tests/test_losses.py tests/
 	tests/checkpoints/test_recorded_settings.py tests/test_loaded_model.py \
 	tests/rewards/test_pool.py tests/rewards/test_code_tests.py tests/tools/test_calls.py
 
-.PHONY: train install test test-all test-versions test-kernels lint
+.PHONY: train install test test-all test-versions test-kernels lint docs
 
 train: install
 	$(BIN)/rljax train $(FLAGS)
@@ -36,6 +36,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict
+
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"rljax needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
@@ -46,6 +49,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-compile: $(VENV)/installed
 	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev,compile]"
+	touch $@
+
+$(VENV)/installed-docs: $(VENV)/installed
+	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev,docs]"
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed
