@@ -43,10 +43,6 @@ plugins:
             docstring_section_style: list
             docstring_options:
               returns_multiple_items: false
-              # One entry may describe several arguments, which griffe takes for an unknown one.
-              warn_missing_types: false
-              warn_unknown_params: false
-            extensions: ["docs/site_hooks.py:LiteralBrackets"]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

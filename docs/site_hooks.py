@@ -1,4 +1,4 @@
-"""Adapts the README, the manual's links and the docstrings to the site that MkDocs builds.
+"""Adapts the README and the manual's links to the site that MkDocs builds.
 
 The pages' links are written for the repository. On the site, docs/ and the repository's root are
 one folder, so a link between the two loses its `docs/` or its `../`.
@@ -7,7 +7,6 @@ one folder, so a link between the two loses its `docs/` or its `../`.
 import re
 from pathlib import Path
 
-import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -29,13 +28,3 @@ def on_page_markdown(markdown: str, **unused: object) -> str:
     """Rewrites a page's links for the site's layout."""
     markdown = re.sub(r"\]\((docs/|\.\./)", "](", markdown)
     return markdown.replace("](README.md", "](index.md")
-
-
-class LiteralBrackets(griffe.Extension):
-    """Keeps a docstring's `NAME[/SUBSET][:SPLIT]` from being read as a Markdown link."""
-
-    def on_function_instance(self, *, func: griffe.Function, **unused: object) -> None:
-        if func.docstring:
-            parts = func.docstring.value.split("`")
-            parts[::2] = [text.replace("][", r"\]\[") for text in parts[::2]]  # Not code spans.
-            func.docstring.value = "`".join(parts)

@@ -78,12 +78,14 @@ def load(
 
     Args:
         source: a JSON Lines, JSON, CSV, TSV or Parquet file; a folder or glob of them; an iterable
-            of mappings, such as a `datasets.Dataset`; "OWNER/NAME[/SUBSET][:SPLIT]" on the Hub; or
+            of mappings, such as a `datasets.Dataset`; `OWNER/NAME[/SUBSET][:SPLIT]` on the Hub; or
             "arithmetic", "knights" or "reasoning-gym:TASK", with ":eval" for the held-out rows.
-        prompt_column, answer_column: the columns to use in place of the usual ones, which
-            docs/data.md lists.
-        join_columns, option_numbers, decimal_comma, ignore_columns: as the fields of
-            `config.data` with these names.
+        prompt_column: the column of the prompt, in place of the usual ones in docs/data.md.
+        answer_column: the column of the reference answer, likewise.
+        join_columns: as `config.data.join_columns`.
+        option_numbers: as `config.data.option_numbers`.
+        decimal_comma: as `config.data.decimal_comma`.
+        ignore_columns: as `config.data.ignore_columns`.
 
     Raises:
         RljaxError: if the source can't be read, or can be read in two ways.

@@ -1,10 +1,9 @@
-"""Reward functions, in TRL's calling convention.
+"""Reward functions, in TRL's calling convention."""
 
-`contract` defines how a function is called, `workers` runs the calls in other processes, and
-`registry` maps a config's names to functions. The other modules are the built-in rewards.
-
-Worker processes import this package, so it must stay free of JAX and other slow imports.
-"""
+# `contract` defines how a function is called, `workers` runs the calls in other processes, and
+# `registry` maps a config's names to functions. The other modules are the built-in rewards.
+#
+# Worker processes import this package, so it must stay free of JAX and other slow imports.
 
 from typing import TYPE_CHECKING, Any
 

@@ -34,8 +34,9 @@ def math_answer(
     `prompt_texts` tell whether the prompt opened that. A reference is a string, a number or a list
     of alternatives, and one that is None or empty gives None. Safe to call from any thread.
 
-    >>> math_answer(["23 + 45 = 68", r"\\boxed{\\frac38}", "Six."], [68, "0.375", None])
-    [1.0, 1.0, None]
+    Examples:
+        >>> math_answer(["23 + 45 = 68", r"\\boxed{\\frac38}", "Six."], [68, "0.375", None])
+        [1.0, 1.0, None]
     """
     if isinstance(completions, str) or isinstance(answer, str) or len(completions) != len(answer):
         raise RljaxError("math_answer takes a list of completions and a list of as many answers.")
