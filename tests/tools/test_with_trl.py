@@ -13,7 +13,7 @@ from tests.tools.scripted import call
 pytestmark = pytest.mark.slow
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/tool_and_environment.py"))
-GIVEN = {"tools": [EXAMPLE["count_letter"]], "environment_factory": EXAMPLE["Jar"]}
+TOOL_USE = {"tools": [EXAMPLE["count_letter"]], "environment_factory": EXAMPLE["Jar"]}
 ROWS = [{"prompt": [{"role": "user", "content": "Count, and fill."}], "target": 5}] * 2
 TURNS = [
     call("count_letter", word="berry", letter="r") + call("add_beans", count=2),
@@ -22,7 +22,9 @@ TURNS = [
 ]
 
 
-def recording(seen):
+def recording_reward(seen):
+    """Returns a reward function that appends what it is given to `seen`."""
+
     def reward(prompts, completions, environments, **columns):
         beans = [environment.beans for environment in environments]
         seen.append({"prompts": prompts, "completions": completions, "beans": beans})
@@ -31,22 +33,35 @@ def recording(seen):
     return reward
 
 
-def with_trl(model, folder):
+def train_with_trl(model, folder):
+    """Takes a step. Returns the reward's inputs, the last turn's context and the jar's reward."""
     import datasets
     import torch
     import trl
 
-    seen, turns = [], iter(TURNS)
-    settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 1}
-    settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+    config = trl.GRPOConfig(
+        str(folder),
+        per_device_train_batch_size=2,
+        num_generations=2,
+        max_completion_length=600,
+        max_steps=1,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+    )
+    seen = []
     trainer = trl.GRPOTrainer(
         str(model),
-        reward_funcs=recording(seen),
-        args=trl.GRPOConfig(str(folder), max_completion_length=600, logging_steps=1, **settings),
+        reward_funcs=recording_reward(seen),
+        args=config,
         train_dataset=datasets.Dataset.from_list(ROWS),
-        **GIVEN,
+        **TOOL_USE,
     )
-    tokenizer, inputs = trainer.processing_class, []
+    tokenizer = trainer.processing_class
+    turns = iter(TURNS)
+    inputs = []
 
     def generate(input_ids, **_):
         inputs.append(input_ids[0].tolist())
@@ -64,18 +79,27 @@ def test_both_libraries_run_them_alike(tmp_path, monkeypatch):
         tmp_path / "model", "qwen3", vocab_size=288, architectures=["Qwen3ForCausalLM"]
     )
     scripted.write_tokenizer(model, scripted.published_template("qwen3"))
-    theirs, their_ids, their_reward = with_trl(model, tmp_path / "trl")
+    trl_seen, trl_ids, trl_reward = train_with_trl(model, tmp_path / "trl")
 
-    sampler = scripted.EpisodeHarness(model, TURNS, rollout={"group_size": 2}, **GIVEN).sampler
-    sampler.load = sampler.unload = sampler.warm_up = lambda *_: None
-    monkeypatch.setattr("rljax.rollout.sampler.Sampler._new_training_engine", lambda _: sampler)
-    changes = {"steps": 1, "rollout.prompts": 1, "rollout.group_size": 2}
-    config = tiny.config(model, tmp_path / "run", changes=changes | {"rollout.max_new_tokens": 600})
-    trainer = rljax.Trainer(config, data=ROWS, rewards=recording(seen := []), **GIVEN)
+    # The run's engine is replaced by one that writes TURNS, and needs no weights.
+    engine = scripted.EpisodeHarness(model, TURNS, rollout={"group_size": 2}, **TOOL_USE).sampler
+    engine.load = engine.unload = engine.warm_up = lambda *_: None
+    monkeypatch.setattr("rljax.rollout.sampler.Sampler._new_training_engine", lambda _: engine)
+    changes = {
+        "steps": 1,
+        "rollout.prompts": 1,
+        "rollout.group_size": 2,
+        "rollout.max_new_tokens": 600,
+    }
+    config = tiny.config(model, tmp_path / "run", changes=changes)
+    seen = []
+    trainer = rljax.Trainer(config, data=ROWS, rewards=recording_reward(seen), **TOOL_USE)
     (line,) = trainer
 
-    assert seen == [theirs] and theirs["beans"] == [5, 5]
-    assert line["rewards/environment"] == their_reward == 1 and line["updates"] == 1
+    assert seen == [trl_seen]
+    assert trl_seen["beans"] == [5, 5]
+    assert line["rewards/environment"] == trl_reward == 1
+    assert line["updates"] == 1
     (group,) = trainer.groups
     response = group.responses[0]
-    assert [*group.prompt.token_ids, *response.token_ids[: response.turn_start]] == their_ids
+    assert [*group.prompt.token_ids, *response.token_ids[: response.turn_start]] == trl_ids

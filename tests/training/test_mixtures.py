@@ -1,3 +1,5 @@
+"""Runs that mix several tasks, rewards or methods."""
+
 import json
 from pathlib import Path
 
@@ -49,48 +51,61 @@ def mixture(model, workdir, recipe="rdpo", changes=None):
     return config
 
 
+def all_samples(workdir):
+    return [sample for file in workdir.glob("samples/*") for sample in tiny.read_lines(file)]
+
+
 def test_tasks_are_drawn_by_weight_and_reported_apart(model, tmp_path):
-    start, *steps = rljax.train(mixture(model, tmp_path, changes={"steps": 4}))
-    samples = [s for file in (tmp_path / "samples").iterdir() for s in tiny.read_lines(file)]
-    assert sorted(s["task"] for s in samples) == ["even"] * 8 + ["low"] * 24
-    assert {tuple(s["rewards"]) for s in samples} == {
-        ("low_ids", "length"),
-        ("even_start", "low_ids"),
-    }
+    evaluation, *steps = rljax.train(mixture(model, tmp_path, changes={"steps": 4}))
+    samples = all_samples(tmp_path)
+    assert sorted(sample["task"] for sample in samples) == ["even"] * 8 + ["low"] * 24
+    reward_names = {tuple(sample["rewards"]) for sample in samples}
+    assert reward_names == {("low_ids", "length"), ("even_start", "low_ids")}
+
     line = next(line for line in steps if "even/reward" in line)
     assert {"low/rewards/length", "even/rewards/low_ids", "low/accuracy"} <= set(line)
     assert all(0 < line[f"low/{name}"] <= 1 for name in DIAGNOSTICS)
-    assert "low/eval_accuracy" in start and "even/eval_accuracy" not in start
-    saved = json.loads((tmp_path / "config.json").read_text())["tasks"][0]
-    assert saved["train"] == saved["eval"] == "<rows from Python>"
+    assert "low/eval_accuracy" in evaluation
+    assert "even/eval_accuracy" not in evaluation
+    saved_task = json.loads((tmp_path / "config.json").read_text())["tasks"][0]
+    assert saved_task["train"] == saved_task["eval"] == "<rows from Python>"
+
+
+def training_metrics(workdir):
+    """Leaves out the evaluations, since a run has one more wherever it was stopped."""
+    return [
+        {name: value for name, value in line.items() if "eval_" not in name}
+        for line in tiny.untimed_metrics(workdir)[1:]
+    ]
 
 
 @pytest.mark.parametrize("recipe", ["rdpo", "gfpo_adaptive"])
 def test_a_methods_state_resumes_exactly(model, tmp_path, recipe):
+    whole = tmp_path / "whole"
+    resumed = tmp_path / "resumed"
     changes = {"steps": 8, "selection.keep": 4}
-    history = rljax.train(mixture(model, tmp_path / "whole", recipe, changes))
+    history = rljax.train(mixture(model, whole, recipe, changes))
     for steps in (3, 6, 8):
-        rljax.train(mixture(model, tmp_path / "pieces", recipe, changes | {"steps": steps}))
+        rljax.train(mixture(model, resumed, recipe, changes | {"steps": steps}))
+    assert training_metrics(whole) == training_metrics(resumed)
+    np.testing.assert_equal(tiny.saved_params(whole), tiny.saved_params(resumed))
 
-    def trained(name):
-        lines = tiny.untimed_metrics(tmp_path / name)[1:]
-        return [{k: v for k, v in line.items() if "eval_" not in k} for line in lines]
-
-    assert trained("whole") == trained("pieces")
-    np.testing.assert_equal(*(tiny.saved_params(tmp_path / name) for name in ("whole", "pieces")))
-    state = Checkpoints(tmp_path / "pieces/checkpoints").load(8, {"params": None})[1]["run"]
+    # The state did matter: each method's warm-up ends within the run.
+    _, state = Checkpoints(resumed / "checkpoints").load(8, {"params": None})
     if recipe == "rdpo":
-        saved = state["loop"]["advantage"]["estimator"]
+        saved = state["run"]["loop"]["advantage"]["estimator"]
         assert plugin_state.decode(saved, rljax.advantages.init_whitening(1)).calls == 8
     else:
         selected = [line["selected_fraction"] for line in history[1:]]
-        assert selected[:5] == [1] * 5 and min(selected[5:]) < 1
+        assert selected[:5] == [1] * 5
+        assert min(selected[5:]) < 1
 
 
 def test_four_methods_compose_from_flags(model, tmp_path):
+    """GFPO's selection, RDPO's advantages, the sorted schedule and UloRL's mastered tokens."""
     (tmp_path / "mine.py").write_text(
-        "def odd(completion_ids):\n    return [i[0] % 2 for i in completion_ids]\n"
-        "def longest(completion_ids):\n    return [len(i) for i in completion_ids]\n"
+        "def odd(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n"
+        "def longest(completion_ids):\n    return [len(ids) for ids in completion_ids]\n"
     )
     changes = {
         "steps": 7,
@@ -108,14 +123,15 @@ def test_four_methods_compose_from_flags(model, tmp_path):
     history = tiny.read_lines(tmp_path / "run/metrics.jsonl")
     assert all(line["selected_fraction"] == 0.5 for line in history)
     assert all(line["trained_tokens"] < line["useful_tokens"] for line in history)
-    assert max(line["mastered_fraction"] * line["max_staleness"] for line in history) > 0
+    assert any(line["mastered_fraction"] > 0 and line["max_staleness"] > 0 for line in history)
     group = tiny.read_lines(tmp_path / "run/samples/step_000007.jsonl")[:4]
-    by_length = sorted(group, key=lambda sample: -sample["tokens"])
-    assert [sample["advantage"] != 0 for sample in by_length] == [True, True, False, False]
+    longest_first = sorted(group, key=lambda sample: -sample["tokens"])
+    assert [sample["advantage"] != 0 for sample in longest_first] == [True, True, False, False]
 
 
-def test_the_papers_mixture_trains(model, tmp_path, monkeypatch):
-    rubric, length = {"rubrics": ["Is polite."]}, {"reference_length": 9}
+def test_the_rdpo_papers_mixture_trains(model, tmp_path, monkeypatch):
+    rubric = {"rubrics": ["Is polite."]}
+    length = {"reference_length": 9}
     rows = {
         "math": {"answer": "3"} | length,
         "code": {"test_list": ["assert f() == 1"]} | length,
@@ -128,35 +144,38 @@ def test_the_papers_mixture_trains(model, tmp_path, monkeypatch):
     config = flags.parse(
         [f"--config={file}:small,{tmp_path}", *tiny.flags(model, tmp_path / "run")]
     )
-    config.judge.model, config.judge.max_tokens = str(model), 2
+    config.keep_all_samples = True
+    config.judge.model = str(model)
+    config.judge.max_tokens = 2
     config.reward_model.name = str(tiny.write_reward_model(tmp_path / "rm"))
     config.tasks[1]["rewards"] = {
         "code": {"settings": {"unsafe_no_sandbox": True}},
         "length": "length",
     }
-    chat = load_tasks(validate(config))[3]
-    assert [(r.name, r.gate) for r in chat.rewards] == [
+    chat_task = load_tasks(validate(config))[3]
+    assert [(reward.name, reward.gate) for reward in chat_task.rewards] == [
         ("rubrics", None),
         ("rm", "rubrics"),
         ("length", "the main reward"),
     ]
-    config.keep_all_samples = True
+
     # A random judge gives no readable verdict, which would stop the run.
     ask = rljax.LocalJudge.__call__
     monkeypatch.setattr(
         rljax.LocalJudge, "__call__", lambda judge, chats: ["Yes" for _ in ask(judge, chats)]
     )
-    logged = {k: v for line in rljax.train(config) for k, v in line.items()}
-    assert logged["math/rewards/math"] is not None and logged["code/rewards/code"] == 0
+    logged = {name: value for line in rljax.train(config) for name, value in line.items()}
+    assert logged["math/rewards/math"] is not None
+    assert logged["code/rewards/code"] == 0
     assert 0 < logged["chat/rewards/rm"] < 1
+
     # The judge isn't asked about a response with no answer.
-    samples = [x for file in tmp_path.glob("run/samples/*") for x in tiny.read_lines(file)]
-    found = {
-        (bool(after_thinking(x["response"]).strip()), x["rewards"]["rubrics"])
-        for x in samples
-        if x["task"] == "chat"
-    }
-    assert found - {(False, 0)} == {(True, 1)}
+    outcomes = set()
+    for sample in all_samples(tmp_path / "run"):
+        if sample["task"] == "chat":
+            has_answer = bool(after_thinking(sample["response"]).strip())
+            outcomes.add((has_answer, sample["rewards"]["rubrics"]))
+    assert outcomes - {(False, 0)} == {(True, 1)}
 
 
 @pytest.mark.parametrize(
@@ -197,14 +216,19 @@ def test_mistakes_are_explained(changes, message):
 def test_an_api_key_reaches_no_file(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     with tiny.judge_server(lambda request: "Yes") as (url, headers):
-        changes = {"judge.url": url, "judge.model": "any", "rewards": "generative_verifier"}
-        changes["judge.api_key_env"] = "OPENAI_API_KEY"
+        changes = {
+            "rewards": "generative_verifier",
+            "judge.url": url,
+            "judge.model": "any",
+            "judge.api_key_env": "OPENAI_API_KEY",
+        }
         history = rljax.train(tiny.config(model, tmp_path, changes=changes), data=tiny.ROWS)
-    assert history[0]["reward"] > 0.5 and headers[0]["Authorization"] == "Bearer sk-secret"
-    assert (
-        load_config(tmp_path).judge.api_key_env == ""
-    )  # So an evaluation doesn't send it unasked.
-    written = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
-    assert not any(
-        b"sk-secret" in text for text in [*written, json.dumps(capsys.readouterr()).encode()]
-    )
+    assert history[0]["reward"] > 0.5
+    assert headers[0]["Authorization"] == "Bearer sk-secret"
+    # The variable's name isn't read back either, so an evaluation doesn't send the key unasked.
+    assert load_config(tmp_path).judge.api_key_env == ""
+    for file in tmp_path.rglob("*"):
+        if file.is_file():
+            assert b"sk-secret" not in file.read_bytes(), file
+    printed = capsys.readouterr()
+    assert "sk-secret" not in printed.out + printed.err

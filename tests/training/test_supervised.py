@@ -1,3 +1,5 @@
+"""Supervised fine-tuning: which tokens are trained, and the loss on them."""
+
 import numpy as np
 import optax
 import pytest
@@ -12,31 +14,33 @@ from rljax.training.progress import mark_trained_tokens
 from tests import tiny
 from tests.plain import PlainModel
 
-SPACED = tiny.TEMPLATE.replace("assistant:", "assistant: ")
-FORGETS = SPACED.replace(
+# Chat templates with the quirks of published ones.
+SPACED = tiny.TEMPLATE.replace("assistant:", "assistant: ")  # The prompt ends with the space.
+DROPS_EARLIER_THINKING = SPACED.replace(
     "m.content", "(m.content if loop.last else m.content.split('</think>')[-1])"
 )
-STRIPS = SPACED.replace("m.content", "m.content.split('</think>')[-1]").replace(
-    "t: {%", "t: <think>{%"
+DROPS_ALL_THINKING = SPACED.replace("m.content", "m.content.split('</think>')[-1]").replace(
+    "assistant: {%", "assistant: <think>{%"
 )
-UNCLOSED = SPACED.replace("</s>", "|")
+NO_END_TOKEN = SPACED.replace("</s>", "|")
 
 
 def turns(*texts):
-    return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+    """Returns a conversation in which the user and the assistant take turns."""
+    roles = ("user", "assistant")
+    return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
-ROWS = [{"messages": turns("a", "bc", "d" * n, "e" * (5 - n))} for n in range(1, 5)]
+# They are of one length, so that they stack without padding.
+ROWS = [{"messages": turns("a", "bc", "d" * size, "e" * (5 - size))} for size in range(1, 5)]
 
 
-def config_for(model, folder, changes=None):
+def sft_config(model, workdir, changes=None):
+    lengths = {"rollout.max_new_tokens": 64, "eval.max_new_tokens": 24}
+    settings = tiny.settings(model, workdir, lengths | (changes or {}))
+    del settings["selection.keep"], settings["rollout.group_size"]  # SFT would warn of them.
     config = rljax.recipe("sft")
-    own = tiny.settings(
-        model, folder, {"rollout.max_new_tokens": 64, "eval.max_new_tokens": 24} | (changes or {})
-    )
-    config.update_from_flattened_dict(
-        {k: v for k, v in own.items() if k not in ("selection.keep", "rollout.group_size")}
-    )
+    config.update_from_flattened_dict(settings)
     return config
 
 
@@ -53,7 +57,7 @@ def config_for(model, folder, changes=None):
         (SPACED, {"prompt": "a", "completion": "b", "answer": 1}, "user: a</s>assistant: «b</s>»"),
         (
             SPACED,
-            {"prompt": turns("a"), "completion": turns("", "b")[1:]},
+            {"prompt": turns("a"), "completion": [{"role": "assistant", "content": "b"}]},
             "user: a</s>assistant: «b</s>»",
         ),
         (
@@ -73,17 +77,17 @@ def config_for(model, folder, changes=None):
         ),
         (tiny.TEMPLATE, {"prompt": "a", "response": "b"}, "user: a</s>assistant:« b</s>»"),
         (
-            FORGETS,
+            DROPS_EARLIER_THINKING,
             {"messages": turns("a", "<think>x</think>b", "c", "<think>y</think>d")},
             "user: a</s>assistant: «b</s>»user: c</s>assistant: «<think>y</think>d</s>»",
         ),
         (
-            UNCLOSED,
+            NO_END_TOKEN,
             {"messages": turns("a", "b", "c", "d")},
             "user: a|assistant: «b»|user: c|assistant: «d</s>»",
         ),
         (
-            STRIPS,
+            DROPS_ALL_THINKING,
             {"prompt": "a", "completion": "<think>x</think>b"},
             "user: a</s>assistant: <think>«x</think>b</s>»",
         ),
@@ -92,59 +96,70 @@ def config_for(model, folder, changes=None):
     ],
 )
 def test_only_the_assistants_tokens_are_trained(tmp_path, template, row, expected):
+    """In `expected`, « and » enclose the trained tokens."""
     tiny.write_tokenizer(tiny.write_model(tmp_path), template=template)
-    tokenizer, tasks = Tokenizer(tmp_path), load_tasks(validate(rljax.recipe("sft")), data=[row])
-    encoded = demonstrations.encode_split(
-        tokenizer, tasks, "train", demonstrations.LengthLimits(99, 99, 99), pytest.fail
-    )
-    text = tokenizer.decode_verbatim(encoded.prompts[0].token_ids) + mark_trained_tokens(
-        encoded.replies[0, 0], tokenizer
-    )
-    assert text == f"<s>{expected}"
+    tokenizer = Tokenizer(tmp_path)
+    tasks = load_tasks(validate(rljax.recipe("sft")), data=[row])
+    limits = demonstrations.LengthLimits(prompt=99, reply=99, context=99)
+    encoded = demonstrations.encode_split(tokenizer, tasks, "train", limits, pytest.fail)
+    prompt = tokenizer.decode_verbatim(encoded.prompts[0].token_ids)
+    reply = mark_trained_tokens(encoded.replies[0, 0], tokenizer)
+    assert prompt + reply == f"<s>{expected}"
 
 
-def masked(model):
-    """Each row's ids and trained places, from its pieces."""
-    encode = Tokenizer(model, chat_template=False).encode
+def ids_and_masks(model):
+    """Encodes ROWS turn by turn, with no template. A mask marks the assistant's tokens."""
+    tokenizer = Tokenizer(model, chat_template=False)
+
+    def encode(text):
+        return tokenizer.encode([text])[0][1:]  # Without the BOS token.
+
+    all_ids = []
+    masks = []
     for row in ROWS:
-        ids, mask = [tiny.BOS], [False]
+        ids = [tiny.BOS]
+        mask = [False]
         for turn in row["messages"]:
-            for text, is_own in (
-                (f"{turn['role']}:", False),
-                (f" {turn['content']}</s>", turn["role"] == "assistant"),
-            ):
-                ids, mask = ids + (own := encode([text])[0][1:]), mask + [is_own] * len(own)
-        yield ids, np.array(mask)
+            header = encode(f"{turn['role']}:")
+            content = encode(f" {turn['content']}</s>")
+            ids += header + content
+            mask += [False] * len(header) + [turn["role"] == "assistant"] * len(content)
+        all_ids.append(ids)
+        masks.append(mask)
+    return np.array(all_ids), np.array(masks)
 
 
 def test_the_losses_are_a_plain_models_and_a_resume_is_exact(model, tmp_path, capsys):
     plain = PlainModel(model)
-    losses = [-plain.logprobs(ids)[mask[1:]] for ids, mask in masked(model)]
+    rows = zip(*ids_and_masks(model), strict=True)
+    losses = [-plain.logprobs(ids)[mask[1:]] for ids, mask in rows]
     changes = {"data.shuffle": False, "steps": 4}
-    first, second, *_, last = rljax.train(
-        config_for(model, tmp_path / "whole", changes), data=ROWS, eval_data=ROWS
-    )
-    assert first["eval_loss"] == pytest.approx(np.concatenate(losses).mean(), rel=1e-5)
-    assert second["loss"] == pytest.approx(np.concatenate(losses[:2]).mean(), rel=1e-5)
-    assert last["eval_loss"] < first["eval_loss"] and "Warning" not in capsys.readouterr().out
-    for _ in rljax.Trainer(
-        config := config_for(model, tmp_path / "parts", changes), data=ROWS, eval_data=ROWS
-    ):
+    whole = tmp_path / "whole"
+    history = rljax.train(sft_config(model, whole, changes), data=ROWS, eval_data=ROWS)
+    before, first_step, *_, last_step = history
+    assert before["eval_loss"] == pytest.approx(np.concatenate(losses).mean(), rel=1e-5)
+    assert first_step["loss"] == pytest.approx(np.concatenate(losses[:2]).mean(), rel=1e-5)
+    assert last_step["eval_loss"] < before["eval_loss"]
+    assert "Warning" not in capsys.readouterr().out
+
+    config = sft_config(model, tmp_path / "resumed", changes)
+    for _ in rljax.Trainer(config, data=ROWS, eval_data=ROWS):
         break
     rljax.train(config, data=ROWS, eval_data=ROWS)
-    tiny.assert_same_run(tmp_path / "whole", tmp_path / "parts")
-    assert rljax.evaluate(tmp_path / "whole", data=ROWS) == pytest.approx(
-        {"eval_loss": last["eval_loss"], "eval_prompts": 4}, rel=1e-5
-    )
-    worked = [{"question": "a", "answer": "So\n#### 1"}]
-    assert {"eval_loss", "eval_accuracy"} <= rljax.evaluate(tmp_path / "whole", data=worked).keys()
+    tiny.assert_same_run(whole, tmp_path / "resumed")
+
+    expected = {"eval_loss": last_step["eval_loss"], "eval_prompts": 4}
+    assert rljax.evaluate(whole, data=ROWS) == pytest.approx(expected, rel=1e-5)
+    with_answer = [{"question": "a", "answer": "So\n#### 1"}]  # It can also be sampled and scored.
+    assert {"eval_loss", "eval_accuracy"} <= rljax.evaluate(whole, data=with_answer).keys()
 
 
 def test_what_cannot_be_imitated_is_reported(model, tmp_path, capsys):
-    config = config_for(model, tmp_path, {"rollout.top_k": 3})
+    config = sft_config(model, tmp_path, {"rollout.top_k": 3})
     rljax.Trainer(config, data=[*ROWS, {"prompt": "a", "completion": "b" * 99}])
     printed = capsys.readouterr().out
-    assert "Dropped 1 of 5 rows" in printed and "rollout.top_k has no effect" in printed
+    assert "Dropped 1 of 5 rows" in printed
+    assert "rollout.top_k has no effect" in printed
     with pytest.raises(rljax.RljaxError, match="nothing to imitate in row 5"):
         rljax.Trainer(config, data=[*ROWS, {"prompt": "a"}])
     with pytest.raises(rljax.RljaxError, match="no rewards"):
@@ -152,21 +167,22 @@ def test_what_cannot_be_imitated_is_reported(model, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_loss_and_gradient_equal_transformers(model, tmp_path):
+def test_the_loss_and_gradient_equal_transformers(tmp_path):
     import torch
     import transformers
 
+    # One unclipped step of SGD at a rate of 1 moves each weight by minus its gradient.
     model = tiny.write_model(tmp_path / "model", vocab_size=tiny.KNOWN_TOKENS)
     changes = {"steps": 1, "rollout.prompts": 4, "optimizer.max_grad_norm": 1e9}
-    (line,) = rljax.train(
-        config_for(model, tmp_path / "run", changes), data=ROWS, optimizer=optax.sgd(1.0)
-    )
+    config = sft_config(model, tmp_path / "run", changes)
+    (line,) = rljax.train(config, data=ROWS, optimizer=optax.sgd(1.0))
     rljax.export(tmp_path / "run", tmp_path / "export")
     after = safetensors.numpy.load_file(tmp_path / "export/model.safetensors")
 
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(model)
-    ids, mask = (torch.tensor(np.array(x)) for x in zip(*masked(model), strict=True))
-    (loss := theirs(ids, labels=torch.where(mask, ids, -100)).loss).backward()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)
+    ids, mask = map(torch.tensor, ids_and_masks(model))
+    loss = reference(ids, labels=torch.where(mask, ids, -100)).loss
+    loss.backward()
     assert line["loss"] == pytest.approx(loss.item(), rel=1e-6)
-    for name, weight in theirs.named_parameters():
+    for name, weight in reference.named_parameters():
         np.testing.assert_allclose(weight.detach().numpy() - after[name], weight.grad, atol=2e-6)
