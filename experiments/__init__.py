@@ -1,1 +1,1 @@
-"""Programs over the library. Run one with `python -m experiments.NAME`."""
+"""Studies and benchmarks that use rljax. Run one with `python -m experiments.NAME`."""

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 import rljax
 from experiments import arguments
 
+# A question, the reference answer, the response, and the factor between their two numbers.
 _FORMS = (
     ("How long is the rod?", "{} cm", "{:g} m", 0.01),
     ("How heavy is the bag?", "{} kg", "{:g} grams", 1000),
@@ -21,21 +22,32 @@ _FORMS = (
 )
 
 
-def main(config: ConfigDict) -> None:
-    draw, cases = random.Random(config.seed).randint, []
-    for index in range(config.pairs):
-        question, reference, response, factor = _FORMS[index // 2 % len(_FORMS)]
-        value, same = draw(2, 60), index % 2 == 0
-        stated = value if same else value + draw(1, 9)
-        cases.append((question, response.format(stated * factor), reference.format(value), same))
-    prompts, completions, answers, truth = zip(*cases, strict=True)
-    judge = rljax.LocalJudge(config.model)
+def main(flags: ConfigDict) -> None:
+    prompts, completions, answers, labels = zip(*make_cases(flags.pairs, flags.seed), strict=True)
+    judge = rljax.LocalJudge(flags.model)
     verdicts = rljax.rewards.generative_verifier(
         prompts, completions, answers, judge=judge, always=True
     )
     for name, wanted in (("equivalent", True), ("different", False)):
-        own = [verdict for verdict, same in zip(verdicts, truth, strict=True) if same == wanted]
-        print(f"{name}: {own.count(wanted)} of {len(own)} right, {own.count(None)} unreadable")
+        given = [
+            verdict for verdict, label in zip(verdicts, labels, strict=True) if label == wanted
+        ]
+        print(
+            f"{name}: {given.count(wanted)} of {len(given)} right, {given.count(None)} unreadable"
+        )
+
+
+def make_cases(count: int, seed: int) -> list[tuple[str, str, str, bool]]:
+    """Returns questions, each with a response, a reference answer, and whether those two agree."""
+    generator = random.Random(seed)
+    cases = []
+    for index in range(count):
+        question, reference, response, factor = _FORMS[index // 2 % len(_FORMS)]
+        value = generator.randint(2, 60)
+        agrees = index % 2 == 0
+        stated = value if agrees else value + generator.randint(1, 9)
+        cases.append((question, response.format(stated * factor), reference.format(value), agrees))
+    return cases
 
 
 if __name__ == "__main__":

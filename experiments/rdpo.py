@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,45 +12,63 @@ from experiments.lab.measures import ACCURACY, LENGTH, Curve
 from experiments.lab.runs import Arm
 from experiments.lab.study import Study
 
-_ETA, _DOMINATION, _PARTICIPATION = "η_eff", "domination", "participation"
-_SCALES, _OUTLIERS, _CORRELATION = "largest ÷ smallest std", "outliers, %", "correlation"
-_BASELINE, _FAR_OUT = "summed GRPO", 3
+_ETA = "η_eff"
+_DOMINATION = "domination"
+_PARTICIPATION = "participation"
+_SCALES = "largest ÷ smallest std"
+_OUTLIERS = "outliers, %"
+_CORRELATION = "correlation"
+
+_BASELINE = "summed GRPO"
+_OUTLIER_IQRS = 3  # An outlier is this many interquartile ranges outside the quartiles.
 
 
 def preference(prompts: Sequence[str], completions: Sequence[str]) -> list[float]:
-    """Stands in for a reward model: up to 10 for sound steps, with Cauchy noise."""
-    return [
-        10 * min(task.sound_steps(text) / len(task.terms(prompt)), 1)
-        + 0.5 * np.random.default_rng(zlib.crc32(text.encode())).standard_cauchy()
-        for prompt, text in zip(prompts, completions, strict=True)
-    ]
+    """Stands in for a reward model: it gives up to 10 for correct steps, plus Cauchy noise."""
+    rewards = []
+    for prompt, text in zip(prompts, completions, strict=True):
+        correct_share = min(task.count_correct_steps(text) / len(task.terms(prompt)), 1)
+        noise = np.random.default_rng(zlib.crc32(text.encode())).standard_cauchy()
+        rewards.append(10 * correct_share + 0.5 * noise)
+    return rewards
 
 
 def brevity(completion_ids: Sequence[Sequence[int]], reference_length: Sequence[int]) -> list[int]:
-    """Minus the tokens beyond those that one clean pass needs."""
+    """Gives −1 for each token beyond those that the shortest worked answer needs."""
     pairs = zip(completion_ids, reference_length, strict=True)
     return [min(needed - len(ids), 0) for ids, needed in pairs]
 
 
 def freshness(completions: Sequence[str]) -> list[float]:
-    """The share of words that are new."""
+    """Returns the share of each response's words that aren't repeats."""
     return [len(set(text.split())) / max(len(text.split()), 1) for text in completions]
 
 
-_REWARDS = {function.__name__: function for function in (preference, brevity, freshness)}
+def make_tasks() -> list[dict[str, Any]]:
+    return runs.make_tasks(
+        preference=runs.reward_entry(preference),
+        brevity=runs.reward_entry(brevity),
+        freshness=runs.reward_entry(freshness),
+    )
 
 
-def observe(groups: runs.Groups) -> dict[str, float]:
-    rewards = {name: np.array([g.rewards[name] for g in groups]) for name in ("math", *_REWARDS)}
-    centred = {name: (x - x.mean(axis=1, keepdims=True)).ravel() for name, x in rewards.items()}
-    stds = [x.std() for x in centred.values() if x.any()]
-    low, high = np.percentile(noisy := rewards["preference"], [25, 75])
-    reach = _FAR_OUT * (high - low)
+def condition_metrics(groups: runs.Groups) -> dict[str, float]:
+    """Returns the ratio of the rewards' scales, the share of outliers, and one correlation."""
+    rewards = {}
+    centred = {}
+    for name in ("math", "preference", "brevity", "freshness"):
+        rewards[name] = np.array([group.rewards[name] for group in groups])
+        centred[name] = (rewards[name] - rewards[name].mean(axis=1, keepdims=True)).ravel()
+    stds = [values.std() for values in centred.values() if values.any()]
+
+    noisy = rewards["preference"]
+    low, high = np.percentile(noisy, [25, 75])
+    margin = _OUTLIER_IQRS * (high - low)
     with np.errstate(invalid="ignore"):
         correlation = np.corrcoef(centred["brevity"], centred["freshness"])[0, 1]
     return {
         "scale_ratio": max(stds, default=np.nan) / min(stds, default=np.nan),
-        "outliers": float(np.mean((noisy < low - reach) | (noisy > high + reach))),
+        "outliers": float(np.mean((noisy < low - margin) | (noisy > high + margin))),
         "correlation": correlation,
     }
 
@@ -60,14 +79,12 @@ def _arm(estimator: str, recenter: bool = False) -> Arm:
 
 STUDY = Study(
     name="rdpo",
-    tasks=lambda: runs.lab_tasks(
-        task.ANY_SIZE, **{name: runs.reward(f) for name, f in _REWARDS.items()}
-    ),
-    observe=observe,
+    tasks=make_tasks,
+    extra_metrics=condition_metrics,
     condition_measures={
-        _SCALES: measures.typical("scale_ratio", digits=0),
-        _OUTLIERS: measures.overall("outliers", 100),
-        _CORRELATION: measures.overall("correlation", digits=2),
+        _SCALES: measures.median("scale_ratio", digits=0),
+        _OUTLIERS: measures.mean("outliers", 100),
+        _CORRELATION: measures.mean("correlation", digits=2),
     },
     condition=[
         Claim("The rewards differ in scale", _SCALES, _BASELINE, threshold=10),
@@ -84,21 +101,28 @@ STUDY = Study(
     },
     measures={
         **measures.HELD_OUT,
-        _ETA: measures.overall("eta_eff", digits=3),
-        _DOMINATION: measures.overall("domination", digits=3),
-        _PARTICIPATION: measures.overall("participation", digits=3),
+        _ETA: measures.mean("eta_eff", digits=3),
+        _DOMINATION: measures.mean("domination", digits=3),
+        _PARTICIPATION: measures.mean("participation", digits=3),
     },
     curves=[measures.ACCURACY_CURVE, measures.LENGTH_CURVE, Curve(_ETA, "eta_eff")],
     claims=[
         *(
-            Claim(f"RDPO beats {other}", ACCURACY, "RDPO", other)
+            Claim(f"RDPO beats {other}", ACCURACY, "RDPO", baseline=other)
             for other in (_BASELINE, "GDPO", "MAQ alone", "whitening alone")
         ),
-        Claim("It gives up under a token of brevity", LENGTH, "RDPO", "GDPO", "below", 1.0),
-        Claim("RDPO uses the rewards more fully", _ETA, "RDPO", "GDPO"),
-        Claim("MAQ lowers domination", _DOMINATION, "MAQ alone", "GDPO", "below"),
-        Claim("MAQ raises participation", _PARTICIPATION, "MAQ alone", "GDPO"),
-        Claim("Re-centring helps (ours)", ACCURACY, "RDPO re-centred", "RDPO"),
+        Claim(
+            "It gives up under a token of brevity",
+            LENGTH,
+            "RDPO",
+            baseline="GDPO",
+            side="below",
+            threshold=1.0,
+        ),
+        Claim("RDPO uses the rewards more fully", _ETA, "RDPO", baseline="GDPO"),
+        Claim("MAQ lowers domination", _DOMINATION, "MAQ alone", baseline="GDPO", side="below"),
+        Claim("MAQ raises participation", _PARTICIPATION, "MAQ alone", baseline="GDPO"),
+        Claim("Re-centring helps (ours)", ACCURACY, "RDPO re-centred", baseline="RDPO"),
     ],
 )
 

@@ -8,12 +8,15 @@ import numpy as np
 
 from experiments import scheduling
 from experiments.lab import measures
-from experiments.lab.findings import Claim, Values
+from experiments.lab.findings import Claim, SeedValues
 from experiments.lab.measures import ACCURACY, Curve, Measure
-from experiments.lab.runs import Arm, History, Settings
-from experiments.lab.study import Histories, Study
+from experiments.lab.runs import Arm, Histories, History, Settings
+from experiments.lab.study import Study
 
-_TIME, _BUBBLE, _EARLY = "simulated time, thousands", "bubble, %", "accuracy at half time, %"
+_TIME = "simulated time, thousands"
+_BUBBLE = "bubble, %"
+_HALF_TIME_ACCURACY = "accuracy at half time, %"
+
 _ALGORITHMS = {
     "REINFORCE++": Arm("reinforce_pp"),
     # As many responses as 8 groups of 8.
@@ -29,42 +32,48 @@ _SCHEDULES: dict[str, Settings] = {
 
 
 def simulated_time(run: History) -> np.ndarray:
-    """At each line, in decode steps. A critic scores each token, and trains on it too."""
-    steps, again, used = (
-        np.nancumsum(measures.series(run, name))
-        for name in ("decode_steps", "reprefilled_tokens", "useful_tokens")
-    )
-    has_critic = "value_loss" in run[-1]
-    prefilled, trained = again + used * has_critic, used * (1 + has_critic)
-    return steps + prefilled / scheduling.PREFILL_RATE + trained / scheduling.TRAINING_RATE
+    """Returns the time that an accelerator would have taken by each step, in decode steps."""
+    decode_steps = np.nancumsum(measures.series(run, "decode_steps"))
+    prefilled = np.nancumsum(measures.series(run, "reprefilled_tokens"))
+    trained = np.nancumsum(measures.series(run, "useful_tokens"))
+    if "value_loss" in run[-1]:  # A critic scores each token, and trains on it too.
+        prefilled = prefilled + trained
+        trained = 2 * trained
+    return decode_steps + prefilled / scheduling.PREFILL_RATE + trained / scheduling.TRAINING_RATE
 
 
 def accuracy_at(run: History, time: float) -> float:
-    """Between two evaluations it is interpolated. A run that ends sooner keeps its last."""
+    """Interpolates held-out accuracy at a simulated time. After the run, it is the last value."""
     accuracy = measures.series(run, "eval_accuracy")
     known = ~np.isnan(accuracy)
     return 100 * float(np.interp(time, simulated_time(run)[known], accuracy[known]))
 
 
-def at_half_time(histories: Histories) -> Values:
-    """Half the time of the synchronous run, of the same algorithm and seed."""
+def accuracy_at_half_time(histories: Histories) -> SeedValues:
+    """Returns each run's accuracy at half the time of its algorithm's and seed's `sync` run."""
+    by_arm = {}
+    for arm, arm_runs in histories.items():
+        algorithm = arm.split()[0]
+        half_times = [simulated_time(run)[-1] / 2 for run in histories[f"{algorithm} sync"]]
+        pairs = zip(arm_runs, half_times, strict=True)
+        by_arm[arm] = np.array([accuracy_at(run, time) for run, time in pairs])
+    return {_HALF_TIME_ACCURACY: by_arm}
 
-    def of(arm: str) -> np.ndarray:
-        pairs = zip(histories[arm], histories[f"{arm.split()[0]} sync"], strict=True)
-        return np.array([accuracy_at(run, simulated_time(sync)[-1] / 2) for run, sync in pairs])
 
-    return {_EARLY: {arm: of(arm) for arm in histories}}
-
-
-def _claims(name: str) -> list[Claim]:
-    def against_sync(text: str, measure: str, schedule: str, threshold: float = 0.0) -> Claim:
-        arm = f"{name} {schedule}"
-        return Claim(f"{arm} {text}", measure, arm, f"{name} sync", threshold=threshold)
+def _claims(algorithm: str) -> list[Claim]:
+    def against_sync(schedule: str, text: str, measure: str, threshold: float = 0.0) -> Claim:
+        arm = f"{algorithm} {schedule}"
+        return Claim(
+            f"{arm} {text}", measure, arm, baseline=f"{algorithm} sync", threshold=threshold
+        )
 
     return [
-        *(against_sync("learns more per update", ACCURACY, x) for x in ("on-policy", "partial")),
-        against_sync("keeps the accuracy (ours)", ACCURACY, "overlapping", -3.0),
-        *(against_sync("learns sooner", _EARLY, x) for x in _SCHEDULES if x != "sync"),
+        against_sync("on-policy", "learns more per update", ACCURACY),
+        against_sync("partial", "learns more per update", ACCURACY),
+        against_sync("overlapping", "keeps the accuracy (ours)", ACCURACY, threshold=-3.0),
+        against_sync("on-policy", "learns sooner", _HALF_TIME_ACCURACY),
+        against_sync("partial", "learns sooner", _HALF_TIME_ACCURACY),
+        against_sync("overlapping", "learns sooner", _HALF_TIME_ACCURACY),
     ]
 
 
@@ -81,14 +90,17 @@ STUDY = Study(
     },
     measures={
         **measures.HELD_OUT,
-        _BUBBLE: measures.overall("bubble_ratio", 100),
-        _TIME: Measure(lambda run: simulated_time(run)[-1], 1e-3, 2),
+        _BUBBLE: measures.mean("bubble_ratio", 100),
+        _TIME: Measure(lambda run: simulated_time(run)[-1], scale=1e-3, digits=2),
     },
-    across_arms=at_half_time,
+    measures_across_arms=accuracy_at_half_time,
     curves=[
         measures.ACCURACY_CURVE,
         Curve(
-            "Held-out accuracy", "eval_accuracy", "simulated time, in decode steps", simulated_time
+            "Held-out accuracy",
+            "eval_accuracy",
+            x_label="simulated time, in decode steps",
+            x_values=simulated_time,
         ),
     ],
     claims=[claim for name in _ALGORITHMS for claim in _claims(name)],

@@ -1,7 +1,7 @@
-"""Times a step in rljax, TRL and Tunix, in turn.
+"""Times a training step in rljax, TRL and Tunix, each in a process of its own.
 
-Each peer gets its own environment, built on first use. Run nothing else meanwhile. `rljax@COMMIT`
-is rljax at another commit, and `trl@4` is TRL with micro-batches of four responses.
+TRL and Tunix get virtual environments, which are built on first use. Run nothing else meanwhile.
+`rljax@COMMIT` is rljax at another commit, and `trl@4` is TRL with micro-batches of four responses.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from experiments.reference_step import workload
 from rljax.errors import RljaxError, unknown_name_error
 
 _ROOT = Path(__file__).resolve().parents[2]
-_PEERS = {
+_PEERS = {  # The version of Python, and the packages to install.
     "trl": ("3.11", ["torch==2.13.0", "trl==1.20.0"]),
     "tunix": ("3.12", ["google-tunix==0.1.8", "jax==0.10.2"]),
 }
@@ -38,7 +38,7 @@ _CPU_AND_OFFLINE = {
 }
 
 
-class Step(NamedTuple):
+class StepTiming(NamedTuple):
     step_seconds: float
     rollout_seconds: float
     tokens: int
@@ -48,7 +48,78 @@ class Step(NamedTuple):
         return 1000 * self.step_seconds / self.tokens
 
 
-def interpreter(library: str) -> str:
+def compare(workload_name: str, model: Path, libraries: list[str], rounds: int) -> None:
+    """Prints each library's median time per token. In a round, each library takes one step."""
+    if workload_name != "reference" and "tunix" in libraries:
+        print("Tunix is timed on the reference step only.", flush=True)
+        libraries = [library for library in libraries if library != "tunix"]
+    timings: dict[str, list[StepTiming]] = {name: [] for name in libraries}
+    with contextlib.ExitStack() as stack:
+        processes = [
+            LibraryProcess(name, workload_name, model, rounds + 1, stack) for name in timings
+        ]
+        for number, process in itertools.product(range(1, rounds + 1), processes):
+            step = process.step()
+            timings[process.name].append(step)
+            print(f"round {number}, {process.name}: {_describe_step(step)}", flush=True)
+        peaks = {process.name: process.stop() for process in processes}
+
+    rows = []
+    for name, steps in timings.items():
+        # The ratio is taken within each round, since a machine's speed drifts.
+        pairs = zip(steps, timings[libraries[0]], strict=True)
+        ratio = statistics.median(step.ms_per_token / first.ms_per_token for step, first in pairs)
+        whole = statistics.median(step.ms_per_token for step in steps)
+        rollout = statistics.median(1000 * step.rollout_seconds / step.tokens for step in steps)
+        rows.append([name, f"{whole:.1f}", f"{rollout:.1f}", f"{peaks[name]:.2f}", f"{ratio:.2f}"])
+    header = ["medians", "ms per token", "of that, rollout", "peak GiB", f"time ÷ {libraries[0]}"]
+    print(f"\n{tables.markdown(header, rows)}", flush=True)
+
+
+class LibraryProcess:
+    """A library's process, which takes one step at a time and sleeps in between."""
+
+    def __init__(
+        self, name: str, workload_name: str, model: Path, steps: int, stack: contextlib.ExitStack
+    ) -> None:
+        library = name.partition("@")[0]
+        module = f"experiments.reference_step.with_{library}"
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.name = name
+        # Without -P, the working directory would come before PYTHONPATH.
+        self._process = subprocess.Popen(
+            [_python_for(library), "-P", "-m", module, workload_name, str(model), str(steps)],
+            env=_environment_variables(name, scratch) | {"TMPDIR": str(scratch)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        stack.callback(self._process.kill)
+        self._read_step()  # The first step is untimed.
+
+    def step(self) -> StepTiming:
+        """Lets the process take one step, and returns the step's timing."""
+        print(file=self._process.stdin, flush=True)
+        return self._read_step()
+
+    def stop(self) -> float:
+        """Ends the process, and returns its peak of resident memory in GiB."""
+        os.kill(self._process.pid, signal.SIGKILL)
+        _, _, usage = os.wait4(self._process.pid, 0)
+        return usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+    def _read_step(self) -> StepTiming:
+        lines = []
+        for line in self._process.stdout or ():
+            if line.startswith(workload.REPORT_PREFIX):
+                return StepTiming(**json.loads(line.removeprefix(workload.REPORT_PREFIX)))
+            lines.append(line)
+        raise RljaxError(f"{self.name} failed:\n{''.join(lines[-20:])}")
+
+
+def _python_for(library: str) -> str:
+    """Returns the Python that has the library, after installing the library if that is needed."""
     if library == "rljax":
         return sys.executable
     if library not in _PEERS:
@@ -71,8 +142,8 @@ def interpreter(library: str) -> str:
     return python
 
 
-def environment_for(name: str, scratch: Path) -> dict[str, str]:
-    """Returns the environment of a library's process, which needs -P for its path to hold."""
+def _environment_variables(name: str, scratch: Path) -> dict[str, str]:
+    """Returns the variables for a library's process. Another commit is unpacked into `scratch`."""
     library, _, variant = name.partition("@")
     environment = os.environ | _CPU_AND_OFFLINE | {"PYTHONPATH": str(_ROOT)}
     if variant and library == "rljax":
@@ -91,72 +162,7 @@ def environment_for(name: str, scratch: Path) -> dict[str, str]:
     return environment
 
 
-class Contender:
-    """A library's process, which takes one step at a time and sleeps in between."""
-
-    def __init__(
-        self, name: str, work: str, model: Path, steps: int, stack: contextlib.ExitStack
-    ) -> None:
-        library = name.partition("@")[0]
-        script = f"experiments.reference_step.with_{library}"
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.name = name
-        self._process = subprocess.Popen(
-            [interpreter(library), "-P", "-m", script, work, str(model), str(steps)],
-            env=environment_for(name, scratch) | {"TMPDIR": str(scratch)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        stack.callback(self._process.kill)
-        self._read_step()  # The first is untimed.
-
-    def step(self) -> Step:
-        print(file=self._process.stdin, flush=True)
-        return self._read_step()
-
-    def stop(self) -> float:
-        """Ends the process, and returns its peak of resident memory in GiB."""
-        os.kill(self._process.pid, signal.SIGKILL)
-        _, _, usage = os.wait4(self._process.pid, 0)
-        return usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-    def _read_step(self) -> Step:
-        lines = []
-        for line in self._process.stdout or ():
-            if line.startswith(workload.MARK):
-                return Step(**json.loads(line.removeprefix(workload.MARK)))
-            lines.append(line)
-        raise RljaxError(f"{self.name} failed:\n{''.join(lines[-20:])}")
-
-
-def compare(work: str, model: Path, libraries: list[str], rounds: int) -> None:
-    """Prints each library's medians. In a round, each takes one step."""
-    if work != "reference" and "tunix" in libraries:
-        print("Tunix is timed on the reference step only.", flush=True)
-        libraries = [library for library in libraries if library != "tunix"]
-    steps: dict[str, list[Step]] = {name: [] for name in libraries}
-    with contextlib.ExitStack() as stack:
-        contenders = [Contender(name, work, model, rounds + 1, stack) for name in steps]
-        for number, contender in itertools.product(range(1, rounds + 1), contenders):
-            step = contender.step()
-            steps[contender.name].append(step)
-            print(f"round {number}, {contender.name}: {_figures(step)}", flush=True)
-        peaks = {contender.name: contender.stop() for contender in contenders}
-
-    rows = []
-    for name, own in steps.items():
-        pairs = zip(own, steps[libraries[0]], strict=True)
-        ratio = statistics.median(step.ms_per_token / first.ms_per_token for step, first in pairs)
-        whole = statistics.median(step.ms_per_token for step in own)
-        rollout = statistics.median(1000 * step.rollout_seconds / step.tokens for step in own)
-        rows.append([name, f"{whole:.1f}", f"{rollout:.1f}", f"{peaks[name]:.2f}", f"{ratio:.2f}"])
-    header = ["medians", "ms per token", "of that, rollout", "peak GiB", f"time ÷ {libraries[0]}"]
-    print(f"\n{tables.markdown(header, rows)}", flush=True)
-
-
-def _figures(step: Step) -> str:
+def _describe_step(step: StepTiming) -> str:
     return (
         f"{step.ms_per_token:.1f} ms per token; {step.tokens} tokens in {step.step_seconds:.1f} s, "
         f"of which the rollout took {step.rollout_seconds:.1f}"

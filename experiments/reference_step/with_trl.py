@@ -11,11 +11,11 @@ import trl
 
 from experiments.reference_step import workload
 
-watch = workload.Stopwatch()
+stopwatch = workload.Stopwatch()
 
 
 class StepTimer(transformers.TrainerCallback):
-    """TRL compiles nothing, so its untimed first step is cut short."""
+    """Times each step. It cuts the untimed first step short, since TRL has nothing to compile."""
 
     def __init__(self, generation: transformers.GenerationConfig) -> None:
         self._generation = generation
@@ -23,16 +23,18 @@ class StepTimer(transformers.TrainerCallback):
         generation.max_new_tokens = 16
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        watch.start()
+        stopwatch.start()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        watch.stop()
+        stopwatch.stop()
         self._generation.max_new_tokens = self._max_new_tokens
 
 
 def length(completions: list, completion_ids: list, **_: Any) -> list[float]:
-    watch.generated(sum(map(len, completion_ids)))  # TRL calls this as soon as it has generated.
-    return [workload.reward(c if isinstance(c, str) else c[-1]["content"]) for c in completions]
+    # TRL calls the reward as soon as it has generated.
+    stopwatch.end_rollout(sum(map(len, completion_ids)))
+    texts = [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
+    return [workload.reward(text) for text in texts]
 
 
 def main(work: workload.Workload, model: str, steps: int, scratch: str) -> None:
@@ -60,8 +62,10 @@ def main(work: workload.Workload, model: str, steps: int, scratch: str) -> None:
         disable_tqdm=True,
         **no_recomputation,
     )
-    texts = [row["prompt"] for row in work.rows(steps)]
-    rows = [{"prompt": [{"role": "user", "content": t}] if work.is_chat else t} for t in texts]
+    prompts: list[Any] = [row["prompt"] for row in work.rows(steps)]
+    if work.is_chat:
+        prompts = [[{"role": "user", "content": text}] for text in prompts]
+    rows = [{"prompt": prompt} for prompt in prompts]
     data = datasets.Dataset.from_list(rows)
     trainer = trl.GRPOTrainer(model, length, config, train_dataset=data)
     trainer.add_callback(StepTimer(trainer.generation_config))

@@ -22,7 +22,8 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from experiments.reference_step import workload
 
-watch, work = workload.Stopwatch(), workload.WORKLOADS["reference"]
+WORK = workload.WORKLOADS["reference"]
+stopwatch = workload.Stopwatch()
 
 
 class TimedCluster(rl_cluster.RLCluster):
@@ -30,23 +31,23 @@ class TimedCluster(rl_cluster.RLCluster):
         # Adjustment 1: every step would reuse one random key.
         self.cluster_config.rollout_config.seed = jax.random.PRNGKey(self.global_steps)
         output = super().generate(*args, **kwargs)
-        watch.generated(sum(map(len, output.tokens)))
+        stopwatch.end_rollout(sum(map(len, output.tokens)))
         return output
 
 
 class TimedLearner(grpo_learner.GRPOLearner):
     def _run_global_step(self, *args: Any, **kwargs: Any) -> None:
-        watch.start()
+        stopwatch.start()
         super()._run_global_step(*args, **kwargs)
         jax.block_until_ready(nnx.state(self.rl_cluster.actor_trainer.model))
-        watch.stop()
+        stopwatch.stop()
 
 
 def load_model(folder: str, mesh: jax.sharding.Mesh) -> Any:
-    stated = json.loads(Path(folder, "config.json").read_text())
-    # Adjustment 2: its Llama ignores the config's rope_theta.
-    llama.apply_rope = functools.partial(llama.apply_rope, rope_theta=stated["rope_theta"])
-    names = {
+    hf_config = json.loads(Path(folder, "config.json").read_text())
+    # Adjustment 2: Tunix's Llama ignores the config's rope_theta.
+    llama.apply_rope = functools.partial(llama.apply_rope, rope_theta=hf_config["rope_theta"])
+    hf_names = {
         "num_layers": "num_hidden_layers",
         "embed_dim": "hidden_size",
         "hidden_dim": "intermediate_size",
@@ -57,7 +58,7 @@ def load_model(folder: str, mesh: jax.sharding.Mesh) -> Any:
         "vocab_size": "vocab_size",
         "rope_theta": "rope_theta",
     }
-    sizes = {ours: stated[theirs] for ours, theirs in names.items()}
+    sizes = {name: hf_config[hf_name] for name, hf_name in hf_names.items()}
     config = llama.ModelConfig(head_dim=sizes["embed_dim"] // sizes["num_heads"], **sizes)
     return create_model_from_safe_tensors(folder, config, mesh, dtype=np.float32)
 
@@ -67,9 +68,9 @@ def length(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
 
 
 def main(folder: str, steps: int) -> None:
-    # Adjustment 3: it masks by token value, and this model's pad token is also inside prompts.
+    # Adjustment 3: Tunix masks by token value, and this model's pad token is also inside prompts.
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>")
-    chats = [[{"role": "user", "content": row["prompt"]}] for row in work.rows(steps)]
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in WORK.rows(steps)]
     texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
     longest = max(len(tokenizer.encode(text)) for text in texts)
     mesh = jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("fsdp", "tp"))
@@ -80,8 +81,8 @@ def main(folder: str, steps: int) -> None:
         rollout_engine="vanilla",
         rollout_config=RolloutConfig(
             max_prompt_length=longest,
-            max_tokens_to_generate=work.max_new_tokens,
-            kv_cache_size=longest + work.max_new_tokens,
+            max_tokens_to_generate=WORK.max_new_tokens,
+            kv_cache_size=longest + WORK.max_new_tokens,
             eos_tokens=[tokenizer.eos_token_id],
             temperature=1.0,
             top_k=None,
@@ -91,9 +92,9 @@ def main(folder: str, steps: int) -> None:
             max_steps=steps,
             eval_every_n_steps=steps + 1,
             actor_optimizer=optax.chain(optax.clip_by_global_norm(1.0), adamw),
-            mini_batch_size=work.prompts,
-            rollout_micro_batch_size=work.prompts,
-            compute_logps_micro_batch_size=work.prompts,
+            mini_batch_size=WORK.prompts,
+            rollout_micro_batch_size=WORK.prompts,
+            compute_logps_micro_batch_size=WORK.prompts,
             train_micro_batch_size=1,
         ),
     )
@@ -103,7 +104,7 @@ def main(folder: str, steps: int) -> None:
     method = grpo_learner.GRPOConfig(
         num_generations=workload.GROUP_SIZE, beta=0.0, loss_agg_mode="token-mean"
     )
-    batches = [{"prompts": batch} for batch in np.reshape(texts, (steps, work.prompts))]
+    batches = [{"prompts": batch} for batch in np.reshape(texts, (steps, WORK.prompts))]
     TimedLearner(cluster, method, reward_fns=[length]).train(batches)
 
 

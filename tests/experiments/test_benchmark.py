@@ -1,4 +1,7 @@
+"""Each part of the benchmark runs at a tiny size, and the meter counts work correctly."""
+
 import re
+import runpy
 import subprocess
 import sys
 import time
@@ -17,38 +20,45 @@ from rljax.cli.check import runner, speed, synthetic
 from rljax.config.fields import RolloutConfig
 
 SIZES = {"vocab": 256, "width": 32, "mlp": 64, "layers": 1, "heads": 2, "kv_heads": 1}
+# The weights in the layer's matrices, and in the output head.
 LAYER = 32 * (32 + 16 + 16 + 32 + 3 * 64)
 HEAD = 256 * 32
 
 
-def run(name, *flags):
-    command = [sys.executable, "-m", f"experiments.{name}", *(f"--config.{flag}" for flag in flags)]
-    return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+def run_experiment(monkeypatch, name, *flags):
+    """Does what `python -m experiments.NAME` does, without the cost of starting a process."""
+    monkeypatch.setattr(sys, "argv", [name, *(f"--config.{flag}" for flag in flags)])
+    # runpy warns of a module that another test has imported.
+    monkeypatch.delitem(sys.modules, f"experiments.{name}", raising=False)
+    runpy.run_module(f"experiments.{name}", run_name="__main__", alter_sys=True)
 
 
 @pytest.fixture
-def meter():
-    spec = synthetic.spec_for(**SIZES, head_dim=16, qk_norm=True)
-    return spec, Meter(speed.Costs(spec.arch, "float32"))
+def spec():
+    return synthetic.spec_for(**SIZES, head_dim=16, qk_norm=True)
+
+
+@pytest.fixture
+def meter(spec):
+    return Meter(speed.Costs(spec.arch, "float32"))
 
 
 @pytest.mark.slow
-def test_the_meter_counts_the_work_of_a_step(meter):
-    spec, meter = meter
+def test_the_meter_counts_the_work_of_a_step(spec, meter):
     rollouts = synthetic.Rollouts(spec, RolloutConfig(2, 4, 48), 8, lambda _: 5)
     learner = synthetic.learner_for(spec, synthetic.random_params(spec), 8, 48)
     with meter.running():
         synthetic.update(learner, rollouts.take(learner.params))
     # A prompt's 7 shared tokens see 28 keys in all, and a response's 5 see 8 + ... + 12.
-    prompt, response = 2 * 7 * LAYER + 128 * 28, 2 * 5 * (LAYER + HEAD) + 128 * 50
+    prompt = 2 * 7 * LAYER + 128 * 28
+    response = 2 * 5 * (LAYER + HEAD) + 128 * 50
     assert meter.total("prefill").flops == 2 * prompt
     assert meter.total("decode") == (8 * response, 4 * (5 * (LAYER + HEAD) + 8 * 50 * 32))
     assert meter.total("training").flops == 3 * (2 * prompt + 8 * response)
 
 
-def test_the_meters_clock_leaves_out_nested_compiling_once(meter, monkeypatch):
+def test_the_meters_clock_subtracts_overlapping_compile_times_once(meter, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", iter([0, 100]).__next__)
-    meter = meter[1]
     meter.reset()
     with meter.running():
         for event, start, end in (("trace", 12, 15), ("trace", 10, 20), ("backend", 20, 50)):
@@ -65,34 +75,53 @@ def test_the_accelerator_part_runs_the_speed_checks_and_reports_a_failure(monkey
 
 
 @pytest.mark.slow
-def test_the_libraries_take_turns(model, monkeypatch, capsys):
+def test_the_comparison_times_each_round_and_refuses_an_unknown_commit(model, monkeypatch, capsys):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     comparison.compare("reference", model, ["rljax"], rounds=2)
     printed = capsys.readouterr().out
-    assert "round 2, rljax" in printed and re.search(r"\| rljax (\| [\d.]+ ){3}\| 1.00", printed)
+    assert "round 2, rljax" in printed
+    assert re.search(r"\| rljax (\| [\d.]+ ){3}\| 1.00", printed)
     with pytest.raises(RljaxError, match="Can't read rljax at nowhere"):
         comparison.compare("reference", model, ["rljax@nowhere"], rounds=1)
 
 
 @pytest.mark.slow
-def test_the_reference_steps_reports(model, monkeypatch, capsys):
+def test_the_phases_and_skipping_parts(model, monkeypatch, capsys):
     monkeypatch.setattr(workload.Workload, "rows", lambda *_: [{"prompt": "1 + 1", "answer": "2"}])
-    work = workload.Workload(str(model), 1, 8, is_chat=True, trl_micro_batch=1)
+    work = workload.Workload(
+        model=str(model), prompts=1, max_new_tokens=8, is_chat=True, trl_micro_batch=1
+    )
     phases.report_phases(work, 2)
     phases.report_skipping(work, 2)
     printed = capsys.readouterr().out
-    assert sum(map(float, re.findall(r"\| (\d+\.\d)% \|", printed))) == pytest.approx(100, abs=0.5)
-    assert "| host |" in printed and "| GFPO 4/16 |" in printed
+    shares = re.findall(r"\| (\d+\.\d)% \|", printed)
+    assert sum(map(float, shares)) == pytest.approx(100, abs=0.5)
+    assert "| host |" in printed
+    assert "| GFPO 4/16 |" in printed
 
 
 @pytest.mark.slow
-def test_the_other_parts(model, monkeypatch):
+def test_the_parts_that_need_no_model_run_from_the_command_line(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    parts = "parts=small,growth,host,rewards,checkpoint"
-    printed = run("benchmark", parts, "rows=100", "growth_tokens=4", "size=tiny")
-    assert "| repetition |" in printed and "| both checksums |" in printed
-    assert "| parquet | 100 |" in printed and "RDPO" in printed
-    assert "| 10 times the length |" in printed and "| filling 64 slots |" in printed
+    flags = [
+        "parts=small,growth,host,rewards,checkpoint",
+        "rows=100",
+        "growth_tokens=4",
+        "size=tiny",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "experiments.benchmark",
+        *(f"--config.{flag}" for flag in flags),
+    ]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert "| repetition |" in printed
+    assert "| both checksums |" in printed
+    assert "| parquet | 100 |" in printed
+    assert "RDPO" in printed
+    assert "| 10 times the length |" in printed
+    assert "| filling 64 slots |" in printed
 
 
 @pytest.mark.slow
@@ -103,9 +132,12 @@ def test_the_time_to_the_first_step(model, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_scheduling_study(tmp_path):
-    printed = run("scheduling", f"workdir={tmp_path}", "updates=2", "engine_updates=1", "width=16")
-    assert printed.count("| sorted, overlapping |") == 2 and "Simulation" in printed
+def test_the_scheduling_study(tmp_path, monkeypatch, capsys):
+    sizes = ("updates=2", "engine_updates=1", "width=16")
+    run_experiment(monkeypatch, "scheduling", f"workdir={tmp_path}", *sizes)
+    printed = capsys.readouterr().out
+    assert printed.count("| sorted, overlapping |") == 2
+    assert "Simulation" in printed
     assert (tmp_path / "occupancy.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -116,7 +148,8 @@ def test_the_episodes_at_a_tiny_size(model, capsys):
 
 
 @pytest.mark.slow
-def test_the_calculator_study_at_its_smallest(model, tmp_path):
+def test_the_calculator_study_at_its_smallest(model, tmp_path, monkeypatch, capsys):
     sizes = ("seeds=1", "sft_steps=1", "steps=1", "eval_prompts=2")
-    printed = run("calculator", f"model={model}", f"workdir={tmp_path}", *sizes)
+    run_experiment(monkeypatch, "calculator", f"model={model}", f"workdir={tmp_path}", *sizes)
+    printed = capsys.readouterr().out
     assert re.search(r"\| with the calculator \| 0 \| \d+% → .*\n\| without \| 0 ", printed)
