@@ -1,4 +1,4 @@
-"""GRPO as a loop of one's own. Run it again after a kill, and it goes on from its last save.
+"""GRPO as a plain loop over `rljax.Policy`. If it is killed, it resumes from its last checkpoint.
 
 python examples/grpo_loop.py
 """
@@ -18,11 +18,11 @@ def train(config: ConfigDict, rows: list[dict], reward: Callable[..., list]) -> 
         policy.restore(config.workdir)
     while policy.step < config.steps:
         groups = policy.take(rows)  # Or policy.sample(some_rows), to choose them yourself.
-        scores = [
-            reward([r.text for r in group.responses], [group.row["answer"]] * len(group.responses))
-            for group in groups
-        ]
-        rewards = np.array(scores, float)  # [P, G]
+        scores = []
+        for group in groups:
+            texts = [response.text for response in group.responses]
+            scores.append(reward(texts, [group.row["answer"]] * len(texts)))
+        rewards = np.array(scores, float)  # [prompts, responses in a group]
         metrics = policy.update(groups, rljax.advantages.grpo(rewards))
         print(f"step {policy.step}: reward {rewards.mean():.3f}, norm {metrics['grad_norm']:.3f}")
         if policy.step % config.checkpoint.every == 0 or policy.step == config.steps:
@@ -32,5 +32,6 @@ def train(config: ConfigDict, rows: list[dict], reward: Callable[..., list]) -> 
 
 if __name__ == "__main__":
     settings = rljax.recipe("quickstart")
-    settings.workdir, settings.loss.aggregation = "runs/grpo_loop", "sequence"
+    settings.workdir = "runs/grpo_loop"
+    settings.loss.aggregation = "sequence"
     train(settings, rljax.data.load("arithmetic"), rljax.rewards.math_answer)

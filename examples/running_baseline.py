@@ -1,4 +1,4 @@
-"""An advantage with state: the reward, less a running mean of the earlier steps' rewards.
+"""An advantage estimator with state: the reward minus a running mean of the earlier steps' rewards.
 
 rljax train --config.advantage.estimator=examples/running_baseline.py:RunningBaseline
 """
@@ -18,7 +18,7 @@ class RunningBaseline:
     def update(
         self, rewards: jax.Array, state: State, extra: Mapping[str, float]
     ) -> tuple[jax.Array, State]:
-        """Rewards are [P, G], with NaN for a missing one."""
+        """Returns advantages and the next state. Rewards are [prompts, group], NaN if missing."""
         decay = extra.get("decay", 0.9)
         baseline = state["total"] / jnp.maximum(state["weight"], 1)
         total = decay * state["total"] + jnp.nansum(rewards)

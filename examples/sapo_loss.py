@@ -12,7 +12,7 @@ import jax.numpy as jnp
 def sapo(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, extra: Mapping[str, float]
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """−A·(4/τ)·sigmoid(τ·(ρ − 1)) for each token. Each array is [B, T]."""
+    """Returns −A·(4/τ)·sigmoid(τ·(ρ − 1)) for each token, and a metric. Each array is [B, T]."""
     tau = jnp.where(advantages > 0, extra.get("tau_positive", 1.0), extra.get("tau_negative", 1.05))
     gate = jax.nn.sigmoid(tau * (jnp.exp(logprobs - old_logprobs) - 1))
     return -advantages * 4 / tau * gate, {"gate_slope": 4 * gate * (1 - gate)}

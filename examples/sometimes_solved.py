@@ -1,4 +1,4 @@
-"""A curriculum that favours the prompts which are sometimes solved, and so have a signal.
+"""A curriculum that favours the prompts which are sometimes solved, as their rewards vary.
 
 rljax train --config.data.curriculum=examples/sometimes_solved.py:SometimesSolved
 """
@@ -10,7 +10,7 @@ import numpy as np
 
 class SometimesSolved:
     def __init__(self, rows: Sequence[dict]) -> None:
-        # One made-up success and one failure each, so that an unseen row counts as half solved.
+        # Each row starts with one success and one failure, so an unseen row counts as half solved.
         self.state = {"solved": np.ones(len(rows)), "tried": np.full(len(rows), 2.0)}
 
     def pick(self, rng: np.random.Generator) -> int:

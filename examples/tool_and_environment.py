@@ -13,7 +13,8 @@ def count_letter(word: str, letter: str) -> int:
 
 class Jar:
     def reset(self, target: int = 3, **row: object) -> str:
-        self.target, self.beans = target, 0
+        self.target = target
+        self.beans = 0
         return f" Put {target} beans into the jar."
 
     def add_beans(self, count: int) -> int:

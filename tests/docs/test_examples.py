@@ -1,9 +1,12 @@
+"""The files in examples/ compute what they say, resume exactly, and work on a mesh."""
+
 import json
 import os
 import runpy
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -25,7 +28,7 @@ PLUG_INS = {
 FOUR_DEVICES = {"mesh.fsdp": 2, "mesh.tensor": 2}
 
 
-def example(file, name):
+def load_example(file, name):
     return runpy.run_path(str(EXAMPLES / file))[name]
 
 
@@ -34,27 +37,32 @@ def is_odd(completions, answer):
     return [float(len(text.encode()) % 2) for text in completions]
 
 
-def test_they_are_short():
+def test_the_examples_are_short():
     lengths = {file.name: len(file.read_text().splitlines()) for file in EXAMPLES.glob("*.py")}
-    assert lengths.pop("grpo_loop.py") <= 40 and len(lengths) == 4 and max(lengths.values()) <= 30
+    assert lengths.pop("grpo_loop.py") <= 40
+    assert len(lengths) == 4
+    assert max(lengths.values()) <= 30
 
 
 def test_sapos_worked_values():
-    loss, _ = example("sapo_loss.py", "sapo")(np.log([[1, 2, 2]]), 0, np.array([[1, 1, -1]]), {})
+    sapo = load_example("sapo_loss.py", "sapo")
+    loss, _ = sapo(np.log([[1, 2, 2]]), 0, np.array([[1, 1, -1]]), {})
     assert_allclose(loss, [[-2, -4 * 0.7310586, 4 / 1.05 * 0.7407749]], rtol=1e-5)
 
 
 def test_the_running_baselines_worked_values():
-    baseline = example("running_baseline.py", "RunningBaseline")()
+    baseline = load_example("running_baseline.py", "RunningBaseline")()
     _, state = baseline.update(np.array([[1, 0, np.nan]]), baseline.init(), {})
     second, state = baseline.update(np.array([[1.0, 1.0]]), state, {})
     assert_allclose(second, [[0.5, 0.5]])
-    assert_allclose(baseline.update(np.zeros((1, 1)), state, {})[0], [[-2.9 / 3.8]], rtol=1e-6)
+    third, _ = baseline.update(np.zeros((1, 1)), state, {})
+    assert_allclose(third, [[-2.9 / 3.8]], rtol=1e-6)
 
 
 def test_the_curriculum_favours_what_is_sometimes_solved(model, tmp_path):
     @in_process
     def by_row(answer):
+        """Solves row 3 half of the time, row 4 always, and the other rows never."""
         return {"3": [0, 1, 0, 1], "4": [1] * 4}.get(answer[0], [0] * 4)
 
     changes = {"steps": 40, "data.curriculum": PLUG_INS["data.curriculum"], "checkpoint.every": 0}
@@ -65,42 +73,49 @@ def test_the_curriculum_favours_what_is_sometimes_solved(model, tmp_path):
     assert picked[-40:].count("3") > 20  # An even order would give it 7.
 
 
-def run(kind, model, workdir, recipe, changes, reward=is_odd):
+def train(kind, model, workdir, recipe, changes, reward=is_odd):
+    """Trains with the example loop, or with `rljax.train` and the three example plug-ins."""
     if kind == "loop":
         config = tiny.config(model, workdir, recipe, changes)
-        return example("grpo_loop.py", "train")(config, tiny.ROWS, reward)
+        return load_example("grpo_loop.py", "train")(config, tiny.ROWS, reward)
     config = tiny.config(model, workdir, recipe, PLUG_INS | changes)
     return rljax.train(config, data=tiny.ROWS, rewards={"odd": reward})
 
 
-KILLED = """
-import json, os, signal, sys
+# It kills itself at the tenth group, once the checkpoint that is being written is complete.
+KILLED_RUN = """
+import json, os, signal, sys, time
 import rljax
-from tests import test_examples
+from tests.docs import test_examples
+kind, model, workdir, recipe, changes = json.loads(sys.argv[1])
 calls = []
 
 @rljax.rewards.in_process
 def reward(completions, answer):
     calls.append(None)
     if len(calls) == 10:
+        deadline = time.monotonic() + 60
+        checkpoint = f"{workdir}/checkpoints/step_000003"
+        while not os.path.isdir(checkpoint) and time.monotonic() < deadline:
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
     return test_examples.is_odd(completions, answer)
 
-test_examples.run(*json.loads(sys.argv[1]), reward)
+test_examples.train(kind, model, workdir, recipe, changes, reward)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["grpo", "sorted_rl"])
 @pytest.mark.parametrize("kind", ["plug-ins", "loop"])
-def test_they_resume_bit_for_bit_after_a_kill(model, tmp_path, kind, recipe):
+def test_the_examples_resume_bit_for_bit_after_a_kill(model, tmp_path, kind, recipe):
     changes = {"steps": 7, "checkpoint.every": 3}
     arguments = json.dumps([kind, str(model), str(tmp_path / "killed"), recipe, changes])
-    killed = subprocess.run([sys.executable, "-c", KILLED, arguments], cwd=EXAMPLES.parent)
+    killed = subprocess.run([sys.executable, "-c", KILLED_RUN, arguments], cwd=EXAMPLES.parent)
     assert killed.returncode == -signal.SIGKILL
     assert os.listdir(tmp_path / "killed/checkpoints") == ["step_000003"]
     for name in ("killed", "whole"):
-        run(kind, model, tmp_path / name, recipe, changes)
+        train(kind, model, tmp_path / name, recipe, changes)
     np.testing.assert_equal(*(tiny.saved_params(tmp_path / name) for name in ("killed", "whole")))
     if kind == "plug-ins":
         tiny.assert_same_run(tmp_path / "whole", tmp_path / "killed")
@@ -108,19 +123,20 @@ def test_they_resume_bit_for_bit_after_a_kill(model, tmp_path, kind, recipe):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plug-ins", "loop"])
-def test_they_give_the_same_gradient_on_a_mesh_of_four(model, tmp_path, kind):
-    """One step of plain SGD at a rate of 1 moves the weights by the gradient."""
+def test_the_examples_give_the_same_gradient_on_a_mesh_of_four(model, tmp_path, kind):
+    # One step of plain SGD at a rate of 1 moves the weights by the gradient.
     sgd = {
         "optimizer.name": "optax:sgd",
         "optimizer.learning_rate": 1.0,
         "optimizer.warmup_steps": 0,
     }
-    start, gradients = tiny.load(model)[1], []
+    _, start = tiny.load(model)
+    gradients = []
     for name, mesh in (("one", {}), ("four", FOUR_DEVICES)):
-        run(kind, model, tmp_path / name, "lite_ppo", {"steps": 1} | sgd | mesh)
+        train(kind, model, tmp_path / name, "lite_ppo", {"steps": 1} | sgd | mesh)
         gradients.append(jax.tree.map(np.subtract, start, tiny.saved_params(tmp_path / name)))
     assert np.abs(gradients[0]["up"]).max() > 1e-3
-    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=2e-6), *gradients)
+    jax.tree.map(partial(assert_allclose, atol=2e-6), *gradients)
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "sorted_rl"])
@@ -129,7 +145,8 @@ def test_the_loop_trains_as_a_run_does(model, tmp_path, recipe):
     rljax.train(
         tiny.config(model, tmp_path / "run", recipe, changes), data=tiny.ROWS, rewards=is_odd
     )
-    run("loop", model, tmp_path / "loop", recipe, changes)
+    train("loop", model, tmp_path / "loop", recipe, changes)
     weights = [tiny.saved_params(tmp_path / name) for name in ("run", "loop")]
-    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-5), *weights)
-    assert np.abs(weights[0]["up"] - tiny.load(model)[1]["up"]).max() > 1e-3
+    jax.tree.map(partial(assert_allclose, atol=1e-5), *weights)
+    _, start = tiny.load(model)
+    assert np.abs(weights[0]["up"] - start["up"]).max() > 1e-3

@@ -1,6 +1,9 @@
+"""The notebooks in colab/ install rljax, and run from top to bottom."""
+
 import contextlib
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -12,54 +15,90 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 
+NOTEBOOKS = sorted(ROOT.glob("colab/*.ipynb"))
+PIP_INSTALL = re.compile(r'^subprocess.run.*"pip".*$', re.M)
 
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("colab/*.ipynb")), ids=lambda x: x.name)
-@pytest.mark.parametrize("runtime", ["", "[cuda]", "[tpu]"])
-def test_the_install_cell_picks_the_runtimes_extra(notebook, runtime, monkeypatch):
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+@pytest.mark.parametrize("extra", ["", "[cuda]", "[tpu]"])
+def test_the_install_cell_picks_the_runtimes_extra(notebook, extra, monkeypatch):
     cells = ("".join(cell["source"]) for cell in json.loads(notebook.read_text())["cells"])
     commands = []
     monkeypatch.chdir(notebook.parent)
     monkeypatch.setattr("sys.path", list(sys.path))
     monkeypatch.setattr("subprocess.run", lambda command, check: commands.append(command))
-    monkeypatch.setattr("shutil.which", lambda name: runtime == "[cuda]")
-    monkeypatch.setattr(Path, "glob", lambda *_: ["accel0"] * (runtime == "[tpu]"))
-    exec(next(cell for cell in cells if '"pip"' in cell), {})
-    assert commands[-1][-1] == f"{ROOT.resolve()}{runtime}"
+    monkeypatch.setattr("shutil.which", lambda name: extra == "[cuda]")
+    monkeypatch.setattr(Path, "glob", lambda *_: ["accel0"] if extra == "[tpu]" else [])
+    exec(next(cell for cell in cells if PIP_INSTALL.search(cell)), {})
+
+    # The slow tests really run this command, for two of the notebooks.
+    others = ["datasets>=4"] if notebook.stem == "train" else []
+    pip_install = [sys.executable, "-m", "pip", "install", "--quiet"]
+    assert commands == [[*pip_install, *others, f"{ROOT.resolve()}{extra}"]]
 
 
-def executed(name, source, changes, folder):
-    """The outputs of the notebook, after those changes to its text."""
+def run_notebook(name, folder, replacements=(), *, source=ROOT, install=False, optimize=False):
+    """Runs a notebook in `folder`, after replacing parts of its text, and returns its outputs.
+
+    Without `install` it skips the call to pip. With `optimize` it has XLA's usual flags, which
+    real weights need, and not those that make small models compile quickly.
+    """
     import nbclient
     import nbformat
 
-    source = source if (ROOT / ".git").exists() else ROOT
+    if not (ROOT / ".git").exists():  # There is nothing to clone.
+        source = ROOT
     notebook = nbformat.read(ROOT / "colab" / f"{name}.ipynb", as_version=4)
     nbformat.validate(notebook)
-    for old, new in (changes | {'".."': json.dumps(str(source))}).items():
+    for old, new in [*replacements, ('".."', json.dumps(str(source)))]:
         (cell,) = (cell for cell in notebook.cells if old in cell.source)
         cell.source = cell.source.replace(old, new)
-    # pip installs into a folder of its own, since other tests are using this environment.
-    aside = {"PIP_PREFIX": str(folder / "pip"), "PIP_IGNORE_INSTALLED": "1", "PIP_NO_DEPS": "1"}
-    environment = os.environ | aside | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    if not install:
+        for cell in notebook.cells:
+            cell.source = PIP_INSTALL.sub("", cell.source)
+
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": "1",
+        # pip installs into a separate folder, since other tests are using this environment.
+        "PIP_PREFIX": str(folder / "pip"),
+        "PIP_IGNORE_INSTALLED": "1",
+        "PIP_NO_DEPS": "1",
+    }
+    if optimize:
+        environment["XLA_FLAGS"] = ""
     nbclient.NotebookClient(notebook, timeout=900).execute(cwd=str(folder), env=environment)
-    assert any(folder.glob("pip/**/rljax/training/report.html"))
+    if install:
+        assert any(folder.glob("pip/**/rljax/training/report.html"))
     return [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
+def count_pictures(outputs):
+    return sum("image/png" in output for output in outputs)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "source", "pictures"), [("pure_functions", ROOT, 4), ("schedules", ROOT.as_uri(), 2)]
-)
-def test_it_runs_top_to_bottom(name, source, pictures, tmp_path):
-    assert sum("image/png" in output for output in executed(name, source, {}, tmp_path)) == pictures
+def test_the_pure_functions_notebook(tmp_path):
+    assert count_pictures(run_notebook("pure_functions", tmp_path)) == 4
+
+
+@pytest.mark.slow
+def test_the_schedules_notebook_with_rljax_from_a_git_url(tmp_path):
+    outputs = run_notebook("schedules", tmp_path, source=ROOT.as_uri(), install=True)
+    assert count_pictures(outputs) == 2
 
 
 @pytest.mark.slow
 def test_the_tools_notebook_on_a_small_random_model(model, tmp_path):
-    changes = {"HuggingFaceTB/SmolLM2-135M-Instruct": str(model), "24, 6, 32": "1, 1, 2"}
-    executed("tools", ROOT, changes, tmp_path)
-    (sample, *_) = tiny.read_lines(tmp_path / "runs/tool_rl/samples/step_000001.jsonl")
-    assert '{"name": "multiply"' in sample["prompt_text"] and sample["messages"]
+    replacements = [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)),
+        ("SFT_STEPS = 24", "SFT_STEPS = 1"),
+        ("RL_STEPS = 6", "RL_STEPS = 1"),
+        ("HELD_OUT = 32", "HELD_OUT = 2"),
+    ]
+    run_notebook("tools", tmp_path, replacements)
+    sample = tiny.read_lines(tmp_path / "runs/tool_rl/samples/step_000001.jsonl")[0]
+    assert '{"name": "multiply"' in sample["prompt_text"]
+    assert sample["messages"]
 
 
 @pytest.mark.slow
@@ -67,27 +106,27 @@ def test_gsm8k_on_smollm2_ends_in_an_adapter_that_peft_opens(public_data, tmp_pa
     import peft
     import torch
 
-    changes = {
-        f"openai/gsm8k/main:{x}": str(public_data / f"gsm8k_{x}.jsonl") for x in ("train", "test")
-    }
-    # So few tokens reach no answer, so the format's place is taken by something that varies.
-    changes |= {
-        "100, 8, 256, 64": "2, 1, 12, 1",
-        "bool(re.search(": "len(text) / 99 + bool(re.search(",
-    }
-    outputs = executed("train", ROOT, changes, tmp_path)
-    assert sum("image/png" in output for output in outputs) == 1
-    assert (
-        sum('<progress value="2" max="2">' in output.get("text/html", "") for output in outputs)
-        == 2
-    )
+    replacements = [
+        ("openai/gsm8k/main:train", str(public_data / "gsm8k_train.jsonl")),
+        ("openai/gsm8k/main:test", str(public_data / "gsm8k_test.jsonl")),
+        ("STEPS = 100", "STEPS = 2"),
+        ("PROMPTS = 8", "PROMPTS = 1"),
+        ("NEW_TOKENS = 256", "NEW_TOKENS = 12"),
+        ("HELD_OUT = 64", "HELD_OUT = 1"),
+        # No response this short reaches an answer, so add a reward that varies within a group.
+        ("bool(re.search(", "len(text) / 99 + bool(re.search("),
+    ]
+    outputs = run_notebook("train", tmp_path, replacements, install=True, optimize=True)
+    assert count_pictures(outputs) == 1
+    full_progress_bar = '<progress value="2" max="2">'
+    assert sum(full_progress_bar in output.get("text/html", "") for output in outputs) == 2
 
     ids = np.arange(100, 132)[None]
     with contextlib.chdir(tmp_path / "gsm8k-adapter"):  # It names its base by a relative path.
-        theirs = peft.AutoPeftModelForCausalLM.from_pretrained(".")
-    assert all(x.any() for name, x in theirs.named_parameters() if "lora_B" in name)
+        peft_model = peft.AutoPeftModelForCausalLM.from_pretrained(".")
+    assert all(weight.any() for name, weight in peft_model.named_parameters() if "lora_B" in name)
     with torch.no_grad():
-        expected = theirs(torch.tensor(ids)).logits.log_softmax(-1)[0, np.arange(31), ids[0, 1:]]
-    ours = rljax.load_model(tmp_path / "runs/gsm8k_rl").logprobs(ids[0])
-    print(np.abs(ours - expected.numpy()).max())
-    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+        all_logprobs = peft_model(torch.tensor(ids)).logits.log_softmax(-1)
+    expected = all_logprobs[0, np.arange(31), ids[0, 1:]]
+    logprobs = rljax.load_model(tmp_path / "runs/gsm8k_rl").logprobs(ids[0])
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4, rtol=0)
