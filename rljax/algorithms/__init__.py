@@ -1,1 +1,1 @@
-"""The built-in estimators and losses, as plug-ins, and the path from scores to advantages."""
+"""The built-in estimators and losses as plug-ins, their loader, and the making of a batch."""

@@ -1,4 +1,10 @@
-"""Turns the names in a config, or the objects given for them, into the parts of a method."""
+"""Loads a method's plug-ins: its advantage estimator, loss, optimizer and curriculum.
+
+A plug-in's definition is the function, class or object behind it. It comes from a built-in name in
+the config, from `file.py:name` in the config, or from an argument in Python, which beats both.
+`PluginLoader` wraps each definition for the code that calls it. The functions after it work out
+which values of the config's fields a user's plug-ins really use, for the run's config.json.
+"""
 
 import contextlib
 import functools
@@ -27,10 +33,8 @@ from rljax.learner.surrogate import ARRAYS, Surrogate
 from rljax.plugins import Extra, Plugin, Setting, plugin_warnings
 from rljax.tasks.order import Curriculum, Epochs
 
-# The config's fields that a plug-in may name, and whether it gets them or keeps its defaults.
-
-# The fields that each kind of plug-in may name.
-FIELDS = {
+# The config fields that each kind of plug-in may name as arguments.
+_FIELDS_BY_KIND = {
     "advantage": [
         *("advantage.maq_beta", "advantage.recenter"),
         *("advantage.whitening_alpha", "advantage.whitening_warmup"),
@@ -40,91 +44,18 @@ FIELDS = {
     "optimizer": ["optimizer.b1", "optimizer.b2", "optimizer.weight_decay"],
     "curriculum": ["data.shuffle"],
 }
-_NONE_IS_OWN_DEFAULT = ("loss.clip_low", "loss.clip_high")
-_METHODS = ("init", "update", "pick", "observe")
-
-
-def user_plugins(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The plug-ins that aren't ours, by kind."""
-    parts = {
-        kind: operator.attrgetter(field)(config) if given.get(kind) is None else given[kind]
-        for kind, field in PLUG_IN_FIELDS.items()
-    }
-    return {
-        kind: import_object(part) if isinstance(part, str) else part
-        for kind, part in parts.items()
-        if not isinstance(part, str) or (":" in part and not is_python_placeholder(part))
-    }
-
-
-def with_plugin_values(
-    saved: dict[str, Any], config: Config, assigned: Collection[str], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns `saved`, which is the config as JSON, with the values that the plug-ins get."""
-    for field, value in _own_settings(config, assigned, given).items():
-        section, name = field.split(".")
-        saved = saved | {section: saved[section] | {name: value}}
-    return saved
-
-
-def overriding_defaults(
-    config: Config, assigned: Collection[str], given: Mapping[str, Any]
-) -> list[str]:
-    """Returns the fields that were set to the config's default, where a plug-in has another."""
-    if_unset = _own_settings(config, (), given)
-    as_set = _own_settings(config, assigned, given)
-    return [
-        field
-        for field, value in if_unset.items()
-        if field not in as_set and value != operator.attrgetter(field)(config)
-    ]
-
-
-def _own_settings(
-    config: Config, assigned: Collection[str], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns, by field, the values of their own that the user's plug-ins keep."""
-    found = {}
-    for kind, part in user_plugins(config, given).items():
-        for setting in settings_of(config, FIELDS[kind], assigned):
-            name = setting.field.partition(".")[2]
-            annotation = annotations_by_name()[setting.field]
-            for value in _own_values(
-                part, name, with_defaults=not setting.overrides_plugin_default
-            ):
-                with contextlib.suppress(RljaxError):  # The field can't hold a schedule, say.
-                    found[setting.field] = check_value(name, value, annotation)
-    return found
-
-
-def _own_values(part: Any, name: str, *, with_defaults: bool) -> Iterator[Any]:
-    """Yields what the part or its methods have bound to this argument, or have as its default."""
-    for function in (part, *(getattr(part, method, None) for method in _METHODS)):
-        if name in getattr(function, "keywords", {}):
-            yield function.keywords[name]  # type: ignore[union-attr]
-        elif with_defaults and callable(function):
-            with contextlib.suppress(KeyError, TypeError, ValueError):
-                yield inspect.signature(function).parameters[name].default
-
-
-def settings_of(
-    config: Config, fields: list[str], assigned: Collection[str] = ()
-) -> tuple[Setting, ...]:
-    settings = []
-    for field in fields:
-        value, default = map(operator.attrgetter(field), (config, Config()))
-        is_assigned = field in assigned and field not in _NONE_IS_OWN_DEFAULT
-        settings.append(Setting(field, value, value == default, is_assigned))
-    return tuple(settings)
-
-
-# Turns the names in a config, or the objects given for them, into the parts of a method.
+# For these fields, None means "use the loss's default", even if the user has assigned it.
+_NONE_KEEPS_PLUGIN_DEFAULT = ("loss.clip_low", "loss.clip_high")
+# The methods of a plug-in object that are called with the arguments that they name.
+_PLUGIN_METHODS = ("init", "update", "pick", "observe")
+_NO_EXTRA = Extra({})
 
 
 def adamw(
     learning_rate: optax.Schedule, b1: float, b2: float, weight_decay: float
 ) -> optax.GradientTransformation:
-    # A plain rate leaves Adam's count as the only one in the state.
+    """Returns the built-in optimizer."""
+    # Given a schedule, optax would keep a second count of updates in the state, beside Adam's.
     return optax.adamw(learning_rate(0), b1, b2, weight_decay=weight_decay)
 
 
@@ -134,14 +65,18 @@ _BUILT_IN: dict[str, Mapping[str, Any]] = {
     "optimizer": {"adamw": adamw},
     "curriculum": {"": Epochs},
 }
-_NO_EXTRA = Extra({})
 
 
 class PluginLoader:
-    """A user's part is made anew for each run. Ours are kept, so runs share their programs.
+    """Makes the plug-ins of one run.
+
+    A user's plug-in is made anew for each run. The built-in losses and the built-in optimizer are
+    cached, so that the runs in one process share their compiled programs.
 
     Args:
-        assigned: the fields that the user has set, which beat a plug-in's own defaults.
+        warn: is called with each warning, such as for a setting that a plug-in ignores.
+        assigned: the fields that the user has set, which beat a plug-in's defaults.
+        given: definitions from Python, by kind, such as `loss=my_loss`. None counts as not given.
     """
 
     def __init__(
@@ -151,13 +86,11 @@ class PluginLoader:
         assigned: Collection[str] = (),
         **given: Any,
     ) -> None:
-        self.config, self.warn, self.given = config, warn, given
+        self.config = config
+        self.warn = warn
         self.assigned = assigned
+        self.given = given
         self.extra = Extra(config.extra)
-
-    def recorded(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Returns config.json's content with the values that the plug-ins get."""
-        return with_plugin_values(saved, self.config, self.assigned, self.given)
 
     @functools.cached_property
     def policy_loss(self) -> Surrogate:
@@ -165,83 +98,198 @@ class PluginLoader:
         return self.surrogate(columns=dict.fromkeys(self.config.added_columns, np.float32))
 
     def surrogate(self, loss: Any = None, columns: Mapping[str, Any] | None = None) -> Surrogate:
-        """`columns` has the dtypes of those that the responses have beyond the usual ones."""
-        label, part, settings = self._find("loss", loss)
+        """Returns a per-token loss, ready for the learner.
+
+        Args:
+            loss: a name or a function. By default, the run's loss.
+            columns: the dtypes of the per-token columns that responses have beyond the usual ones.
+        """
+        label, definition, settings = self._resolve("loss", loss)
         width = self.config.rollout.max_new_tokens
-        if any(part is ours for ours in _BUILT_IN["loss"].values()):
-            made = _our_surrogate(label, part, settings, width)
-            self._warn_of(validation.unused_clipping_warnings(self.config))
+        if _is_built_in("loss", definition):
+            surrogate = _built_in_surrogate(label, definition, settings, width)
+            self._warn_all(validation.unused_clipping_warnings(self.config))
         else:
-            made = _surrogate(label, part, settings, width, self.extra, columns or {})
-            made.check_responses_are_independent()
-        self._warn_of(plugin_warnings(settings, made.plugin))
-        if self.config.loss.kl_weight and "kl" in made.metrics:
+            surrogate = _make_surrogate(
+                label, definition, settings, width, self.extra, columns or {}
+            )
+            surrogate.check_responses_are_independent()
+        self._warn_all(plugin_warnings(settings, surrogate.plugin))
+        if self.config.loss.kl_weight and "kl" in surrogate.metrics:
             raise RljaxError(f"{label} logs 'kl', and so does loss.kl_weight. Rename it.")
-        return made
+        return surrogate
 
     def estimator(self, dimensions: int) -> Estimator:
-        (label, part, settings), rollout = self._find("advantage"), self.config.rollout
-        trial = EstimatorInputs.dummy(rollout.prompts, rollout.group_size, dimensions)
+        """Returns the advantage estimator, for rewards with this number of dimensions."""
+        label, definition, settings = self._resolve("advantage")
+        rollout = self.config.rollout
+        trial_inputs = EstimatorInputs.dummy(rollout.prompts, rollout.group_size, dimensions)
         columns = TokenColumns(self.config.added_columns, rollout.max_new_tokens)
-        made = Estimator(label, part, self.extra, settings, trial, columns)
-        self._warn_of(made.warnings)
-        return made
+        estimator = Estimator(label, definition, self.extra, settings, trial_inputs, columns)
+        self._warn_all(estimator.warnings)
+        return estimator
 
-    def curricula(self, rows: list[list[Any]], all_rows: int) -> list[Curriculum]:
-        """One for each task's rows. `all_rows` counts those that were dropped too."""
-        label, part, settings = self._find("curriculum")
-        if not callable(part) and list(map(len, rows)) != [all_rows]:
+    def curricula(self, rows_by_task: list[list[Any]], total_rows: int) -> list[Curriculum]:
+        """Returns a curriculum for each task. `total_rows` counts the dropped rows too."""
+        label, definition, settings = self._resolve("curriculum")
+        is_one_whole_task = [len(rows) for rows in rows_by_task] == [total_rows]
+        if not callable(definition) and not is_one_whole_task:
             raise RljaxError(
                 f"{label} is one object, but the run has several tasks or has dropped prompts. "
                 "Give its class, which is then made for each task with the `rows` that are left."
             )
-        seed = self.config.seed
-        made = [Curriculum(label, part, self.extra, settings, *x, seed) for x in enumerate(rows)]
-        self._warn_of(made[0].warnings)
-        return made
+        curricula = [
+            Curriculum(label, definition, self.extra, settings, task, rows, self.config.seed)
+            for task, rows in enumerate(rows_by_task)
+        ]
+        self._warn_all(curricula[0].warnings)
+        return curricula
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
-        (label, part, settings), config = self._find("optimizer"), self.config.optimizer
-        if part is adamw:
-            return _our_optimizer(label, settings, config.max_grad_norm)
-        factory = (lambda: part) if hasattr(part, "update") else part
+        """The optimizer that the config names, or that was given in its place."""
+        label, definition, settings = self._resolve("optimizer")
+        max_grad_norm = self.config.optimizer.max_grad_norm
+        if definition is adamw:
+            return _built_in_optimizer(label, settings, max_grad_norm)
+        is_transformation = hasattr(definition, "update")
+        factory = (lambda: definition) if is_transformation else definition
         plugin = Plugin(label, factory, ["learning_rate"], self.extra, settings)
-        rate_fields = ["optimizer.learning_rate", "optimizer.warmup_steps", "optimizer.schedule"]
-        if self.config.critic.enabled:
-            rate_fields.append("critic.learning_rate")
-        rate = settings_of(self.config, rate_fields)
         if "learning_rate" not in plugin.names:
-            # These fields reach a plug-in through the one argument.
-            changed = " and ".join(setting.field for setting in rate if not setting.is_default)
-            self._warn_of(
-                [f"{label} has a rate of its own, in place of {changed}."] * bool(changed)
-            )
-        self._warn_of(plugin_warnings(settings, plugin))
-        return Optimizer(plugin, config.max_grad_norm)
+            self._warn_of_ignored_rate(label)
+        self._warn_all(plugin_warnings(settings, plugin))
+        return Optimizer(plugin, max_grad_norm)
 
-    def _find(self, kind: str, part: Any = None) -> tuple[str, Any, tuple[Setting, ...]]:
-        field, ours = PLUG_IN_FIELDS[kind], _BUILT_IN[kind]
-        part = self.given.get(kind) if part is None else part
-        part = operator.attrgetter(field)(self.config) if part is None else part
-        label = f"The {kind} {part if isinstance(part, str) else function_name(part)!r}"
-        if isinstance(part, str):
-            check_not_python_placeholder(part, field)
-            if part not in ours and ":" not in part:
-                raise unknown_name_error(field, part, ours)
-            part = ours[part] if part in ours else import_object(part)
-        # Our defaults are the config's, so runs that assign them can still share their programs.
-        is_ours = any(part is each for each in ours.values())
-        assigned = () if is_ours else self.assigned
-        fields = FIELDS[kind]
-        return label, part, settings_of(self.config, fields, assigned)
+    def recorded(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        """Returns the config's JSON, with the values that the user's plug-ins keep in its place."""
+        for field, value in _values_kept_by_plugins(self.config, self.assigned, self.given).items():
+            section, name = field.split(".")
+            config_json = config_json | {section: config_json[section] | {name: value}}
+        return config_json
 
-    def _warn_of(self, warnings: Iterable[str]) -> None:
+    def _resolve(self, kind: str, choice: Any = None) -> tuple[str, Any, tuple[Setting, ...]]:
+        """Returns a plug-in's label for messages, its definition, and the settings it may name."""
+        if choice is None:
+            choice = _chosen_plugin(kind, self.config, self.given)
+        if isinstance(choice, str):
+            label = f"The {kind} {choice!r}"
+            definition = _definition_named(kind, choice)
+        else:
+            label = f"The {kind} {function_name(choice)!r}"
+            definition = choice
+        # A built-in's defaults are the config's, so runs that assign them still share programs.
+        assigned = () if _is_built_in(kind, definition) else self.assigned
+        return label, definition, _read_settings(self.config, _FIELDS_BY_KIND[kind], assigned)
+
+    def _warn_of_ignored_rate(self, label: str) -> None:
+        """Warns of the set fields that reach an optimizer only through `learning_rate`."""
+        fields = ["optimizer.learning_rate", "optimizer.warmup_steps", "optimizer.schedule"]
+        if self.config.critic.enabled:
+            fields.append("critic.learning_rate")
+        settings = _read_settings(self.config, fields)
+        changed = " and ".join(setting.field for setting in settings if not setting.is_default)
+        if changed:
+            self.warn(f"{label} has a rate of its own, in place of {changed}.")
+
+    def _warn_all(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             self.warn(warning)
 
 
-def _surrogate(
+def user_plugins(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns, by kind, the definitions that were given in Python or named as `file.py:name`."""
+    definitions = {}
+    for kind in PLUG_IN_FIELDS:
+        choice = _chosen_plugin(kind, config, given)
+        if not isinstance(choice, str):
+            definitions[kind] = choice
+        elif ":" in choice and not is_python_placeholder(choice):
+            definitions[kind] = import_object(choice)
+    return definitions
+
+
+def overriding_defaults(
+    config: Config, assigned: Collection[str], given: Mapping[str, Any]
+) -> list[str]:
+    """Returns the fields that were assigned the config's default, where a plug-in has another."""
+    kept_if_unassigned = _values_kept_by_plugins(config, (), given)
+    kept = _values_kept_by_plugins(config, assigned, given)
+    return [
+        field
+        for field, value in kept_if_unassigned.items()
+        if field not in kept and value != operator.attrgetter(field)(config)
+    ]
+
+
+def _values_kept_by_plugins(
+    config: Config, assigned: Collection[str], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns, by field, the values that the user's plug-ins use in place of the config's."""
+    kept = {}
+    for kind, definition in user_plugins(config, given).items():
+        for setting in _read_settings(config, _FIELDS_BY_KIND[kind], assigned):
+            annotation = annotations_by_name()[setting.field]
+            for value in _preset_values(definition, setting):
+                # A default that the field can't hold, such as a schedule, isn't recorded.
+                with contextlib.suppress(RljaxError):
+                    kept[setting.field] = check_value(setting.argument, value, annotation)
+    return kept
+
+
+def _preset_values(definition: Any, setting: Setting) -> Iterator[Any]:
+    """Yields the values that a definition and its methods keep for a setting's argument.
+
+    A value that `functools.partial` has bound always stands. A parameter's default stands unless
+    the setting overrides it.
+    """
+    methods = [getattr(definition, name, None) for name in _PLUGIN_METHODS]
+    for function in (definition, *methods):
+        bound_by_partial = getattr(function, "keywords", {})
+        if setting.argument in bound_by_partial:
+            yield bound_by_partial[setting.argument]
+        elif callable(function) and not setting.overrides_plugin_default:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                yield inspect.signature(function).parameters[setting.argument].default
+
+
+def _read_settings(
+    config: Config, fields: list[str], assigned: Collection[str] = ()
+) -> tuple[Setting, ...]:
+    """Returns each field's value in the config, and whether the user has chosen it."""
+    defaults = Config()
+    settings = []
+    for field in fields:
+        read = operator.attrgetter(field)
+        value = read(config)
+        is_default = value == read(defaults)
+        is_assigned = field in assigned and field not in _NONE_KEEPS_PLUGIN_DEFAULT
+        settings.append(Setting(field, value, is_default=is_default, is_assigned=is_assigned))
+    return tuple(settings)
+
+
+def _chosen_plugin(kind: str, config: Config, given: Mapping[str, Any]) -> Any:
+    """Returns what was given in Python for this kind of plug-in, or else the config's name."""
+    if given.get(kind) is not None:
+        return given[kind]
+    return operator.attrgetter(PLUG_IN_FIELDS[kind])(config)
+
+
+def _definition_named(kind: str, name: str) -> Any:
+    """Returns the built-in definition of this name, or imports `file.py:name`."""
+    field = PLUG_IN_FIELDS[kind]
+    check_not_python_placeholder(name, field)
+    if name in _BUILT_IN[kind]:
+        return _BUILT_IN[kind][name]
+    if ":" not in name:
+        raise unknown_name_error(field, name, _BUILT_IN[kind])
+    return import_object(name)
+
+
+def _is_built_in(kind: str, definition: Any) -> bool:
+    return any(definition is built_in for built_in in _BUILT_IN[kind].values())
+
+
+def _make_surrogate(
     label: str,
     function: Any,
     settings: tuple[Setting, ...],
@@ -251,16 +299,19 @@ def _surrogate(
 ) -> Surrogate:
     offered = [*ARRAYS, *columns, "step"]
     plugin = Plugin(label, function, offered, extra, settings, on_request=["ref_logprobs"])
-    owners = function, getattr(function, "func", None)
-    skips = any(getattr(owner, "skips_zero_advantages", False) for owner in owners)
-    return Surrogate(plugin, width, columns, skips)
+    # `functools.partial` doesn't pass on the attributes of the function that it wraps.
+    wrapped = getattr(function, "func", None)
+    skips_zero_advantages = any(
+        getattr(owner, "skips_zero_advantages", False) for owner in (function, wrapped)
+    )
+    return Surrogate(plugin, width, columns, skips_zero_advantages)
 
 
 @functools.cache
-def _our_surrogate(label: str, function: Any, settings: tuple, width: int) -> Surrogate:
-    return _surrogate(label, function, settings, width, _NO_EXTRA, {})
+def _built_in_surrogate(label: str, function: Any, settings: tuple, width: int) -> Surrogate:
+    return _make_surrogate(label, function, settings, width, _NO_EXTRA, {})
 
 
 @functools.cache
-def _our_optimizer(label: str, settings: tuple, max_grad_norm: float) -> Optimizer:
+def _built_in_optimizer(label: str, settings: tuple, max_grad_norm: float) -> Optimizer:
     return Optimizer(Plugin(label, adamw, ["learning_rate"], _NO_EXTRA, settings), max_grad_norm)
