@@ -1,6 +1,10 @@
-"""The accelerators that a run can be planned for, by name."""
+"""The accelerators that `rljax plan` knows by name, and meshes of them on a host that has none.
+
+XLA can compile for a GPU from a description of it. For a TPU, JAX can only lower a program.
+"""
 
 import importlib.metadata
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,14 +14,10 @@ from jax.experimental import topologies
 from rljax.devices import hardware, process, sharding
 from rljax.errors import RljaxError, unknown_name_error
 
-# The accelerators that a run can be planned for, by name.
-
 
 class Chip(NamedTuple):
     """What XLA needs to compile for a GPU, in the terms of its backends/gpu/target_config/specs."""
 
-    name: str
-    bytes_per_second: int
     cores: int
     units_per_core: int
     gigahertz: float
@@ -26,27 +26,45 @@ class Chip(NamedTuple):
 
 
 class Gpu(NamedTuple):
+    """A model of GPU. The last three fields are needed only to compile for it."""
+
     gib: float
-    capability: str
+    capability: str  # CUDA's compute capability.
+    name: str = ""
+    bytes_per_second: int = 0
     chip: Chip | None = None
 
 
 class Tpu(NamedTuple):
+    """A generation of TPU."""
+
     gib: float
     name: str  # As JAX knows it.
-    cores: int  # Of one device. A slice's name counts them.
+    cores: int  # Of one device. The number in a slice's name counts cores.
 
 
-_AMPERE = (108, 64, 1.41, 167936, 41943040)
-_HOPPER = (132, 128, 1.98, 233472, 52428800)
-_ADA = (58, 128, 2.04, 102400, 50331648)
+_AMPERE = Chip(
+    cores=108, units_per_core=64, gigahertz=1.41, shared_bytes=164 * 2**10, cache_bytes=40 * 2**20
+)
+_HOPPER = Chip(
+    cores=132, units_per_core=128, gigahertz=1.98, shared_bytes=228 * 2**10, cache_bytes=50 * 2**20
+)
+_ADA = Chip(
+    cores=58, units_per_core=128, gigahertz=2.04, shared_bytes=100 * 2**10, cache_bytes=48 * 2**20
+)
 GPUS = {
     "t4": Gpu(15, "7.5"),
-    "l4": Gpu(22.5, "8.9", Chip("NVIDIA L4", 300000000000, *_ADA)),
-    "a100-40": Gpu(39.4, "8.0", Chip("NVIDIA A100-SXM4-40GB", 1555200000000, *_AMPERE)),
-    "a100-80": Gpu(79.3, "8.0", Chip("NVIDIA A100-SXM4-80GB", 2039040000000, *_AMPERE)),
-    "h100": Gpu(79.1, "9.0", Chip("NVIDIA H100 80GB HBM3", 3352320000000, *_HOPPER)),
-    "h200": Gpu(141, "9.0", Chip("NVIDIA H200", 4800000000000, *_HOPPER)),
+    "l4": Gpu(22.5, "8.9", name="NVIDIA L4", bytes_per_second=300_000_000_000, chip=_ADA),
+    "a100-40": Gpu(
+        39.4, "8.0", name="NVIDIA A100-SXM4-40GB", bytes_per_second=1_555_200_000_000, chip=_AMPERE
+    ),
+    "a100-80": Gpu(
+        79.3, "8.0", name="NVIDIA A100-SXM4-80GB", bytes_per_second=2_039_040_000_000, chip=_AMPERE
+    ),
+    "h100": Gpu(
+        79.1, "9.0", name="NVIDIA H100 80GB HBM3", bytes_per_second=3_352_320_000_000, chip=_HOPPER
+    ),
+    "h200": Gpu(141, "9.0", name="NVIDIA H200", bytes_per_second=4_800_000_000_000, chip=_HOPPER),
 }
 TPUS = {
     "v4": Tpu(30.75, "TPU v4", 2),
@@ -57,33 +75,34 @@ TPUS = {
 
 
 def split_name(name: str) -> tuple[str, int | None]:
-    """An accelerator's kind, and the number of devices if it names a TPU slice such as v5e-8."""
+    """Returns an accelerator's kind, and the device count if it names a TPU slice like v5e-8."""
     name = name.lower().replace("v5litepod", "v5e")
     kind, _, size = name.partition("-")
     if kind in TPUS and size.isdecimal():
-        chips, odd = divmod(int(size), TPUS[kind].cores)
-        if chips and not odd:
+        chips, spare_cores = divmod(int(size), TPUS[kind].cores)
+        if chips and not spare_cores:
             return kind, chips
-    if name not in (known := [*GPUS, *TPUS]):
+    known = [*GPUS, *TPUS]
+    if name not in known:
         cause = unknown_name_error("accelerator", name, known)
         raise RljaxError(f"{cause} Give the number of devices with --count.")
     return name, None
 
 
 def named(kind: str) -> hardware.Hardware:
+    """Returns the description of one such device, with the memory that a run would get on it."""
     if kind in TPUS:
         return replace(hardware.TPU, memory_bytes=int(TPUS[kind].gib * 2**30))
     gpu = GPUS[kind]
-    if (share := process.gpu_share()) > 1:  # A run can have that, with unified memory.
+    share = process.gpu_share()
+    if share > 1:  # A run may ask for that, with unified memory, but a plan can't count on it.
         raise RljaxError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be at most 1 to plan, not {share}.")
     memory_bytes = int(share * gpu.gib * 2**30)
     return replace(hardware.gpu_for_capability(gpu.capability), memory_bytes=memory_bytes)
 
 
-# Devices that aren't here: GPUs that XLA can compile for, and TPUs that JAX can lower for.
-
-
 def mesh_for(kind: str, sizes: tuple[int, ...]) -> Any:
+    """Returns a mesh of such devices to compile or lower for. No program can run on it."""
     if kind in TPUS:
         device = jax.sharding.AbstractDevice(TPUS[kind].name, TPUS[kind].cores, "tpu")
         return sharding.abstract_mesh(sizes, device)
@@ -93,15 +112,15 @@ def mesh_for(kind: str, sizes: tuple[int, ...]) -> Any:
             f"There is no description of {kind} to compile for. Leave out --compile, "
             f"or name one of: {', '.join([*described, *TPUS])}."
         )
-    _check_installed()
-    count = sizes[0] * sizes[1] * sizes[2]
-    found = topologies.get_topology_desc(
-        kind, "cuda", target_config=_description(GPUS[kind]), topology=f"1x1x{count}"
+    _check_gpu_compiler_installed()
+    count = math.prod(sizes)
+    topology = topologies.get_topology_desc(
+        kind, "cuda", target_config=_target_config(GPUS[kind]), topology=f"1x1x{count}"
     )
-    return sharding.mesh_of(found.devices, sizes)
+    return sharding.mesh_of(topology.devices, sizes)
 
 
-def _check_installed() -> None:
+def _check_gpu_compiler_installed() -> None:
     try:
         for package in ("jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"):
             importlib.metadata.version(package)
@@ -112,7 +131,8 @@ def _check_installed() -> None:
         ) from error
 
 
-def _description(gpu: Gpu) -> str:
+def _target_config(gpu: Gpu) -> str:
+    """Returns XLA's description of the GPU, in the text format of protocol buffers."""
     chip = gpu.chip
     assert chip
     major, minor = gpu.capability.split(".")
@@ -123,7 +143,7 @@ def _description(gpu: Gpu) -> str:
         "fpus_per_core": chip.units_per_core,
         "clock_rate_ghz": chip.gigahertz,
         "device_memory_size": int(gpu.gib * 2**30),
-        "memory_bandwidth": chip.bytes_per_second,
+        "memory_bandwidth": gpu.bytes_per_second,
         "l2_cache_size": chip.cache_bytes,
         "shared_memory_per_core": chip.shared_bytes,
         "shared_memory_per_block": 48 * 1024,
@@ -140,6 +160,6 @@ def _description(gpu: Gpu) -> str:
     }
     listed = " ".join(f"{name}: {value}" for name, value in fields.items())
     return (
-        f'platform_name: "CUDA" device_description_str: "{chip.name}" '
+        f'platform_name: "CUDA" device_description_str: "{gpu.name}" '
         f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {listed} }}"
     )

@@ -4,6 +4,7 @@ The largest program of each kind is traced on shapes alone, and compiled for dev
 be here. For a TPU it can only be lowered.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +36,7 @@ class Program(NamedTuple):
     phase: str  # "rollout" or "update".
     mesh: Any
     trace: Callable[[], jax.stages.Traced]
-    other_bytes: int  # What each device holds meanwhile, and the program isn't given.
+    other_bytes: int  # What each device holds meanwhile, beside the program's arguments.
 
     def lower(self, platform: str) -> jax.stages.Lowered:
         # A kernel asks the mesh which device it is for.
@@ -44,14 +45,18 @@ class Program(NamedTuple):
 
 
 class CompiledProgram(NamedTuple):
+    """A program's optimized HLO, and the bytes that it needs on each device."""
+
     text: str
-    temporaries: int  # In bytes on each device, like the next.
-    total: int  # With everything that the device holds beside the program.
+    temporaries: int
+    total: int  # With its arguments, its results, and whatever else the device holds.
 
 
 def report(sampler: Sampler, learners: Learners, hlo: Path | None) -> Iterator[str]:
     """Yields the lines to print, and writes the main programs' text into the folder `hlo`."""
-    _write_text(hlo, None)
+    if hlo:
+        with _writing_in(hlo):  # A bad folder should fail before the wait.
+            hlo.expanduser().mkdir(parents=True, exist_ok=True)
     spec = learners.policy.spec
     programs = programs_of_run(sampler, learners)
     try:
@@ -89,6 +94,7 @@ def programs_of_run(sampler: Sampler, learners: Learners) -> dict[str, Program]:
 
 
 def compile_program(program: Program, platform: str) -> CompiledProgram:
+    """Compiles a program for "gpu" or "cpu", and reads the compiler's analysis of its memory."""
     compiled = program.lower(_LOWERING_PLATFORMS[platform]).compile()
     sizes = compiled.memory_analysis()
     assert sizes is not None
@@ -98,6 +104,7 @@ def compile_program(program: Program, platform: str) -> CompiledProgram:
 
 
 def _rollout_programs(sampler: Sampler, needs: dict[str, int]) -> dict[str, Program]:
+    """Returns the prefill and the decode program, at their largest buckets."""
     capacity = sampler.capacity()
     placement = capacity.placement
     mesh = capacity.spec.mesh
@@ -114,7 +121,10 @@ def _rollout_programs(sampler: Sampler, needs: dict[str, int]) -> dict[str, Prog
             placement, capacity.decoding, weights, cache, newest_tokens, rows
         ),
     }
-    return {name: Program("rollout", mesh, trace, other_bytes) for name, trace in traces.items()}
+    return {
+        name: Program(phase="rollout", mesh=mesh, trace=trace, other_bytes=other_bytes)
+        for name, trace in traces.items()
+    }
 
 
 def _learner_programs(learner: Learner, held_bytes: int) -> dict[str, Program]:
@@ -132,8 +142,9 @@ def _learner_programs(learner: Learner, held_bytes: int) -> dict[str, Program]:
         objective.columns if learner.trains else {},
     )
 
-    def program(trace: Callable[[], jax.stages.Traced], given: Any) -> Program:
-        return Program("update", mesh, trace, held_bytes - sharding.device_bytes(given))
+    def program(trace: Callable[[], jax.stages.Traced], held_arguments: Any) -> Program:
+        other_bytes = held_bytes - sharding.device_bytes(held_arguments)
+        return Program(phase="update", mesh=mesh, trace=trace, other_bytes=other_bytes)
 
     def trace_scores() -> jax.stages.Traced:
         return score_stack.trace(objective, frozen_params, batch, 1)
@@ -165,7 +176,7 @@ def _learner_programs(learner: Learner, held_bytes: int) -> dict[str, Program]:
 
 def _report_lowered(programs: dict[str, Program], hlo: Path | None) -> Iterator[str]:
     for name, program in programs.items():
-        _write_text(hlo, name, program.lower("tpu").as_text())
+        _write_program_text(hlo, name, program.lower("tpu").as_text())
     yield (
         f"\nLowered, not compiled: the {', '.join(programs)} programs, with their kernels.\n"
         "That checks their shapes and shardings, and Pallas's rules for this TPU. It can't check "
@@ -180,7 +191,7 @@ def _report_compiled(
     peaks = {"rollout": 0, "update": 0}
     for name, program in programs.items():
         compiled = compile_program(program, spec.hardware.platform)
-        _write_text(hlo, name, compiled.text)
+        _write_program_text(hlo, name, compiled.text)
         peaks[program.phase] = max(peaks[program.phase], compiled.total)
         yield f"{name:16}{compiled.temporaries / 2**30:12.2f}{compiled.total / 2**30:10.2f}"
     for phase, peak in peaks.items():
@@ -192,13 +203,17 @@ def _report_compiled(
     yield f"\nIt compiles, {verdict} in {available / 2**30:.1f} GiB. Nothing was run."
 
 
-def _write_text(folder: Path | None, name: str | None, text: str = "") -> None:
-    """Writes a program's text. With no name it only makes the folder, so a bad one fails early."""
-    if not folder:
-        return
-    try:
-        folder.expanduser().mkdir(parents=True, exist_ok=True)
-        if name in _WRITTEN_BY_HLO_FLAG:
+def _write_program_text(folder: Path | None, name: str, text: str) -> None:
+    """Writes a program's text into the folder that --hlo names, if it is one of the main three."""
+    if folder and name in _WRITTEN_BY_HLO_FLAG:
+        with _writing_in(folder):
             (folder.expanduser() / f"{name}.txt").write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """Turns a failure to write in the folder into an error that names the flag."""
+    try:
+        yield
     except OSError as error:
         raise RljaxError(f"Can't write in {folder} ({error}). Name another for --hlo.") from error
