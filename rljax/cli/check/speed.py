@@ -1,4 +1,8 @@
-"""Measures the real engine and learner on one device, with random weights and forced lengths."""
+"""The checks of speed: decoding, training, peak memory and the schedules, on one device.
+
+They run the real engine and learner on a synthetic workload. Speed is reported against a roofline:
+`Costs` gives the least `Work` that a model needs, and `Machine` the rates that the device reaches.
+"""
 
 import math
 import time
@@ -13,8 +17,7 @@ import numpy as np
 
 from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli.check import synthetic
-from rljax.cli.check.results import Finding
+from rljax.cli.check import Finding, synthetic
 from rljax.cli.check.synthetic import LengthOf, long_tailed
 from rljax.config.fields import Config, RolloutConfig
 from rljax.devices import hardware
@@ -29,19 +32,119 @@ from rljax.rollout.forward_passes import Rows
 from rljax.rollout.sampler import Sampler
 from rljax.trajectories import Group, Prompt, Response, response_from_tokens
 
-# What the machine can do at best, and the least that a model needs of it.
+_PARTIAL_SCHEDULES = ("segment", "sorted")  # They are compared with "sync".
+_MEDIAN_SHARE = 0.18  # The median response's length, as a share of the limit.
+_TINY_SIZES = {"width": 32, "mlp": 64, "heads": 2, "kv_heads": 1, "head_dim": 16}
+_QWEN3_SIZES = {"width": 2048, "mlp": 6144, "heads": 16, "kv_heads": 8, "head_dim": 128}
+_QWEN3_LAYERS = 28
+_QWEN3_VOCAB = 151_936
+
+
+def measure_decode() -> Finding:
+    """Measures decoding's share of the memory bandwidth, halfway through a full batch."""
+    workload = _largest_workload()
+    machine = measure(workload.spec.dtype)
+    device, rows = _prepare_decoding(workload, synthetic.random_params(workload.spec))
+    dispatches = 4  # Queued one behind the other, as in a run.
+    seconds = median_seconds(lambda: [device.decode(rows) for _ in range(dispatches)])
+    seconds /= dispatches
+    spans = list(zip(rows.positions.tolist(), rows.budgets.tolist(), strict=True))
+    work = workload.costs.decode(spans)
+    share = work.bytes / seconds / machine.bytes_per_second
+    tokens_per_second = int(rows.budgets.sum() / seconds)
+    detail = (
+        f"{share:.0%} of the {machine.bytes_per_second / 1e9:,.0f} GB/s of a large read; "
+        f"{tokens_per_second:,} tokens/s, for {len(rows.slots)} rows of {rows.positions[0]} tokens "
+        f"on {workload.description}"
+    )
+    figures = {
+        "model": workload.description,
+        "decode_bandwidth_share": round(share, 4),
+        "decode_tokens_per_second": tokens_per_second,
+        "measured_bytes_per_second": int(machine.bytes_per_second),
+    }
+    return Finding(detail, figures)
+
+
+def measure_training() -> Finding:
+    """Measures the share of the device's FLOP/s in a whole update: packing, gradient, optimizer."""
+    workload = _largest_workload()
+    machine = measure(workload.spec.dtype)
+    learner = _loaded_learner(workload)
+    groups = _random_groups(workload, workload.length_of)
+    seconds = median_seconds(lambda: synthetic.update(learner, groups), repeats=3)
+    responses = [(group, response) for group in groups for response in group.responses]
+    share = workload.costs.training(responses).flops / seconds / machine.flops_per_second
+    tokens_per_second = int(sum(group.token_count for group in groups) / seconds)
+    detail = (
+        f"{share:.0%} of the {machine.flops_per_second / 1e12:,.2f} TFLOP/s of a large product; "
+        f"{tokens_per_second:,} tokens/s"
+    )
+    figures = {
+        "training_arithmetic_share": round(share, 4),
+        "training_tokens_per_second": tokens_per_second,
+        "measured_flops_per_second": int(machine.flops_per_second),
+    }
+    return Finding(detail, figures)
+
+
+def measure_memory() -> Finding:
+    """Measures the peak that `rljax plan` estimates: a full KV cache, and the longest responses."""
+    workload = _largest_workload()
+    learner = _loaded_learner(workload)
+    device, rows = _prepare_decoding(workload, learner.params)
+    jax.block_until_ready(device.decode(rows))
+    device.unload(keep_pool=False)
+    longest_groups = _random_groups(workload, lambda _: workload.rollout.max_new_tokens)
+    synthetic.update(learner, longest_groups[:1])
+    estimate = workload.planned_peak_bytes
+    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    measured = f"{peak / 2**30:.2f} GiB" if peak else "JAX reports no peak for this device"
+    detail = f"{measured}; `rljax plan` estimates {estimate / 2**30:.3g} GiB"
+    return Finding(detail, {"peak_bytes": peak, "planned_peak_bytes": estimate})
+
+
+def measure_schedules() -> Finding:
+    """Measures each schedule's tokens per second, without training. Only finished groups count."""
+    workload = _largest_workload()
+    params = synthetic.random_params(workload.spec)
+    rates = {}
+    for schedule in ("sync", *_PARTIAL_SCHEDULES):
+        config = replace(workload.rollout, schedule=schedule)  # type: ignore[arg-type]
+        rollouts = synthetic.Rollouts(
+            workload.spec,
+            config,
+            workload.prompt_tokens,
+            workload.length_of,
+            workload.sampler.capacity(),
+        )
+        rollouts.warm_up(params)
+        started = time.perf_counter()
+        groups = [group for _ in range(workload.steps) for group in rollouts.take(params)]
+        seconds = time.perf_counter() - started
+        rates[schedule] = sum(group.token_count for group in groups) / seconds
+        del rollouts  # The next schedule's KV cache needs this one's memory.
+    gains = {schedule: round(rates[schedule] / rates["sync"], 2) for schedule in _PARTIAL_SCHEDULES}
+    listed = " and ".join(f"{schedule} {gain}×" for schedule, gain in gains.items())
+    detail = f"{listed} the {rates['sync']:,.0f} tokens/s of sync"
+    return Finding(detail, {"sync_tokens_per_second": int(rates["sync"]), "schedule_gains": gains})
 
 
 class Work(NamedTuple):
+    """The arithmetic and the memory traffic of a computation."""
+
     flops: float = 0.0
     bytes: float = 0.0
 
 
 class Machine(NamedTuple):
+    """The best rates of arithmetic and of memory traffic that a device reaches."""
+
     flops_per_second: float
     bytes_per_second: float
 
     def least_seconds(self, work: Work) -> float:
+        """Returns the roofline time: that of the arithmetic or the traffic, whichever is longer."""
         return max(work.flops / self.flops_per_second, work.bytes / self.bytes_per_second)
 
     def __str__(self) -> str:
@@ -50,73 +153,84 @@ class Machine(NamedTuple):
         )
 
 
-def median_seconds(work: Callable[[], Any], repeats: int = 7) -> float:
+def median_seconds(function: Callable[[], Any], repeats: int = 7) -> float:
     """Times a function until its arrays are ready. The first call compiles, and doesn't count."""
-    times = timeit.repeat(lambda: jax.block_until_ready(work()), number=1, repeat=repeats + 1)
+    times = timeit.repeat(lambda: jax.block_until_ready(function()), number=1, repeat=repeats + 1)
     return float(np.median(times[1:]))
 
 
 def measure(dtype: str) -> Machine:
-    """The median rates of a large matrix product, and of reading an array too big to cache."""
+    """Measures the device's rates, on a large matrix product and on an array too big to cache."""
+    is_cpu = jax.default_backend() == "cpu"
+    side = 2048 if is_cpu else 8192
+    rows = 2**14 if is_cpu else 2**16
     # An accelerator needs several calls in a queue, or the time to launch one would count.
-    side, rows, calls = (2048, 2**14, 1) if jax.default_backend() == "cpu" else (8192, 2**16, 4)
+    calls = 1 if is_cpu else 4
     square = jax.random.normal(jax.random.key(0), (side, side), dtype)
     large = jnp.ones((rows, 8192), jnp.float32)
-    product = jax.jit(lambda x: contract("ik,kj->ij", x, x, dtype))
-    read = jax.jit(lambda x: x.max(axis=1))
+    product = jax.jit(lambda matrix: contract("ik,kj->ij", matrix, matrix, dtype))
+    read = jax.jit(lambda array: array.max(axis=1))
     product_seconds = median_seconds(lambda: [product(square) for _ in range(calls)]) / calls
     read_seconds = median_seconds(lambda: [read(large) for _ in range(calls)]) / calls
     return Machine(2 * side**3 / product_seconds, large.nbytes / read_seconds)
 
 
 class Costs:
-    """For a model like Llama. Only matrix products count, and no padding or recomputation."""
+    """The least work that a model like Llama needs for each phase of a step.
+
+    Only matrix products count, without padding or recomputation. A span is the position of a
+    sequence's first new token, and the number of its new tokens.
+    """
 
     def __init__(self, arch: Architecture, dtype: str) -> None:
-        table, self._itemsize = weight_table(arch), jnp.dtype(dtype).itemsize
-        self.parameters = sum(math.prod(weight.shape) for weight in table.values())
-        self._layers = sum(math.prod(w.shape) for w in table.values() if len(w.shape) == 3)
-        self._head = arch.vocab_size * arch.width
+        shapes = [weight.shape for weight in weight_table(arch).values()]
+        self.parameters = sum(math.prod(shape) for shape in shapes)
+        self._itemsize = jnp.dtype(dtype).itemsize
+        # The layers' matrices are stacked, so they have three axes.
+        self._layer_weights = sum(math.prod(shape) for shape in shapes if len(shape) == 3)
+        self._head_weights = arch.vocab_size * arch.width
         self._flops_per_key = 4 * arch.layers * arch.heads * arch.head_dim
         self._cached_per_token = 2 * arch.layers * arch.kv_heads * arch.head_dim
 
     def forward_flops(self, first: int, count: int, *, head: bool = True) -> float:
-        """For `count` tokens from position `first` on."""
-        weights = self._layers + self._head * head
+        """Returns the FLOPs of a forward pass over `count` tokens from position `first` on."""
+        weights = self._layer_weights
+        if head:
+            weights += self._head_weights
         return 2.0 * count * weights + self._flops_per_key * _keys_seen(first, count)
 
     def prefill(self, spans: list[tuple[int, int]]) -> Work:
-        """Each sequence's first position and count. One pass over the weights would do."""
+        """Returns the work of prefilling the spans, which needs one read of the layers' weights."""
+        if not spans:
+            return Work()
         flops = sum(self.forward_flops(*span, head=False) for span in spans)
-        return Work(flops, self._layers * self._itemsize * bool(spans))
+        return Work(flops, self._layer_weights * self._itemsize)
 
     def decode(self, spans: list[tuple[int, int]]) -> Work:
-        """Each row's first position and count. Every step reads the weights and the rows' cache."""
+        """Returns the work of decoding the spans. Each step reads the weights and the KV cache."""
         steps = max(count for _, count in spans)
-        cached = self._cached_per_token * sum(_keys_seen(*span) for span in spans)
-        read = steps * (self._layers + self._head) + cached
-        return Work(sum(self.forward_flops(*span) for span in spans), read * self._itemsize)
+        weights_read = steps * (self._layer_weights + self._head_weights)
+        cache_read = self._cached_per_token * sum(_keys_seen(*span) for span in spans)
+        flops = sum(self.forward_flops(*span) for span in spans)
+        return Work(flops, (weights_read + cache_read) * self._itemsize)
 
     def training(self, responses: Sequence[tuple[Group, Response]]) -> Work:
-        """Forward and backward are three forward passes, with each prompt counted once."""
-        shared = {group.number: len(group.prompt.token_ids) - 1 for group, _ in responses}
-        flops = sum(self.forward_flops(0, length, head=False) for length in shared.values())
-        flops += sum(self.forward_flops(shared[group.number], len(x)) for group, x in responses)
+        """Returns the work of a gradient: three forward passes, with each prompt counted once."""
+        # A prompt's last token predicts the first of each response, so it counts with those.
+        prefixes = {group.number: len(group.prompt.token_ids) - 1 for group, _ in responses}
+        flops = sum(self.forward_flops(0, length, head=False) for length in prefixes.values())
+        for group, response in responses:
+            flops += self.forward_flops(prefixes[group.number], len(response))
         return Work(3 * flops)
 
     def adam(self) -> Work:
-        """It reads four float32 values for each parameter, and writes three."""
+        """Returns the work of Adam, which reads four float32 values per weight and writes three."""
         return Work(bytes=7 * 4 * self.parameters)
 
 
 def _keys_seen(first: int, count: int) -> int:
+    """Returns how many keys `count` tokens from position `first` on attend to, in all."""
     return count * first + count * (count + 1) // 2
-
-
-# Measures the real engine and learner on one device, with random weights and forced lengths.
-
-_SCHEDULES = ("segment", "sorted")
-_MEDIAN_SHARE = 0.18  # The median response, as a share of the length limit.
 
 
 class _Workload(NamedTuple):
@@ -125,7 +239,7 @@ class _Workload(NamedTuple):
     sampler: Sampler
     learners: assembly.Learners
     description: str
-    steps: int  # For each schedule.
+    steps: int  # How many steps to time each schedule for.
 
     @property
     def spec(self) -> ModelSpec:
@@ -146,118 +260,31 @@ class _Workload(NamedTuple):
     @property
     def length_of(self) -> LengthOf:
         limit = self.rollout.max_new_tokens
-        return long_tailed(np.log(_MEDIAN_SHARE * limit), 2, limit, seed=0)
+        return long_tailed(np.log(_MEDIAN_SHARE * limit), shortest=2, longest=limit, seed=0)
 
     @property
     def costs(self) -> Costs:
         return Costs(self.spec.arch, self.spec.dtype)
 
 
-def measure_decode() -> Finding:
-    """Times dispatches of a full batch, halfway through its responses."""
-    workload = _workload()
-    machine = measure(workload.spec.dtype)
-    device, rows = _decoding(workload, synthetic.random_params(workload.spec))
-    dispatches = 4  # Queued one behind the other, as in a run.
-    seconds = median_seconds(lambda: [device.decode(rows) for _ in range(dispatches)])
-    seconds /= dispatches
-    work = workload.costs.decode(
-        list(zip(rows.positions.tolist(), rows.budgets.tolist(), strict=True))
-    )
-    share = work.bytes / seconds / machine.bytes_per_second
-    tokens_per_second = int(rows.budgets.sum() / seconds)
-    detail = (
-        f"{share:.0%} of the {machine.bytes_per_second / 1e9:,.0f} GB/s of a large read; "
-        f"{tokens_per_second:,} tokens/s, for {len(rows.slots)} rows of {rows.positions[0]} tokens "
-        f"on {workload.description}"
-    )
-    figures = {
-        "model": workload.description,
-        "decode_bandwidth_share": round(share, 4),
-        "decode_tokens_per_second": tokens_per_second,
-        "measured_bytes_per_second": int(machine.bytes_per_second),
-    }
-    return Finding(detail, figures)
-
-
-def measure_training() -> Finding:
-    """Times whole updates: packing, the gradient and the optimizer."""
-    workload = _workload()
-    machine = measure(workload.spec.dtype)
-    learner = _learner(workload)
-    groups = _groups(workload, workload.length_of)
-    seconds = median_seconds(lambda: synthetic.update(learner, groups), repeats=3)
-    flops = workload.costs.training([(group, r) for group in groups for r in group.responses]).flops
-    share = flops / seconds / machine.flops_per_second
-    tokens_per_second = int(sum(group.token_count for group in groups) / seconds)
-    detail = (
-        f"{share:.0%} of the {machine.flops_per_second / 1e12:,.2f} TFLOP/s of a large product; "
-        f"{tokens_per_second:,} tokens/s"
-    )
-    figures = {
-        "training_arithmetic_share": round(share, 4),
-        "training_tokens_per_second": tokens_per_second,
-        "measured_flops_per_second": int(machine.flops_per_second),
-    }
-    return Finding(detail, figures)
-
-
-def measure_memory() -> Finding:
-    """Runs the case that `rljax plan` estimates: a full cache, and the longest responses."""
-    workload = _workload()
-    learner = _learner(workload)
-    device, rows = _decoding(workload, learner.params)
-    jax.block_until_ready(device.decode(rows))
-    device.unload(keep_pool=False)
-    synthetic.update(learner, _groups(workload, lambda _: workload.rollout.max_new_tokens)[:1])
-    estimate = workload.planned_peak_bytes
-    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    measured = f"{peak / 2**30:.2f} GiB" if peak else "JAX reports no peak for this device"
-    detail = f"{measured}; `rljax plan` estimates {estimate / 2**30:.3g} GiB"
-    return Finding(detail, {"peak_bytes": peak, "planned_peak_bytes": estimate})
-
-
-def measure_schedules() -> Finding:
-    """Times rollouts alone. Tokens that are still in flight at the end don't count."""
-    workload = _workload()
-    params = synthetic.random_params(workload.spec)
-    rates = {}
-    for schedule in ("sync", *_SCHEDULES):
-        config = replace(workload.rollout, schedule=schedule)  # type: ignore[arg-type]
-        rollouts = synthetic.Rollouts(
-            workload.spec,
-            config,
-            workload.prompt_tokens,
-            workload.length_of,
-            workload.sampler.capacity(),
-        )
-        rollouts.warm_up(params)
-        started = time.perf_counter()
-        groups = [group for _ in range(workload.steps) for group in rollouts.take(params)]
-        rates[schedule] = sum(x.token_count for x in groups) / (time.perf_counter() - started)
-        del rollouts  # The next one needs its cache's memory.
-    gains = {schedule: round(rates[schedule] / rates["sync"], 2) for schedule in _SCHEDULES}
-    listed = " and ".join(f"{schedule} {gain}×" for schedule, gain in gains.items())
-    detail = f"{listed} the {rates['sync']:,.0f} tokens/s of sync"
-    return Finding(detail, {"sync_tokens_per_second": int(rates["sync"]), "schedule_gains": gains})
-
-
-def _workload() -> _Workload:
-    """Returns the largest job that fits. The vocabulary shrinks in proportion to the layers."""
+def _largest_workload() -> _Workload:
+    """Returns a workload of Qwen3-1.7B cut to fit the device, or of a tiny model on a CPU."""
     devices = hardware.detect()
     if devices.is_cpu:
-        sizes = {"width": 32, "mlp": 64, "heads": 2, "kv_heads": 1, "head_dim": 16}
-        sampler, learners = _build(RolloutConfig(2, 4, 48), 8, vocab=256, layers=1, **sizes)
-        return _Workload(sampler, learners, "a tiny model", steps=3)
-    # Half of the layers compile in half the time.
+        rollout = RolloutConfig(prompts=2, group_size=4, max_new_tokens=48)
+        sampler, learners = _build(rollout, prompt_tokens=8, vocab=256, layers=1, **_TINY_SIZES)
+        return _Workload(sampler=sampler, learners=learners, description="a tiny model", steps=3)
+    rollout = RolloutConfig(prompts=16, group_size=8, max_new_tokens=1024)
+    # Even the first try has only half of the layers, so that it compiles in half the time.
     for layers in (14, 7, 3):
-        sizes = {"width": 2048, "mlp": 6144, "heads": 16, "kv_heads": 8, "head_dim": 128}
-        vocab = 151_936 * layers // 28 // 128 * 128
-        rollout = RolloutConfig(16, 8, 1024)
-        sampler, learners = _build(rollout, 128, vocab=vocab, layers=layers, **sizes)
+        # The vocabulary shrinks with the layers, so that the head keeps its share of the work.
+        vocab = _QWEN3_VOCAB * layers // _QWEN3_LAYERS // 128 * 128
+        sampler, learners = _build(
+            rollout, prompt_tokens=128, vocab=vocab, layers=layers, **_QWEN3_SIZES
+        )
         kernels = synthetic.describe_kernels(sampler.spec)
-        description = f"Qwen3-1.7B cut to {layers} of its 28 layers, {kernels}"
-        workload = _Workload(sampler, learners, description, steps=6)
+        description = f"Qwen3-1.7B cut to {layers} of its {_QWEN3_LAYERS} layers, {kernels}"
+        workload = _Workload(sampler=sampler, learners=learners, description=description, steps=6)
         fits = workload.planned_peak_bytes <= hardware.USABLE_SHARE * devices.memory_bytes
         if fits and sampler.capacity().never_fills:
             break
@@ -274,8 +301,8 @@ def _build(
     return sampler, learners
 
 
-def _decoding(workload: _Workload, params: Params) -> tuple[DeviceState, Rows]:
-    """Returns an engine's state with its whole cache, and rows that share no pages."""
+def _prepare_decoding(workload: _Workload, params: Params) -> tuple[DeviceState, Rows]:
+    """Returns an engine's state with the whole KV cache, and a full batch that shares no pages."""
     capacity = workload.sampler.capacity()
     device = DeviceState(capacity)
     device.load(params)
@@ -288,22 +315,20 @@ def _decoding(workload: _Workload, params: Params) -> tuple[DeviceState, Rows]:
     return device, rows
 
 
-def _learner(workload: _Workload) -> Learner:
+def _loaded_learner(workload: _Workload) -> Learner:
     learner = workload.learners.policy
     learner.load(synthetic.random_params(workload.spec))
     return learner
 
 
-def _groups(workload: _Workload, length_of: LengthOf) -> list[Group]:
+def _random_groups(workload: _Workload, length_of: LengthOf) -> list[Group]:
+    """Returns one step's groups, made of random tokens."""
     rng = np.random.default_rng(0)
+    vocab = workload.spec.vocab_limit
     groups = []
     for number in range(workload.rollout.prompts):
-        prompt = Prompt(
-            0, 0, rng.integers(workload.spec.vocab_limit, size=workload.prompt_tokens).tolist()
-        )
+        prompt = Prompt(0, 0, rng.integers(vocab, size=workload.prompt_tokens).tolist())
         lengths = [length_of((number, index)) for index in range(workload.rollout.group_size)]
-        responses = [
-            response_from_tokens(rng.integers(workload.spec.vocab_limit, size=n)) for n in lengths
-        ]
+        responses = [response_from_tokens(rng.integers(vocab, size=length)) for length in lengths]
         groups.append(Group(number, prompt, responses))
     return groups

@@ -1,6 +1,8 @@
-"""The real engine, scheduler and learner, over random weights and responses of forced lengths."""
+"""Synthetic workloads for timing: the real engine, scheduler and learner, on random weights.
 
-import itertools
+A random model's responses have no realistic lengths, so each ends at a length chosen beforehand.
+"""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,55 +29,7 @@ from rljax.rollout.sampling import SamplingParams
 from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Group, Prompt, Tokens
 
-# Ends responses at lengths chosen beforehand, since a random model has no lengths of its own.
-
-LengthOf = Callable[[RequestId], int]
-
-
-def long_tailed(log_median: float, shortest: int, longest: int, seed: int) -> LengthOf:
-    """A prompt draws μ ~ N(log_median, 0.65), and each response exp(N(μ, 0.5)), clipped."""
-
-    def length_of(identity: RequestId) -> int:
-        mu = np.random.default_rng([seed, 0, identity[0]]).normal(log_median, 0.65)
-        length = np.exp(np.random.default_rng([seed, 1, *identity]).normal(mu, 0.5))
-        return int(np.clip(length, shortest, longest))
-
-    return length_of
-
-
-class ForcedLengths:
-    """Ends another sampler's responses at the chosen lengths, and records the slots in use."""
-
-    def __init__(self, inner: EngineInterface, length_of: LengthOf) -> None:
-        self._inner, self._length_of = inner, length_of
-        self._left = np.zeros(inner.slots, int)
-        self.slots, self.ahead = inner.slots, inner.ahead
-        self.stop, self.preemption_candidates, self.dispatch = (
-            inner.stop,
-            inner.preemption_candidates,
-            inner.dispatch,
-        )
-        self.park, self.free_parked = inner.park, inner.free_parked
-        self.prefilled_tokens = 0
-        self.dispatches: list[tuple[int, int]] = []  # Each one's decode steps and tokens.
-
-    def start(
-        self, slot: int, identity: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
-    ) -> int | None:
-        self._left[slot] = left = self._length_of(identity) - len(so_far)
-        prefilled = self._inner.start(slot, identity, prompt, so_far, min(max_tokens, left))
-        self.prefilled_tokens += prefilled or 0
-        return prefilled
-
-    def collect(self) -> Decoded:
-        decoded = self._inner.collect()
-        if len(decoded.slots):
-            self.dispatches.append((decoded.counts.max(), decoded.counts.sum()))
-        self._left[decoded.slots] -= decoded.counts
-        return decoded._replace(ended=decoded.ended | (self._left[decoded.slots] == 0))
-
-
-# The real engine, scheduler and learner, over random weights and responses of forced lengths.
+LengthOf = Callable[[RequestId], int]  # Gives each response its length in tokens.
 
 
 def architecture(
@@ -89,7 +43,7 @@ def architecture(
     layers: int = 1,
     qk_norm: bool = False,
 ) -> Architecture:
-    """A model like Llama, with a tied head."""
+    """Returns the architecture of a model like Llama, with a tied head."""
     return Architecture(
         vocab_size=vocab,
         width=width,
@@ -107,13 +61,13 @@ def architecture(
 
 
 def spec_for(**sizes: Any) -> ModelSpec:
-    """Returns that `architecture` on the first device, in its usual precision."""
+    """Returns the spec of `architecture(**sizes)` on the first device, in its usual precision."""
     arch = architecture(**sizes)
     return check_kernels(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
 
 
 def failed_kernels(spec: ModelSpec) -> list[str]:
-    """Names the kernels that failed at start-up, and were replaced by their portable versions."""
+    """Returns the names of the kernels that failed at start-up, and so were replaced."""
     wanted = make_spec(spec.arch, spec.vocab_limit, spec.mesh, devices=spec.hardware).kernels
     return [
         checks.OPERATION_NAMES[operation]
@@ -123,6 +77,7 @@ def failed_kernels(spec: ModelSpec) -> list[str]:
 
 
 def describe_kernels(spec: ModelSpec) -> str:
+    """Returns a phrase that says which kernels the model runs with."""
     failed = failed_kernels(spec)
     if failed:
         return f"WITHOUT the kernel for {' and '.join(failed)}, which failed"
@@ -131,14 +86,77 @@ def describe_kernels(spec: ModelSpec) -> str:
 
 @partial(jax.jit, static_argnums=0)
 def random_params(spec: ModelSpec) -> Params:
+    """Returns sharded random weights: near 1 for the norms, and near 0 for the others."""
     params = {}
-    for index, (name, x) in enumerate(abstract_params(spec.trained, spec.mesh).items()):
-        noise = 0.02 * jax.random.normal(jax.random.key(index), x.shape, x.dtype)
-        params[name] = noise + name.endswith("_norm")
+    for index, (name, abstract) in enumerate(abstract_params(spec.trained, spec.mesh).items()):
+        noise = 0.02 * jax.random.normal(jax.random.key(index), abstract.shape, abstract.dtype)
+        params[name] = noise + 1 if name.endswith("_norm") else noise
     return constrain_params(spec, params)
 
 
+def long_tailed(log_median: float, shortest: int, longest: int, seed: int) -> LengthOf:
+    """Returns long-tailed response lengths, which are alike within a group.
+
+    Each group draws μ ~ N(log_median, 0.65), and each of its responses exp(N(μ, 0.5)), clipped.
+    """
+
+    def length_of(request_id: RequestId) -> int:
+        group_number = request_id[0]
+        mu = np.random.default_rng([seed, 0, group_number]).normal(log_median, 0.65)
+        length = np.exp(np.random.default_rng([seed, 1, *request_id]).normal(mu, 0.5))
+        return int(np.clip(length, shortest, longest))
+
+    return length_of
+
+
+class ForcedLengths:
+    """Wraps an engine, and ends each of its responses at the length that `length_of` gives.
+
+    Attributes:
+        prefilled_tokens: how many tokens the engine has prefilled.
+        dispatches: the decode steps and the generated tokens of each dispatch.
+    """
+
+    def __init__(self, engine: EngineInterface, length_of: LengthOf) -> None:
+        self._engine = engine
+        self._length_of = length_of
+        self._tokens_left = np.zeros(engine.slots, int)
+        self.prefilled_tokens = 0
+        self.dispatches: list[tuple[int, int]] = []
+        # The rest of the interface is the engine's, unchanged.
+        self.slots = engine.slots
+        self.ahead = engine.ahead
+        self.stop = engine.stop
+        self.preemption_candidates = engine.preemption_candidates
+        self.dispatch = engine.dispatch
+        self.park = engine.park
+        self.free_parked = engine.free_parked
+
+    def start(
+        self, slot: int, request_id: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
+    ) -> int | None:
+        tokens_left = self._length_of(request_id) - len(so_far)
+        self._tokens_left[slot] = tokens_left
+        max_tokens = min(max_tokens, tokens_left)
+        prefilled = self._engine.start(slot, request_id, prompt, so_far, max_tokens)
+        self.prefilled_tokens += prefilled or 0
+        return prefilled
+
+    def collect(self) -> Decoded:
+        decoded = self._engine.collect()
+        if len(decoded.slots):
+            self.dispatches.append((decoded.counts.max(), decoded.counts.sum()))
+        self._tokens_left[decoded.slots] -= decoded.counts
+        return decoded._replace(ended=decoded.ended | (self._tokens_left[decoded.slots] == 0))
+
+
 class Rollouts:
+    """A scheduler and an engine that answer random prompts with responses of forced lengths.
+
+    Args:
+        capacity: the engine's sizes. By default it has a slot for each response of a step.
+    """
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -147,31 +165,36 @@ class Rollouts:
         length_of: LengthOf,
         capacity: Capacity | None = None,
     ) -> None:
-        slots, longest = config.prompts * config.group_size, prompt_tokens + config.max_new_tokens
-        held = sharding.device_bytes(abstract_params(spec.trained, spec.mesh))
-        capacity = capacity or Capacity(
-            spec, SamplingParams(), (), slots=slots, max_length=longest, held_bytes=held
-        )
-        rng, self._prompts = np.random.default_rng(0), config.prompts
-        prompts = (
-            Prompt(0, 0, rng.integers(0, spec.vocab_limit, prompt_tokens).tolist())
-            for _ in itertools.count()
-        )
-        self._sampler = Engine(capacity, (0,))
-        forced = ForcedLengths(self._sampler, length_of)
-        self._scheduler = Scheduler(config, forced, lambda *_: next(prompts))
+        if capacity is None:
+            capacity = Capacity(
+                spec,
+                SamplingParams(),
+                (),
+                slots=config.prompts * config.group_size,
+                max_length=prompt_tokens + config.max_new_tokens,
+                held_bytes=sharding.device_bytes(abstract_params(spec.trained, spec.mesh)),
+            )
+        rng = np.random.default_rng(0)
+
+        def next_prompt(*_: Any) -> Prompt:
+            return Prompt(0, 0, rng.integers(0, spec.vocab_limit, prompt_tokens).tolist())
+
+        self._groups_per_step = config.prompts
+        self._engine = Engine(capacity, (0,))
+        self._scheduler = Scheduler(config, ForcedLengths(self._engine, length_of), next_prompt)
 
     def warm_up(self, params: Params) -> None:
-        self._sampler.load(params)
-        self._sampler.warm_up(self._sampler.capacity.max_length)
-        self._sampler.unload()
+        """Compiles the engine's programs."""
+        self._engine.load(params)
+        self._engine.warm_up(self._engine.capacity.max_length)
+        self._engine.unload()
 
     def take(self, params: Params) -> list[Group]:
-        """One step's groups, with the weights loaded and unloaded as the loop does it."""
-        self._sampler.load(params)
-        groups = self._scheduler.next_batch(self._prompts)
+        """Samples one step's groups. It loads and unloads the weights, as a training step does."""
+        self._engine.load(params)
+        groups = self._scheduler.next_batch(self._groups_per_step)
         self._scheduler.advance()
-        self._sampler.unload()
+        self._engine.unload()
         return groups
 
 
@@ -184,7 +207,7 @@ def learner_for(spec: ModelSpec, params: Params, prompt_tokens: int, new_tokens:
 
 
 def update(learner: Learner, groups: list[Group]) -> None:
-    """Every response has a gradient."""
+    """Trains on the groups with random advantages, so that no response is skipped."""
     advantages = np.random.default_rng(0).normal(size=(len(groups), len(groups[0].responses)))
-    everyone = np.ones(advantages.shape, bool)
-    learner.update(groups, TrainingTargets(advantages, everyone, everyone))
+    all_responses = np.ones(advantages.shape, bool)
+    learner.update(groups, TrainingTargets(advantages, all_responses, all_responses))
