@@ -5,70 +5,76 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-BITS = {"pred": 8, "bf16": 16}
+BITS = {"pred": 8, "bf16": 16}  # Any other type is named by a letter and its bits, like f32.
 MOVES_NOTHING = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant"}
 ELEMENTWISE = {"bitcast", "select", "subtract", "exponential", "multiply", "divide", "convert"}
 READS_A_PART = {"gather", "dynamic-slice", "slice"}
-# The operand that has the new values. The first is updated in place.
+# These update their first operand in place. For each, the index of the operand with the new values.
 UPDATES = {"scatter": 2, "dynamic-update-slice": 1}
 
 
 class Operation(NamedTuple):
+    """One line of HLO."""
+
     name: str
-    types: str
+    types: str  # Of its results, such as "bf16[8,128]".
     kind: str
     operands: list[str]
     attributes: str
 
     @property
     def bytes(self):
+        """The size of its results."""
         arrays = re.findall(r"(\w+)\[([\d,]*)\]", self.types)
         if "__cublas" in self.attributes:  # The second is a workspace.
             arrays = arrays[:1]
-        return (
-            sum(
-                math.prod(map(int, filter(None, shape.split(","))))
-                * (BITS.get(dtype) or int(dtype[1:]))
-                for dtype, shape in arrays
-            )
-            // 8
-        )
+        bits = 0
+        for dtype, shape in arrays:
+            elements = math.prod(int(size) for size in shape.split(",") if size)
+            bits += elements * (BITS.get(dtype) or int(dtype[1:]))
+        return bits // 8
 
     def called(self, role):
+        """Returns the name of the computation that an attribute, such as "body", refers to."""
         return re.search(rf"{role}=%([\w.-]+)", self.attributes)[1]
+
+
+def decode_step_traffic(text):
+    """Returns the bytes of one step by kind of operation, without attention's cache reads."""
+    computations = parse(text)
+    (step,) = filter(calls_paged_attention, computations.values())
+    return traffic(computations, step)
 
 
 def parse(text):
     """Returns each computation's operations by name, with its root last."""
     computations = {}
     for body in re.split(r"\n(?=(?:ENTRY )?%)", text)[1:]:
+        operations = {}
         lines = re.findall(r"%(\S+) = (.*?) ([\w-]+)\((.*?)\)(.*)", body)
-        computations[re.search(r"%(\S+)", body)[1]] = {
-            name: Operation(
-                name, types, kind, re.findall(r"%([\w.-]+)", operands) or [operands], rest
+        for name, types, kind, arguments, attributes in lines:
+            # A parameter or a constant has a literal in place of operands.
+            operands = re.findall(r"%([\w.-]+)", arguments) or [arguments]
+            operations[name] = Operation(
+                name=name, types=types, kind=kind, operands=operands, attributes=attributes
             )
-            for name, types, kind, operands, rest in lines
-        }
+        computations[re.search(r"%(\S+)", body)[1]] = operations
     return computations
 
 
-def of_decode_step(text):
-    """Returns the bytes of one step by kind of operation, without attention's cache reads."""
-    computations = parse(text)
-    (step,) = (
-        operations
-        for operations in computations.values()
-        if any(
-            "paged_attention" in x.attributes and x.kind == "custom-call"
-            for x in operations.values()
-        )
+def calls_paged_attention(operations):
+    return any(
+        operation.kind == "custom-call" and "paged_attention" in operation.attributes
+        for operation in operations.values()
     )
-    return traffic(computations, step)
 
 
 def traffic(computations, operations):
+    """Returns the bytes that one computation reads and writes, by kind of operation."""
     moved = Counter()
-    for operation in (x for x in operations.values() if x.kind not in MOVES_NOTHING):
+    for operation in operations.values():
+        if operation.kind in MOVES_NOTHING:
+            continue
         label = re.sub(r"\.\d+$", "", operation.name)
         sizes = [operations[name].bytes for name in operation.operands if name in operations]
         if operation.kind == "while":
@@ -86,28 +92,38 @@ def traffic(computations, operations):
 
 
 def fusion_traffic(operations):
+    """Returns the bytes that a fusion reads of its parameters and writes of its results."""
     *_, root = operations.values()
 
     def uses(name):
         """Yields each user of the value, past any elementwise ones, with its operand."""
-        for user in (x for x in operations.values() if name in x.operands):
-            yield from (
-                uses(user.name) if user.kind in ELEMENTWISE and user != root else [(user, name)]
-            )
+        for user in operations.values():
+            if name not in user.operands:
+                continue
+            if user.kind in ELEMENTWISE and user != root:
+                yield from uses(user.name)
+            else:
+                yield user, name
 
-    def read(parameter):
+    def bytes_read(parameter):
+        """A parameter is read whole, unless it is only sliced, gathered from or updated."""
+        all_uses = list(uses(parameter.name))
+        if not all_uses:
+            return parameter.bytes
         parts = 0
-        for user, name in uses(parameter.name):
-            if user.operands[0] != name or user.kind not in {*READS_A_PART, *UPDATES}:
+        for user, operand in all_uses:
+            if user.operands[0] != operand or user.kind not in {*READS_A_PART, *UPDATES}:
                 return parameter.bytes
-            parts += user.bytes if user.kind in READS_A_PART else 0
-        return min(parts, parameter.bytes) if any(uses(parameter.name)) else parameter.bytes
+            if user.kind in READS_A_PART:
+                parts += user.bytes
+        return min(parts, parameter.bytes)
 
-    def written(result):
+    def bytes_written(result):
         if result.kind in ("tuple", "bitcast"):
-            return sum(written(operations[name]) for name in result.operands)
+            return sum(bytes_written(operations[name]) for name in result.operands)
         if result.kind in UPDATES:
             return operations[result.operands[UPDATES[result.kind]]].bytes
         return result.bytes
 
-    return sum(read(x) for x in operations.values() if x.kind == "parameter") + written(root)
+    parameters = [operation for operation in operations.values() if operation.kind == "parameter"]
+    return sum(map(bytes_read, parameters)) + bytes_written(root)

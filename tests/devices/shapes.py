@@ -1,14 +1,28 @@
-"""The published models' sizes."""
+"""The published models' sizes, for tests that need a model's config.json but not its weights."""
 
 import json
 
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SIZES += ("num_key_value_heads", "vocab_size", "max_position_embeddings")
-TIED, WIDE_HEADS = {"tie_word_embeddings": True}, {"head_dim": 128}
-LLAMA_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
-LLAMA_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+SIZE_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "max_position_embeddings",
+)
+TIED = {"tie_word_embeddings": True}
+HEADS_OF_128 = {"head_dim": 128}
 HEADS_OF_256 = {"head_dim": 256}
+LLAMA_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "original_max_position_embeddings": 8192,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# Each model's family, its values for SIZE_KEYS, and the rest of its config.json.
 MODELS = {
     "gemma-3-1b-it": (
         "gemma3_text",
@@ -22,10 +36,10 @@ MODELS = {
         (2560, 6912, 24, 32, 8, 32000, 16384),
         {"sliding_window": 4096},
     ),
-    "Qwen3-1.7B": ("qwen3", (2048, 6144, 28, 16, 8, 151936, 40960), TIED | WIDE_HEADS),
-    "Qwen3-4B-Base": ("qwen3", (2560, 9728, 36, 32, 8, 151936, 32768), TIED | WIDE_HEADS),
-    "Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8, 151936, 40960), WIDE_HEADS),
-    "Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936, 40960), EXPERTS | WIDE_HEADS),
+    "Qwen3-1.7B": ("qwen3", (2048, 6144, 28, 16, 8, 151936, 40960), TIED | HEADS_OF_128),
+    "Qwen3-4B-Base": ("qwen3", (2560, 9728, 36, 32, 8, 151936, 32768), TIED | HEADS_OF_128),
+    "Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8, 151936, 40960), HEADS_OF_128),
+    "Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936, 40960), EXPERTS | HEADS_OF_128),
     "Qwen2.5-1.5B-Instruct": ("qwen2", (1536, 8960, 28, 12, 2, 151936, 32768), TIED),
     "Qwen2.5-32B": ("qwen2", (5120, 27648, 64, 40, 8, 152064, 131072), {}),
     "Phi-4-reasoning": ("phi3", (5120, 17920, 40, 40, 10, 100352, 32768), {}),
@@ -37,12 +51,13 @@ MODELS = {
     "SmolLM2-135M-Instruct": ("llama", (576, 1536, 30, 9, 3, 49152, 8192), TIED),
 }
 
+# One model of each family that no file in configs/ uses.
 OTHER_FAMILIES = ["gemma-3-1b-it", "Qwen3.5-4B", "SmolLM3-3B", "h2o-danube-1.8b-base"]
 
 
 def describe(name, folder):
-    """Writes the model's config.json alone."""
+    """Writes the model's config.json into the folder, and returns the folder."""
     family, sizes, others = MODELS[name.rpartition("/")[2]]
-    stated = {"model_type": family, **dict(zip(SIZES, sizes, strict=True)), **others}
-    (folder / "config.json").write_text(json.dumps(stated))
+    config = {"model_type": family, **dict(zip(SIZE_KEYS, sizes, strict=True)), **others}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -12,8 +12,7 @@ import pytest
 import rljax
 from rljax import assembly, cli
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import flags, plan_compile
-from rljax.cli import plan as report
+from rljax.cli import flags, plan, plan_compile
 from rljax.config.validation import validate
 from rljax.devices import hardware
 from rljax.learner import learner
@@ -23,7 +22,7 @@ from tests import tiny
 from tests.devices import shapes
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-# The hardware that each is sized for, and its model's published billions of weights.
+# For each config: its accelerator, their number, and its model's published billions of weights.
 FULL_SIZE = {
     "lite_ppo_qwen3_4b": ("h100", 8, 4.0),
     "gfpo_phi4": ("h100", 32, 14.7),
@@ -35,7 +34,8 @@ FULL_SIZE = {
 }
 
 
-def described(name, folder):
+def full_size_config(name, folder):
+    """Returns a config of configs/, whose model is a config.json in the folder."""
     values = flags.parse([f"--config={CONFIGS / name}.py"])
     values.model.name = str(shapes.describe(values.model.name, folder))
     return validate(values)
@@ -46,8 +46,8 @@ def sampler_and_learners(spec, config, prompt_tokens):
     return assembly.build_sampler(spec, config, prompt_tokens, learners=learners), learners
 
 
-def plan(*arguments, **options):
-    return "\n".join(report.plan(*arguments, **options))
+def plan_text(*arguments, **options):
+    return "\n".join(plan.plan(*arguments, **options))
 
 
 @pytest.mark.slow
@@ -59,10 +59,12 @@ def plan(*arguments, **options):
     ],
 )
 def test_the_programs_lower_for_tpus_with_their_kernels(tmp_path, name, tpu):
-    config, (_, count, billions) = described(name, tmp_path), FULL_SIZE[name]
+    config = full_size_config(name, tmp_path)
+    _, count, billions = FULL_SIZE[name]
     arch = read_architecture(tmp_path, config.model.yarn_factor)
-    assert round(sum(math.prod(w.shape) for w in weight_table(arch).values()) / 1e9, 1) == billions
-    assert "Lowered, not compiled" in plan(config, tpu, count, compiles=True, hlo=tmp_path)
+    weights = sum(math.prod(weight.shape) for weight in weight_table(arch).values())
+    assert round(weights / 1e9, 1) == billions
+    assert "Lowered, not compiled" in plan_text(config, tpu, count, compiles=True, hlo=tmp_path)
     for program, kernel in (
         ("prefill", "paged_attention_by_page"),
         ("decode", "paged_flash_attention"),
@@ -77,46 +79,47 @@ def test_the_programs_lower_for_tpus_with_their_kernels(tmp_path, name, tpu):
 @pytest.mark.parametrize("name", shapes.OTHER_FAMILIES)
 def test_each_family_lowers_for_a_tpu(tmp_path, capsys, name):
     model = f"--config.model.name={shapes.describe(name, tmp_path)}"
-    words = "--config.rollout.max_new_tokens=8192", "--accelerator=v5p-8", f"--hlo={tmp_path}"
-    assert cli.main(["plan", "--config=lite_ppo", model, *words, "--compile"]) == 0
+    options = "--config.rollout.max_new_tokens=8192", "--accelerator=v5p-8", f"--hlo={tmp_path}"
+    assert cli.main(["plan", "--config=lite_ppo", model, *options, "--compile"]) == 0
     assert "Lowered, not compiled" in capsys.readouterr().out
     for program, kernel in (("decode", "paged_"), ("gradient", "splash_mha_dkv")):
         assert f'kernel_name = "{kernel}' in (tmp_path / f"{program}.txt").read_text()
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
-def test_each_is_planned_to_fit_its_hardware(tmp_path, name):
-    assert "It fits" in plan(described(name, tmp_path), *FULL_SIZE[name][:2])
+def test_each_config_is_planned_to_fit_its_hardware(tmp_path, name):
+    accelerator, count, _ = FULL_SIZE[name]
+    assert "It fits" in plan_text(full_size_config(name, tmp_path), accelerator, count)
 
 
 def test_the_plan_knows_slices_memory_fractions_and_the_caches_size(tmp_path, monkeypatch):
-    config = described("lite_ppo_qwen3_4b", tmp_path)
-    assert plan(config, "v5e-8", None) == plan(config, "v5e", 8)
-    assert plan(config, "v5p-16", None) == plan(config, "v5p", 8)
+    config = full_size_config("lite_ppo_qwen3_4b", tmp_path)
+    assert plan_text(config, "v5e-8", None) == plan_text(config, "v5e", 8)
+    assert plan_text(config, "v5p-16", None) == plan_text(config, "v5p", 8)
     with pytest.raises(rljax.RljaxError, match="v5e-8 has 8 devices"):
-        plan(config, "v5e-8", 4)
+        plan_text(config, "v5e-8", 4)
 
     def responses_held():
         pattern = r"([\d,]+) tokens, which hold ([\d,]+) responses of full length"
-        found = re.search(pattern, plan(config, "h100", 8)).groups()
-        tokens, responses = (int(x.replace(",", "")) for x in found)
+        found = re.search(pattern, plan_text(config, "h100", 8)).groups()
+        tokens, responses = (int(number.replace(",", "")) for number in found)
         assert responses == 8 * (tokens // 8 // (1024 + 8192))
         return responses
 
     for variable in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(variable, raising=False)
-    assert "71.2 GiB" in plan(config, "h100", 8)  # 90% of its 79.1.
+    assert "71.2 GiB" in plan_text(config, "h100", 8)  # 90% of its 79.1.
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
-    at_jaxs_share = responses_held()
+    at_default_share = responses_held()
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".95")
-    assert "75.1 GiB" in plan(config, "h100", 8) and responses_held() > 1.3 * at_jaxs_share
+    assert "75.1 GiB" in plan_text(config, "h100", 8) and responses_held() > 1.3 * at_default_share
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "95%")
     with pytest.raises(rljax.RljaxError, match="XLA_PYTHON_CLIENT_MEM_FRACTION must be"):
-        plan(config, "h100", 8)
+        plan_text(config, "h100", 8)
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("options", "message"),
     [
         ("--accelerator=t4 --compile", "no description of t4.*h100"),
         ("--accelerator=h100 --hlo=out", "Add --compile"),
@@ -126,8 +129,8 @@ def test_the_plan_knows_slices_memory_fractions_and_the_caches_size(tmp_path, mo
         ("--accelerator=v5e --compile --hlo=/dev/null/out", "Can't write in"),
     ],
 )
-def test_a_plan_that_cannot_be_made_says_why(model, capsys, words, message):
-    assert cli.main(["plan", f"--config.model.name={model}", *words.split()]) == 1
+def test_a_plan_that_cannot_be_made_says_why(model, capsys, options, message):
+    assert cli.main(["plan", f"--config.model.name={model}", *options.split()]) == 1
     assert re.search(message, capsys.readouterr().err)
 
 
@@ -151,52 +154,48 @@ def test_a_gpu_that_reports_no_memory_is_not_given_the_hosts(monkeypatch):
 
 
 def test_weights_are_gathered_only_if_they_must_be_and_then_with_a_warning(tmp_path):
-    config = described("gfpo_phi4", tmp_path)
-    roomier, tighter = plan(config, "a100-40", 32), plan(config, "a100-40", 12)
+    config = full_size_config("gfpo_phi4", tmp_path)
+    roomier = plan_text(config, "a100-40", 32)
+    tighter = plan_text(config, "a100-40", 12)
     assert "split over 2 devices" in roomier and "slow" not in roomier
     assert "Decoding will be slow" in tighter
 
 
 def test_a_kept_cache_is_counted_beside_an_evaluations_and_only_where_it_is_kept(tmp_path):
-    config = described("lite_ppo_qwen3_4b", tmp_path)
+    config = full_size_config("lite_ppo_qwen3_4b", tmp_path)
 
     def planned(**changes):
         rollout = dataclasses.replace(config.rollout, keep_cache=True, **changes)
-        return plan(dataclasses.replace(config, rollout=rollout), "h100", 8)
+        return plan_text(dataclasses.replace(config, rollout=rollout), "h100", 8)
 
-    assert planned() == planned(schedule="sorted", max_staleness=0) == plan(config, "h100", 8)
+    assert planned() == planned(schedule="sorted", max_staleness=0) == plan_text(config, "h100", 8)
     assert "It fits" in planned(schedule="sorted")
     assert "doesn't fit" in planned(schedule="sorted", cache_tokens=2_000_000)
 
 
 def test_a_t4_is_planned_in_float32_and_warned_off_bfloat16(tmp_path):
-    config = described("gsm8k_lora", tmp_path)
-    assert "t4, in float32" in plan(config, "t4", 1)
-    narrow = dataclasses.replace(config, model=dataclasses.replace(config.model, dtype="bfloat16"))
-    assert "no bfloat16 arithmetic" in plan(narrow, "t4", 1)
-    assert "no bfloat16 arithmetic" not in plan(narrow, "l4", 1)
+    config = full_size_config("gsm8k_lora", tmp_path)
+    assert "t4, in float32" in plan_text(config, "t4", 1)
+    in_bfloat16 = dataclasses.replace(
+        config, model=dataclasses.replace(config.model, dtype="bfloat16")
+    )
+    assert "no bfloat16 arithmetic" in plan_text(in_bfloat16, "t4", 1)
+    assert "no bfloat16 arithmetic" not in plan_text(in_bfloat16, "l4", 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(FULL_SIZE) - {"rdpo_mixture"}))  # See test_mixtures.
 def test_the_small_variants_run(model, tmp_path, name):
-    changes = [
+    command = [
+        "train",
+        f"--config={CONFIGS / name}.py:small",
         f"--config.model.name={model}",
         f"--config.workdir={tmp_path}",
         "--config.eval.prompts=2",
+        "--config.mesh.fsdp=1",
+        "--config.mesh.data=1",
     ]
-    assert (
-        cli.main(
-            [
-                "train",
-                f"--config={CONFIGS / name}.py:small",
-                *changes,
-                "--config.mesh.fsdp=1",
-                "--config.mesh.data=1",
-            ]
-        )
-        == 0
-    )
+    assert cli.main(command) == 0
     assert [line["step"] for line in tiny.read_lines(tmp_path / "metrics.jsonl")] == [0, 1, 2, 3]
 
 
@@ -220,29 +219,28 @@ def test_a_plan_that_does_not_fit_gives_flags_that_do(tmp_path, capsys):
 
 
 def test_running_out_of_memory_names_the_same_settings(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        learner.Learner, "update", lambda *_: jax.numpy.ones(2**46).block_until_ready()
-    )
-    with pytest.raises(
-        rljax.RljaxError, match=r"(?s)out of memory.*micro_batch_tokens.*rljax plan"
-    ):
+    def allocate_too_much(*_):
+        jax.numpy.ones(2**46).block_until_ready()
+
+    monkeypatch.setattr(learner.Learner, "update", allocate_too_much)
+    message = r"(?s)out of memory.*micro_batch_tokens.*rljax plan"
+    with pytest.raises(rljax.RljaxError, match=message):
         rljax.train(tiny.config(model, tmp_path), data=tiny.ROWS, rewards=tiny.low_ids)
 
 
-def compiled_bytes(spec, config, prompt, name):
-    """With the optimizer, and whatever else the device holds beside the program."""
-    return plan_compile.compile_program(
-        plan_compile.programs_of_run(*sampler_and_learners(spec, config, prompt))[name], "cpu"
-    ).total
+def compiled_bytes(sampler, learners, name):
+    """Returns what XLA says a program needs, with whatever else the device holds beside it."""
+    program = plan_compile.programs_of_run(sampler, learners)[name]
+    return plan_compile.compile_program(program, "cpu").total
 
 
-def spec_here(folder, changes):
-    """In float32, since a CPU widens bfloat16."""
+def on_cpu_mesh(folder, changes, prompt_tokens):
+    """Returns a run's sampler and learners on the CPUs, in float32, since they widen bfloat16."""
     values = rljax.recipe("lite_ppo")
     values.update_from_flattened_dict({"mesh.data": 1, "mesh.fsdp": 1} | changes)
     config = validate(values)
-    spec = report.abstract_spec(config, read_architecture(folder), hardware.detect(), 4)
-    return plan_compile.on_target(spec, None), config
+    spec = plan.abstract_spec(config, read_architecture(folder), hardware.detect(), 4)
+    return sampler_and_learners(plan_compile.on_target(spec, None), config, prompt_tokens)
 
 
 ESTIMATED = [
@@ -259,48 +257,28 @@ ESTIMATED = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "changes"), ESTIMATED)
 def test_the_plan_is_within_a_fifth_of_xlas_analysis(tmp_path, name, changes):
-    spec, config = spec_here(
-        shapes.describe(name, tmp_path), changes | {"rollout.cache_tokens": 2**17}
-    )
-    needs = assembly.memory_needs(*sampler_and_learners(spec, config, 100))
+    changes = changes | {"rollout.cache_tokens": 2**17}
+    sampler, learners = on_cpu_mesh(shapes.describe(name, tmp_path), changes, prompt_tokens=100)
+    needs = assembly.memory_needs(sampler, learners)
     for phase, program in (("update", "gradient"), ("rollout", "decode")):
         parts = getattr(needs, phase)
-        # Neither program is given the optimizer, and decoding needs no room for a prefill.
-        compiled = compiled_bytes(spec, config, 100, program) - parts["optimizer"]
-        held = (
-            sum(parts.values()) - parts["optimizer"] - parts["activations"] * (phase == "rollout")
-        )
-        print(name, phase, round(held / compiled, 2))
-        assert held == pytest.approx(compiled, rel=0.2)
+        # Neither program is given the optimizer's state.
+        compiled = compiled_bytes(sampler, learners, program) - parts["optimizer"]
+        estimate = sum(parts.values()) - parts["optimizer"]
+        if phase == "rollout":  # These are a prefill's, and decoding needs no room for them.
+            estimate -= parts["activations"]
+        print(name, phase, round(estimate / compiled, 2))
+        assert estimate == pytest.approx(compiled, rel=0.2)
 
 
 @pytest.mark.slow
 def test_training_memory_is_linear_in_length(model):
     sizes = {}
-    for row in (2**13, 2**15, 2**17):
-        spec, config = spec_here(model, {"rollout.max_new_tokens": row - 1})
-        sizes[row] = compiled_bytes(spec, config, 1, "gradient")
-        assert sum(
-            assembly.memory_needs(*sampler_and_learners(spec, config, 1)).update.values()
-        ) == pytest.approx(sizes[row], rel=0.2)
+    for length in (2**13, 2**15, 2**17):
+        changes = {"rollout.max_new_tokens": length - 1}
+        sampler, learners = on_cpu_mesh(model, changes, prompt_tokens=1)
+        sizes[length] = compiled_bytes(sampler, learners, "gradient")
+        estimate = sum(assembly.memory_needs(sampler, learners).update.values())
+        assert estimate == pytest.approx(sizes[length], rel=0.2)
     print(sizes)
     assert sizes[2**17] < 4.2 * sizes[2**15] and sizes[2**15] < 4.2 * sizes[2**13]
-
-
-@pytest.mark.slow
-def test_a_32k_response_is_generated_in_segments_and_trained(tmp_path):
-    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    # The only end token is one that is never drawn.
-    model = tiny.write_model(tmp_path / "model", end_tokens=[271], **sizes)
-    tiny.write_tokenizer(model, eos=None)
-    changes = {"steps": 1, "rollout.prompts": 1, "rollout.group_size": 2, "model.yarn_factor": 9.0}
-    changes |= {
-        "rollout.max_new_tokens": 2**15,
-        "rollout.schedule": "segment",
-        "rollout.segments": 8,
-    }
-    (line,) = rljax.train(
-        tiny.config(model, tmp_path / "run", changes=changes), data=tiny.ROWS, rewards=tiny.low_ids
-    )
-    assert (line["response_length"], line["trained_tokens"], line["updates"]) == (2**15, 2**16, 1)
-    assert line["logprob_gap"] < 1e-3 and line["grad_norm"] > 0

@@ -1,3 +1,5 @@
+"""Training with LoRA: what trains, what stays frozen, and resuming and exporting."""
+
 import shutil
 
 import jax
@@ -45,12 +47,14 @@ def test_it_resumes_exactly_and_exports_merged(model, tmp_path):
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "pieces")
 
     rljax.export(tmp_path / "whole", tmp_path / "out")
-    adapters = Checkpoints(tmp_path / "whole/checkpoints").load(4, {"params": None})[0]["params"]
-    change = 8 / 4 * np.asarray(adapters["up_lora_a"]) @ np.asarray(adapters["up_lora_b"])
+    trees, _ = Checkpoints(tmp_path / "whole/checkpoints").load(4, {"params": None})
+    adapters = trees["params"]
+    scale = LORA["lora.alpha"] / LORA["lora.rank"]
+    change = scale * np.asarray(adapters["up_lora_a"]) @ np.asarray(adapters["up_lora_b"])
     assert np.abs(change).max() > 1e-2
-    assert_allclose(
-        tiny.load(tmp_path / "out")[1]["up"], tiny.load(model)[1]["up"] + change, atol=1e-6
-    )
+    _, base = tiny.load(model)
+    _, exported = tiny.load(tmp_path / "out")
+    assert_allclose(exported["up"], base["up"] + change, atol=1e-6)
     config = tiny.config(model, tmp_path)
     merged = rljax.evaluate(tmp_path / "out", config, data=tiny.ROWS, rewards=tiny.low_ids)
     assert merged.items() <= history[-1].items()
@@ -64,9 +68,9 @@ def test_the_base_stays_in_the_compute_dtype_on_a_mesh(model, tmp_path):
 
 @pytest.mark.parametrize("changes", [{}, {"lora.rank": 0, "loss.kl_weight": 0.0}])
 def test_a_starting_model_that_has_changed_is_refused(model, tmp_path, changes):
-    own = shutil.copytree(model, tmp_path / "model")
-    train(own, tmp_path / "run", changes)
-    spec, params = tiny.load(own)
-    write_params(own, spec.arch, params | {"up": params["up"] * 1.01})
+    copy = shutil.copytree(model, tmp_path / "model")
+    train(copy, tmp_path / "run", changes)
+    spec, params = tiny.load(copy)
+    write_params(copy, spec.arch, params | {"up": params["up"] * 1.01})
     with pytest.raises(rljax.RljaxError, match="have changed since the run started"):
-        train(own, tmp_path / "run", changes | {"steps": 3})
+        train(copy, tmp_path / "run", changes | {"steps": 3})

@@ -1,10 +1,15 @@
-"""They run on four devices, and again on eight in a process of their own."""
+"""A step on a mesh against the same step on one device.
+
+The tests run on four devices, and again on eight in a separate process.
+"""
 
 import dataclasses
 import os
 import re
 import subprocess
 import sys
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +27,7 @@ from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Prompt
 from tests import tiny
 
-# The training mesh, and the one that rollouts take when memory is as short as that needs.
+# By the number of devices: a family, a training mesh and a rollout mesh, as (data, fsdp, tensor).
 MESHES = {
     4: [
         ("llama", (1, 4, 1), (4, 1, 1)),
@@ -39,35 +44,47 @@ MESHES = {
 }[jax.device_count()]
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 6}
 CONFIG = Config(
-    rollout=RolloutConfig(prompts=3, group_size=3, max_new_tokens=12), learner=LearnerConfig(32)
+    rollout=RolloutConfig(prompts=3, group_size=3, max_new_tokens=12),
+    learner=LearnerConfig(micro_batch_tokens=32),
 )
 
 
-def step(folder, mesh, rollout_mesh=(1, 1, 1)):
+class Step(NamedTuple):
+    token_ids: list[list[int]]
+    loss: Any
+    grads: dict[str, Any]
+    learner: Any
+    engine: Engine
+
+
+def take_step(folder, mesh, rollout_mesh=(1, 1, 1)):
+    """Samples three groups on `rollout_mesh`, and computes their gradient on `mesh`."""
     spec, params = tiny.load(folder, mesh)
+    # The engine picks its own mesh, so leave it only the memory that this one needs.
     wanted = dataclasses.replace(spec, mesh=sharding.reshape_mesh(spec.mesh, rollout_mesh))
     free = 2 * placement.Placement(wanted, unstacked=True).copied_bytes + 1
     held = hardware.USABLE_SHARE * spec.hardware.memory_bytes - free
-    engine = Capacity(
+    capacity = Capacity(
         spec, SamplingParams(), tiny.END_TOKENS, slots=7, max_length=20, held_bytes=held
     )
-    assert engine.spec.mesh.axis_sizes == rollout_mesh
-    sampler = Engine(engine, (0,))
-    sampler.load(params)
+    assert capacity.spec.mesh.axis_sizes == rollout_mesh
+    engine = Engine(capacity, (0,))
+    engine.load(params)
     prompts = (Prompt(0, 0, list(range(10, 10 + size))) for size in (1, 4, 8))
-    groups = Scheduler(CONFIG.rollout, sampler, lambda *_: next(prompts)).next_batch(3)
+    groups = Scheduler(CONFIG.rollout, engine, lambda *_: next(prompts)).next_batch(3)
+    token_ids = [list(response.token_ids) for group in groups for response in group.responses]
+
     advantages = np.linspace(-1, 2, 9).reshape(3, 3)
+    all_responses = np.ones((3, 3), bool)
+    targets = TrainingTargets(advantages, counted=all_responses, positive=all_responses)
     learner = tiny.learner(spec, CONFIG, params, 8)
-    grads, stats = learner.gradient(
-        tiny.minibatch(learner, groups, TrainingTargets(advantages, *[advantages < 9] * 2))
-    )
-    return (
-        [list(r.token_ids) for g in groups for r in g.responses],
-        stats.loss,
-        grads,
-        learner,
-        sampler,
-    )
+    grads, stats = learner.gradient(tiny.minibatch(learner, groups, targets))
+    return Step(token_ids=token_ids, loss=stats.loss, grads=grads, learner=learner, engine=engine)
+
+
+def shard_count(array):
+    """Returns how many times larger the array is than its largest shard."""
+    return array.size / max(shard.data.size for shard in array.addressable_shards)
 
 
 @pytest.mark.parametrize(("family", "mesh", "rollout_mesh"), MESHES)
@@ -75,32 +92,34 @@ def test_a_mesh_gives_the_one_device_step_from_shares_of_its_state(
     tmp_path, monkeypatch, family, mesh, rollout_mesh
 ):
     folder = tiny.write_model(tmp_path, family, **HEADS)
-    tokens, loss, grads, *_ = step(folder, (1, 1, 1))
-    decode, compiled = forward_passes.decode, []
+    expected = take_step(folder, (1, 1, 1))
+    decode = forward_passes.decode
+    compiled = []
 
-    def spy(*arguments):
-        compiled[:] = compiled or [decode.lower(*arguments).compile()]
-        return compiled[0](*arguments[2:])
+    def decode_and_keep_program(*arguments):
+        if not compiled:
+            compiled.append(decode.lower(*arguments).compile())
+        return compiled[0](*arguments[2:])  # The first two are static.
 
-    monkeypatch.setattr(forward_passes, "decode", spy)
-    sharded_tokens, sharded_loss, sharded_grads, learner, sampler = step(folder, mesh, rollout_mesh)
-    assert sharded_tokens == tokens
-    assert_allclose(sharded_loss, loss, rtol=1e-5)
-    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-5), sharded_grads, grads)
+    monkeypatch.setattr(forward_passes, "decode", decode_and_keep_program)
+    sharded = take_step(folder, mesh, rollout_mesh)
+    assert sharded.token_ids == expected.token_ids
+    assert_allclose(sharded.loss, expected.loss, rtol=1e-5)
+    jax.tree.map(partial(assert_allclose, atol=1e-5), sharded.grads, expected.grads)
 
-    def share(x):
-        return x.size / max(shard.data.size for shard in x.addressable_shards)
+    state = sharded.learner.optimizer_state
+    moments = [
+        {name: state[f"1-0-{moment}-{name}"] for name in expected.grads} for moment in ("mu", "nu")
+    ]
+    _, fsdp, tensor = mesh
+    for tree in (sharded.learner.params, *moments, sharded.grads):
+        matrices = [array for name, array in tree.items() if array.ndim > 2 and name != "router"]
+        matrices.append(tree["embedding"])
+        assert set(map(shard_count, matrices)) == {fsdp * tensor}
+    kv_cache = jax.tree.leaves(sharded.engine.device.pool)
+    assert set(map(shard_count, kv_cache)) == {jax.device_count()}
 
-    state = learner.optimizer_state
-    moments = ({name: state[f"1-0-{moment}-{name}"] for name in grads} for moment in ("mu", "nu"))
-    for tree in (learner.params, *moments, sharded_grads):
-        matrices = [x for name, x in tree.items() if x.ndim > 2 and name != "router"] + [
-            tree["embedding"]
-        ]
-        assert set(map(share, matrices)) == {mesh[1] * mesh[2]}
-    assert set(map(share, jax.tree.leaves(sampler.device.pool))) == {jax.device_count()}
-
-    # Only the cache ends in [head_dim, page_tokens], or the reverse.
+    # No collective may move the KV cache. It alone ends in [head_dim, page_tokens], or the reverse.
     lines = compiled[0].as_text().splitlines()
     sent = [line for line in lines if re.search(r" (all-\w+|collective-permute)(-\w+)?\(", line)]
     page = re.compile(r"\[[\d,]*,(6,64|64,6)\]")
@@ -110,9 +129,9 @@ def test_a_mesh_gives_the_one_device_step_from_shares_of_its_state(
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_weights_that_the_heads_cannot_split_enough_are_split_further(tmp_path, family):
     folder = tiny.write_model(tmp_path, family)
-    tokens, *_, sampler = step(folder, (1, 4, 1), (1, 2, 2))
-    assert tokens == step(folder, (1, 1, 1))[0]
-    shared, layers = sampler.device.weights
+    sharded = take_step(folder, (1, 4, 1), (1, 2, 2))
+    assert sharded.token_ids == take_step(folder, (1, 1, 1)).token_ids
+    shared, layers = sharded.engine.device.weights
     largest = layers[0]["expert_up"] if layers else shared["up"]
     assert largest.addressable_shards[0].data.size == largest.size // 4
 
