@@ -1,4 +1,4 @@
-"""A model with its weights, for use outside a run."""
+"""`load_model`: a model with its weights, to generate text and compute log-probs outside a run."""
 
 import functools
 import warnings
@@ -28,51 +28,59 @@ from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox
 from rljax.trajectories import Group
 
+# Log-probs are computed in float32, with plain JAX in place of kernels.
 _EXACT = ModelConfig(dtype="float32", kernels="portable")
 _MOST_SLOTS = 256
+_SHORTEST_BUCKET = 64  # Tokens. `logprobs` pads to this length, doubled as often as needed.
 
 
 class Model:
-    """What `load_model` returns.
+    """A model with its weights on the devices, as `load_model` returns it.
 
     Attributes:
         params: the float32 weights, by name. `generate` and `logprobs` use what it holds.
     """
 
     def __init__(self, source: ModelSource) -> None:
-        self._source, arch = source, source.arch
+        self._source = source
+        arch = source.arch
         axes = source.settings.mesh
         mesh = sharding.make_mesh(axes.data, axes.fsdp, axes.tensor)
         self._spec = make_spec(arch, arch.vocab_size, mesh, _EXACT)
         self.params = source.params(arch, self._spec.mesh)
 
     def apply(self, params: Params, token_ids: ArrayLike, temperature: float = 1.0) -> jax.Array:
-        """log p(token t + 1 | tokens up to t): [B, T] ids give [B, T − 1] values, in float32.
+        """Returns log p(token t + 1 | tokens up to t): [B, T − 1] float32 values for [B, T] ids.
 
-        It is pure, for jit and grad on any mesh. Pad each row at its end, with any valid id.
-        A row has NaN from an id that the model lacks.
+        It is a pure function, for jit and grad on any mesh. Pad each row at its end, with any valid
+        id. A row's values are NaN from the first id that is outside the vocabulary.
         """
-        ids, arch = jnp.asarray(token_ids), self._spec.arch
+        ids = jnp.asarray(token_ids)
         if ids.ndim != 2 or ids.shape[1] < 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"token_ids must be [B, T] integers with T ≥ 2, not {jax.typeof(ids)}")
         spec = replace(self._spec_for(ids.shape[1]), mesh=sharding.unconstrained_mesh())
-        score, placed = functools.partial(_score, spec), jax.typeof(ids).sharding
+        score = functools.partial(_next_token_logprobs, spec)
         if jax.sharding.get_abstract_mesh().explicit_axes:
-            score = jax.sharding.auto_axes(score, out_sharding=jax.P(placed.spec[0], None))
+            # The decoder needs Auto axes. The result's rows are sharded as those of the ids are.
+            batch_axis = jax.typeof(ids).sharding.spec[0]
+            score = jax.sharding.auto_axes(score, out_sharding=jax.P(batch_axis, None))
         logprobs = score(params, ids, temperature)
-        unknown = jnp.cumsum((ids < 0) | (ids >= arch.vocab_size), axis=1)[:, 1:]
-        return jnp.where(unknown > 0, jnp.nan, logprobs)
+        is_unknown = (ids < 0) | (ids >= self._spec.arch.vocab_size)
+        unknown_so_far = jnp.cumsum(is_unknown, axis=1)[:, 1:]
+        return jnp.where(unknown_so_far > 0, jnp.nan, logprobs)
 
     def logprobs(self, token_ids: Sequence[int]) -> np.ndarray:
-        """log p(token i + 1 | tokens up to i): n ids give n − 1 values, computed in float32."""
-        ids, vocab_size = np.asarray(token_ids), self._spec.arch.vocab_size
+        """Returns log p(token i + 1 | tokens up to i): n − 1 values for n ids, in float32."""
+        ids = np.asarray(token_ids)
+        vocab_size = self._spec.arch.vocab_size
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= vocab_size)).any():
             raise ValueError(f"token_ids must be one sequence of integers in [0, {vocab_size})")
-        padded = np.zeros((1, buckets.round_up_by_doubling(64, len(ids) - 1) + 1), np.int32)
+        predicted = len(ids) - 1
+        bucket = buckets.round_up_by_doubling(_SHORTEST_BUCKET, predicted)
+        padded = np.zeros((1, bucket + 1), np.int32)
         padded[0, : len(ids)] = ids
-        return np.array(_score(self._spec_for(len(ids)), self.params, padded, 1.0))[
-            0, : len(ids) - 1
-        ]
+        logprobs = _next_token_logprobs(self._spec_for(len(ids)), self.params, padded, 1.0)
+        return np.array(logprobs)[0, :predicted]
 
     def generate(
         self,
@@ -90,12 +98,13 @@ class Model:
         parser: Any = None,
         max_turns: int | None = None,
     ) -> list[str]:
-        """A response for each prompt: a string, messages or a row. Temperature 0 is greedy.
+        """Returns a response to each prompt, which is a string, a list of messages or a row.
+
+        Temperature 0 is greedy. `on_text` gets the first response piece by piece, as it is written.
 
         A run, or an export of one, is prompted and stopped as it was in training, unless `stop`
-        gives other strings. `on_text` gets the first response piece by piece, as it is written.
-        A run also has its tools and environment, unless others are given, as for `Trainer`. The
-        text is then of the whole episode.
+        gives other strings. A run also has its tools and environment, unless others are given, as
+        for `Trainer`. The text is then that of the whole episode.
         """
         source = self._source
         trained_with = source.settings.rollout
@@ -122,7 +131,7 @@ class Model:
 
         decode = source.tokenizer.decode
         sampler = assembly.build_sampler(
-            self._fast_spec,
+            self._sampling_spec,
             Config(rollout=rollout, seed=seed),
             longest_prompt=0,
             end_tokens=source.tokenizer.end_tokens,
@@ -141,11 +150,12 @@ class Model:
         return [decode(group.responses[0].token_ids.tolist()) for group in groups]
 
     @functools.cached_property
-    def _fast_spec(self) -> ModelSpec:
-        """In the devices' usual precision, with their kernels."""
+    def _sampling_spec(self) -> ModelSpec:
+        """The runtime settings for sampling: the devices' usual precision, and their kernels."""
         return self._source.spec(self._spec.mesh, warnings.warn)
 
     def _spec_for(self, length: int) -> ModelSpec:
+        """Returns the float32 spec for a sequence's length, on which LongRoPE's factors depend."""
         return replace(self._spec, arch=self._spec.arch.for_length(length))
 
 
@@ -155,13 +165,14 @@ def load_model(name_or_folder: PathLike, step: int | None = None, *, revision: s
     Adapters are merged in.
     """
     config = Config(model=ModelConfig(revision=revision))
-    config = saved_config.with_tools_of(
-        saved_config.inherit_prompt_settings(config, name_or_folder)[0], name_or_folder
-    )
+    config, _ = saved_config.inherit_prompt_settings(config, name_or_folder)
+    config = saved_config.with_tools_of(config, name_or_folder)
     return Model(ModelSource(name_or_folder, step, config))
 
 
 def _streaming(stream: TextStream, on_text: Callable[[str], None]) -> Callable[[list[Group]], None]:
+    """Returns a callback for the sampler that sends the first response's new text to `on_text`."""
+
     def send(groups: list[Group]) -> None:
         response = groups[0].responses[0]
         if text := stream.new_text(response.token_ids.tolist(), is_whole=response.finished):
@@ -171,7 +182,10 @@ def _streaming(stream: TextStream, on_text: Callable[[str], None]) -> Callable[[
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(spec: ModelSpec, params: Params, ids: jax.Array, temperature: float) -> jax.Array:
+def _next_token_logprobs(
+    spec: ModelSpec, params: Params, ids: jax.Array, temperature: float
+) -> jax.Array:
     decoder = Decoder(spec, params)
     states = decoder.unpacked(ids[:, :-1])
-    return token_logprobs(decoder, states, ids[:, 1:], temperature, with_entropy=False)[0]
+    logprobs, _ = token_logprobs(decoder, states, ids[:, 1:], temperature, with_entropy=False)
+    return logprobs

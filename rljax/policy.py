@@ -8,7 +8,7 @@ policy also tells the sampler to release its memory before the learner computes.
 import copy
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,10 @@ from ml_collections import ConfigDict
 
 from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
-from rljax.checkpoints import export, origin, saved_config
-from rljax.checkpoints.model_source import PathLike
-from rljax.checkpoints.origin import Origin
+from rljax.checkpoints import export, saved_config
+from rljax.checkpoints.model_source import ModelSource, PathLike, open_for_training
 from rljax.checkpoints.run_folder import RunFolder
+from rljax.checkpoints.starting_model import StartingModel
 from rljax.config.conversion import ConfigWatcher, assigned_fields, check_value
 from rljax.config.fields import Config, Count, RolloutConfig
 from rljax.config.validation import unused_field_warnings, validate
@@ -92,13 +92,12 @@ class Policy:
         )
         hosts.connect(valid.hosts)
         toolbox = Toolbox.from_config(valid, **tool_use)
-        model_origin = origin.find_origin(valid, None, warnings.warn)
-        model = model_origin.model
+        model, start = open_for_training(valid, None, warnings.warn)
         valid = model.settings
         model.tokenizer.now = hosts.all_gather(model.tokenizer.now)[0]
         prompt_limit(model.arch, valid.data.max_prompt_tokens, valid.rollout.max_new_tokens)
         plugins = PluginLoader(valid, warnings.warn, assigned_fields(config), **given_plugins)
-        self._open(valid, model_origin, plugins, toolbox, valid.data.max_prompt_tokens)
+        self._open(valid, model, start, {}, plugins, toolbox, valid.data.max_prompt_tokens)
         self._config_watcher: ConfigWatcher | None = ConfigWatcher(config)
         if toolbox:
             weakref.finalize(self, toolbox.executor.close_all)
@@ -107,14 +106,20 @@ class Policy:
     def for_run(
         cls,
         config: Config,
-        model_origin: Origin,
+        model: ModelSource,
+        start: StartingModel,
+        pinned_sources: Mapping[str, ModelSource],
         plugins: PluginLoader,
         toolbox: Toolbox | None,
         longest_prompt: int,
     ) -> "Policy":
-        """Returns a trainer's policy, from what the trainer has already checked and opened."""
+        """Returns a trainer's policy, from what the trainer has already checked and opened.
+
+        Args:
+            pinned_sources: by role, the critic and the teacher that a resumed run began with.
+        """
         policy = cls.__new__(cls)
-        policy._open(config, model_origin, plugins, toolbox, longest_prompt)
+        policy._open(config, model, start, pinned_sources, plugins, toolbox, longest_prompt)
         policy._config_watcher = None
         return policy
 
@@ -300,11 +305,7 @@ class Policy:
         self.sampler.close()
         self.sampler = sampler
         self._cycled = None
-        self._adopt(
-            saved_config.keep_importance_correction_off(
-                self.config, self.plugins.assigned, RunFolder(folder)
-            )
-        )
+        self._keep_defaults_of(RunFolder(folder))
         return state
 
     def export(self, folder: PathLike, *, adapter: bool = False, dtype: str = "float32") -> None:
@@ -341,16 +342,18 @@ class Policy:
     def _open(
         self,
         config: Config,
-        model_origin: Origin,
+        model: ModelSource,
+        start: StartingModel,
+        pinned_sources: Mapping[str, ModelSource],
         plugins: PluginLoader,
         toolbox: Toolbox | None,
         longest_prompt: int,
     ) -> None:
         """Does all that can be checked on these devices before any weights are read."""
         self.config = config
-        self.model = model_origin.model
+        self.model = model
         self.plugins = plugins
-        self._origin = model_origin
+        self._start = start
         self._toolbox = toolbox
         self._longest_prompt = longest_prompt
         self._spec = assembly.spec_on_devices(self.model, plugins.warn)
@@ -358,7 +361,7 @@ class Policy:
             config,
             self.model,
             lambda arch: self.model.spec(self._spec.mesh, plugins.warn, arch),
-            model_origin.auxiliary_sources,
+            pinned_sources,
         )
         self._grader_bytes = assembly.grader_bytes()
         plugins.optimizer.check(replace(self._spec, lora=config.lora))
@@ -377,7 +380,9 @@ class Policy:
         )
         self.learner = self.learners.policy
         self.sampler = self._new_sampler()
-        self.storage = PolicyStorage(self.config, self._origin, self.plugins, self.learners)
+        self.storage = PolicyStorage(
+            self.config, self.model, self._start, self.plugins, self.learners
+        )
         self.is_read_only = False  # A trainer's policy is read-only while its user has it.
         self._losses: dict[Any, tuple[Any, Surrogate]] = {}
         self._cycled = None
@@ -393,8 +398,9 @@ class Policy:
             grader_bytes=self._grader_bytes,
         )
 
-    def _adopt(self, config: Config) -> None:
-        """Continues with the loss settings that a restored run was started with."""
+    def _keep_defaults_of(self, run: RunFolder) -> None:
+        """Continues with the loss settings that a restored run began with, unless they were set."""
+        config = saved_config.with_defaults_of_run(self.config, self.plugins.assigned, run)
         if config is not self.config:
             self.config = config
             self.storage.config = config

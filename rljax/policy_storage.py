@@ -13,14 +13,13 @@ from typing import Any
 from rljax import plugin_state
 from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import Learners
-from rljax.checkpoints import pins, resumed_models, retention, saved_config, starting_model, store
-from rljax.checkpoints.model_source import ModelSource, PathLike, TrainedWeights, naming_the_model
-from rljax.checkpoints.origin import Origin
+from rljax.checkpoints import pins, resumed_models, retention, saved_config, store
+from rljax.checkpoints.model_source import ModelSource, PathLike, naming_the_model
 from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.checkpoints.starting_model import KeptStart, Start, StartingModel
+from rljax.checkpoints.starting_model import StartingModel
 from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
-from rljax.config.fields import Config
+from rljax.config.fields import Config, LoraConfig
 from rljax.devices import hosts, process
 from rljax.errors import RljaxError
 from rljax.learner.critic_and_teacher import AuxiliaryLearner
@@ -28,23 +27,28 @@ from rljax.models import lora
 from rljax.models.weights import Params, abstract_params
 from rljax.rollout.sampler import Sampler
 
-_FINGERPRINTS_KEY = (
-    "companions"  # In a checkpoint's JSON: the critic's and teacher's frozen weights.
-)
+# The key under which a checkpoint's JSON has fingerprints of the critic's and teacher's weights.
+_FINGERPRINTS_KEY = "companions"
 
 
 class PolicyStorage:
     """Loads the learners' weights when they are first needed, and saves and restores them."""
 
     def __init__(
-        self, config: Config, origin: Origin, plugins: PluginLoader, learners: Learners
+        self,
+        config: Config,
+        model: ModelSource,
+        start: StartingModel,
+        plugins: PluginLoader,
+        learners: Learners,
     ) -> None:
         self.config = config
-        self._origin = origin
+        self._model = model
         self._plugins = plugins
         self._learners = learners
         self._spec = learners.policy.spec
-        self._start: Start | None = origin.start
+        self._start = start
+        self._origin = start.origin  # A restore replaces the starting model, but not this.
         self._pins: Mapping[str, Pin] = {}
         self._is_loaded = False
         self._restore_failed = False
@@ -61,8 +65,8 @@ class PolicyStorage:
         spec = self._spec
         self._pins = self.model_pins(self._pins)  # The files may be gone by the time of a save.
         start = self._starting_model()
-        if isinstance(start, StartingModel):
-            for warning in start.published.warnings(spec.arch):
+        if start.pin:
+            for warning in start.pin.unused_weight_warnings(spec.arch):
                 self._plugins.warn(warning)
         if spec.lora.rank:
             params = lora.init_adapters(spec.arch, spec.mesh, spec.lora.rank, self.config.seed)
@@ -85,7 +89,7 @@ class PolicyStorage:
             learner.role: learner.source for learner in self._learners.auxiliary if learner.source
         }
         if not self.config.init_from:
-            sources["model"] = self._origin.model
+            sources["model"] = self._model
         found = dict(known)
         for role, source in sources.items():
             if role not in found:
@@ -94,16 +98,14 @@ class PolicyStorage:
         found.pop("parent", None)  # run.json has it under "origin".
         return found
 
-    def trained_weights(self) -> TrainedWeights:
+    def trained_weights(self) -> tuple[Params, LoraConfig, StartingModel]:
+        """Returns the weights or adapters, the LoRA settings and the starting model, to export."""
         self.load()
-        return TrainedWeights(self._learners.policy.params, self._spec.lora, self._starting_model())
+        return self._learners.policy.params, self._spec.lora, self._starting_model()
 
     def copy_starting_weights(self, folder: RunFolder) -> None:
         """Copies a branch's first weights into its folder, from which they are then read."""
-        start = self._starting_model()
-        if not isinstance(start, StartingModel):
-            spec = self._spec
-            self._start = KeptStart.in_folder(folder, lambda: start.params(spec.arch, spec.mesh))
+        self._start = self._starting_model().copied_to(folder, self._spec.arch, self._spec.mesh)
 
     def warm_up(self) -> None:
         """Compiles the checksums that a save computes."""
@@ -125,7 +127,7 @@ class PolicyStorage:
             if learner.fingerprint
         }
         state = {
-            "starting_model": starting_model.as_saved(self._starting_model()),
+            "starting_model": self._starting_model().as_json(),
             "sampled": sampler.groups_sampled,
             _FINGERPRINTS_KEY: fingerprints,
         }
@@ -151,11 +153,11 @@ class PolicyStorage:
         saved = folder.checkpoints.load_policy(
             step, abstract_params(spec.trained, spec.mesh), policy.optimizer.abstract_state(spec)
         )
-        start = starting_model.from_saved(
-            folder, saved.state["starting_model"], self.config.model, pinned.get("model")
+        start = StartingModel.from_checkpoint(
+            folder, saved.state, self.config.model, pinned.get("model")
         )
-        if isinstance(start, StartingModel) and Path(start.name).is_dir():
-            start.check(spec.arch)
+        if start.pin and Path(start.pin.name).is_dir():
+            start.check_unchanged(spec.arch)
 
         # The old weights go first, since the devices may not have room for both.
         self._restore_failed = True
@@ -192,14 +194,14 @@ class PolicyStorage:
         """Restores a policy outside a run, and returns its user's state."""
         folder = RunFolder(name)
         step = folder.saved_step(step)
-        pinned = resumed_models.find(folder, self.config)
-        self._check_same_model(name, resumed_models.fields_of(pinned))
+        pinned = resumed_models.verified_pins(folder, self.config)
+        self._check_same_model(name, resumed_models.fields_naming(pinned))
         # The state is decoded first, so that one that doesn't fit `like` changes nothing.
         _, saved_state = folder.checkpoints.load(step, {})
         user_state = plugin_state.decode(saved_state.get("user"), like)
         self.read_checkpoint(folder, step, sampler, pinned)
-        tokenizer = self._origin.model.tokenizer
-        tokenizer.now = folder.record().get("date", tokenizer.now)
+        tokenizer = self._model.tokenizer
+        tokenizer.now = folder.record()["date"] or tokenizer.now
         self._last_saved_steps = {folder.address: step}
         return user_state
 
@@ -207,7 +209,7 @@ class PolicyStorage:
         self, folder: RunFolder, config: dict[str, Any], record: dict[str, Any]
     ) -> None:
         """Writes the folder's config.json and run.json, and its copy of the model's small files."""
-        model = self._origin.model
+        model = self._model
         folder.write_settings(
             config,
             record,
@@ -232,7 +234,7 @@ class PolicyStorage:
             source = learner.source
             # A policy outside a run learns only now which version of the model the folder used.
             if role in self._pins and learner.has_frozen_params:
-                source = ModelSource.of_pin(self._pins[role], Config())
+                source = ModelSource.from_pin(self._pins[role], Config())
             frozen_params = learner.read_frozen_params(self._learners.policy, source)
         if fingerprint and learner.fingerprint and fingerprint != learner.fingerprint:
             raise RljaxError(
@@ -280,8 +282,8 @@ class PolicyStorage:
         folder.remove_leftovers()
         record = {
             "data": {},
-            "date": self._origin.model.tokenizer.now,
-            "origin": self._origin.record,
+            "date": self._model.tokenizer.now,
+            "origin": self._origin,
             "models": pins.as_json(self._pins),
         }
         self.describe_in(
@@ -298,9 +300,8 @@ class PolicyStorage:
                 f"{folder.home} holds step {steps[-1]}, which this policy doesn't continue. "
                 "Restore that first, or name a new folder."
             )
-        starts_here = (
-            isinstance(self._start, KeptStart) and self._start.run.address == folder.address
-        )
+        copy_in = self._start.copy_in
+        starts_here = copy_in and copy_in.address == folder.address
         if not steps and folder.start.steps() and not starts_here:
             raise RljaxError(
                 f"{folder.home} holds another branch's first weights. Name a new folder, or remove "
@@ -313,8 +314,10 @@ class PolicyStorage:
     def _read_frozen_params(self) -> Params:
         return self._starting_model().params(self._spec.arch, self._spec.mesh, self._spec.dtype)
 
-    def _starting_model(self) -> Start:
-        if self._start is None:
-            pin = self._pins.get("model") or self._origin.model.pin()
-            self._start = StartingModel.of_pin(pin, pin.published.fingerprint(self._spec.arch))
+    def _starting_model(self) -> StartingModel:
+        """Returns the starting model. A published one gets its fingerprint at the first call."""
+        start = self._start
+        if start.pin and not start.fingerprint:
+            pin = self._pins.get("model") or start.pin
+            self._start = StartingModel(pin, pin.fingerprint(self._spec.arch))
         return self._start

@@ -17,14 +17,15 @@ from typing import Any
 from safetensors import SafetensorError
 
 from rljax.checkpoints import files, saved_config
-from rljax.checkpoints.model_source import ModelSource, PathLike, TrainedWeights
+from rljax.checkpoints.model_source import ModelSource, PathLike
+from rljax.checkpoints.pins import BUNDLED_BASE, BUNDLED_BASE_NAME, Pin
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.starting_model import StartingModel
+from rljax.config.fields import LoraConfig
 from rljax.devices import sharding
 from rljax.errors import RljaxError, advice_for, unknown_name_error
 from rljax.models import hub, lora, weights
 from rljax.models.architecture import read_config
-from rljax.models.pretrained import OWN_BASE, OWN_BASE_NAME
 from rljax.models.tokenizer import EXPORT_MARKERS, Tokenizer, fill_template
 
 _DTYPES = ("float32", "bfloat16")
@@ -66,8 +67,8 @@ def export(
     step = RunFolder(run).saved_step(step)
     model = ModelSource(run, step)
 
-    def read_weights() -> TrainedWeights:
-        return model.trained(model.arch, sharding.make_mesh())
+    def read_weights() -> tuple[weights.Params, LoraConfig, StartingModel]:
+        return model.trained_weights(model.arch, sharding.make_mesh())
 
     write_export(model, read_weights, destination, adapter, dtype)
     return step
@@ -75,7 +76,7 @@ def export(
 
 def write_export(
     model: ModelSource,
-    read_weights: Callable[[], TrainedWeights],
+    read_weights: Callable[[], tuple[weights.Params, LoraConfig, StartingModel]],
     destination: PathLike,
     adapter: bool,
     dtype: str,
@@ -88,16 +89,16 @@ def write_export(
     target = Path(destination).expanduser().resolve()
     if target.is_file() or any(target.glob("*")):
         raise RljaxError(f"{destination} isn't empty. Name a new folder.")
-    trained = read_weights()
-    if adapter and not trained.lora.rank:
+    trained, lora_config, start = read_weights()
+    if adapter and not lora_config.rank:
         raise RljaxError("This run trained all the weights, so it has no adapter. Export it whole.")
     with _atomic_folder(target) as draft:
         if adapter:
-            _write_adapter(model, trained, draft, dtype)
+            _write_adapter(model, trained, lora_config, start, draft, dtype)
         else:
             _write_config_and_tokenizer(model, draft, dtype)
-            mesh = next(iter(trained.params.values())).sharding.mesh  # type: ignore[attr-defined]
-            params = trained.merged(model.arch, mesh)
+            mesh = next(iter(trained.values())).sharding.mesh  # type: ignore[attr-defined]
+            params = start.merge(trained, lora_config, model.arch, mesh)
             weights.write_params(draft, model.arch, params, dtype, others=model.other_weights())
 
 
@@ -118,30 +119,37 @@ def _atomic_folder(target: Path) -> Iterator[Path]:
         raise RljaxError(f"Can't write {target} ({error}). {advice}") from error
 
 
-def _write_adapter(model: ModelSource, trained: TrainedWeights, draft: Path, dtype: str) -> None:
+def _write_adapter(
+    model: ModelSource,
+    adapters: weights.Params,
+    lora_config: LoraConfig,
+    start: StartingModel,
+    draft: Path,
+    dtype: str,
+) -> None:
     """Writes PEFT's files. They name a base model on the Hub, or have the base in a subfolder."""
-    start = trained.start
     arch = model.arch
-    if isinstance(start, StartingModel) and _is_on_hub_as_trained(start, model):
-        name_and_revision = (start.name, start.commits.get(start.name, start.revision))
+    pin = start.pin
+    if pin and _is_on_hub_as_trained(pin, model):
+        name_and_revision = (pin.name, pin.commits.get(pin.name, pin.revision))
         fingerprint = start.fingerprint
     else:
-        name_and_revision = (OWN_BASE_NAME, "")
-        base = draft / OWN_BASE
+        name_and_revision = (BUNDLED_BASE_NAME, "")
+        base = draft / BUNDLED_BASE
         _write_config_and_tokenizer(model, base, dtype)
         params = start.params(arch, sharding.make_mesh())
         weights.write_params(base, arch, params, dtype, others=model.other_weights())
         fingerprint = weights.fingerprint(base, arch)
     _write_config_and_tokenizer(model, draft, dtype, base=fingerprint)
     (draft / "config.json").unlink()  # With it, transformers would take this for a whole model.
-    lora.write_peft_adapter(draft, arch, trained.params, trained.lora, name_and_revision, dtype)
+    lora.write_peft_adapter(draft, arch, adapters, lora_config, name_and_revision, dtype)
 
 
-def _is_on_hub_as_trained(start: StartingModel, model: ModelSource) -> bool:
+def _is_on_hub_as_trained(start: Pin, model: ModelSource) -> bool:
     """Whether the starting model is a whole model on the Hub, with the config that the run used."""
     if Path(start.name).is_absolute() or Path(start.name).is_dir():
         return False
-    base, adapter = start.published.folders(weights=False)
+    base, adapter = start.folders(with_weights=False)
     return not adapter and read_config(base) == _model_config(model)
 
 

@@ -1,4 +1,9 @@
-"""The one way to open a model: a hub name, a model's folder, or a saved step of a run."""
+"""ModelSource: the one way to open a model, from a hub name, a folder or a saved step of a run.
+
+A source gives the model's architecture, tokenizer and weights. Two records go with it. A `Pin`
+(pins.py) identifies the version that a source reads, so that a run can open the same one again. A
+`StartingModel` (starting_model.py) says where the weights are that a run began with.
+"""
 
 import contextlib
 import functools
@@ -8,23 +13,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from jax.sharding import Mesh
 
-from rljax.checkpoints import pins, saved_config, starting_model
+from rljax.checkpoints import pins, saved_config
 from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import OTHER_WEIGHTS, RunFolder
+from rljax.checkpoints.starting_model import StartingModel, cast_params
 from rljax.config.conversion import build_dataclass
 from rljax.config.fields import Config, LoraConfig, ModelConfig
 from rljax.devices import hardware, hosts
 from rljax.errors import RljaxError
 from rljax.models import lora
-from rljax.models.architecture import Architecture, read_architecture
+from rljax.models.architecture import Architecture, is_classifier, read_architecture
 from rljax.models.layout import weight_table
-from rljax.models.pretrained import Pretrained
 from rljax.models.spec import ModelSpec, check_kernels, make_spec
 from rljax.models.tokenizer import PromptFormat, Tokenizer
 from rljax.models.weights import Params, abstract_params, read_non_text_tensors
@@ -32,24 +36,21 @@ from rljax.models.weights import Params, abstract_params, read_non_text_tensors
 PathLike = str | os.PathLike[str]
 
 
-class TrainedWeights(NamedTuple):
-    params: Params  # Adapters, or with a rank of 0 the whole model.
-    lora: LoraConfig
-    start: starting_model.Start
-
-    def merged(self, arch: Architecture, mesh: Mesh) -> Params:
-        if not self.lora.rank:
-            return self.params
-        return lora.merge(self.start.params(arch, mesh), self.params, self.lora)
-
-
 class ModelSource:
-    """It reads only the small files until `params` is called.
+    """An opened model. Only its small files are read until its weights are asked for.
 
     Args:
-        config: how to read, prompt and run it. By default a run's own prompt settings are kept.
-        description: a folder that has the config and tokenizer of `name`, which is then no run.
-        commits: the commit to use for each hub name. By default, the one that `name` has now.
+        name: a hub name, or the folder of a model, an adapter or a run.
+        step: a run's saved step. By default it is the latest.
+        config: how to read, prompt and run the model. By default, a run or an export is prompted
+            as it was in training.
+        description: a folder to take the config and tokenizer from. `name` is then not a run.
+        commits: the commit to use for each hub name. By default it is the latest.
+
+    Attributes:
+        settings: the whole config.
+        config: its section `model`.
+        description: the folder with the model's config and tokenizer.
     """
 
     def __init__(
@@ -60,30 +61,37 @@ class ModelSource:
         description: Path | None = None,
         commits: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
-        self._run, self.name, self.step = RunFolder(name), name, step
-        if is_run := not description and (self._run.is_run or step is not None):
-            self.step = self._run.saved_step(step)
+        self.name = name
+        self._run = RunFolder(name)
+        is_run = not description and (self._run.is_run or step is not None)
+        self.step = self._run.saved_step(step) if is_run else step
         self.settings = config or saved_config.inherit_prompt_settings(Config(), name)[0]
-        self.config = model = self.settings.model
-        self._published = Pretrained(os.fspath(name), model.revision, model.adapter, commits)
-        if not is_run and not description:
-            self._published = self._published.pinned()
-        self._now = self._run.record().get("date") if is_run else None
-        self.description = (
-            self._run.model if is_run else description or self._published.description()
+        self.config = self.settings.model
+        self._published = Pin(
+            os.fspath(name), self.config.revision, self.config.adapter, commits=dict(commits)
         )
+        # A chat template may write the date, which for a run is that of its first start.
+        self._date = self._run.record()["date"] if is_run else None
+        if description:
+            self.description = description
+        elif is_run:
+            self.description = self._run.model
+        else:
+            self._published = self._published.with_commits()
+            self.description = self._published.description()
 
     @classmethod
-    def of_pin(cls, pin: Pin, config: Config, description: Path | None = None) -> "ModelSource":
+    def from_pin(cls, pin: Pin, config: Config, description: Path | None = None) -> "ModelSource":
+        """Opens the version of a model that `pin` identifies."""
         model = replace(config.model, revision=pin.revision, adapter=pin.adapter)
         return cls(pin.name, pin.step, replace(config, model=model), description, pin.commits)
 
     def pin(self) -> Pin:
         """Returns the version that this source reads, as yet without a checksum."""
-        name, revision, adapter, commits = self._published
+        pin = self._published
         if self.step is not None:
-            return Pin(self._run.address, revision, step=self.step)
-        return Pin(pins.absolute(name), revision, pins.absolute(adapter), commits=dict(commits))
+            return Pin(self._run.address, pin.revision, step=self.step)
+        return replace(pin, name=pins.absolute(pin.name), adapter=pins.absolute(pin.adapter))
 
     @functools.cached_property
     def arch(self) -> Architecture:
@@ -93,12 +101,15 @@ class ModelSource:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, with the config's prompt format."""
         tokenizer = Tokenizer(
             self.description,
             chat_template=self.config.chat_template,
             template=self.config.template_file,
         )
-        data, tokenizer.now = self.settings.data, self._now or tokenizer.now
+        if self._date:
+            tokenizer.now = self._date
+        data = self.settings.data
         return tokenizer.with_prompt_format(
             PromptFormat(data.system_prompt, data.template, self.config.template_kwargs)
         )
@@ -106,61 +117,97 @@ class ModelSource:
     def spec(
         self, mesh: Mesh, warn: Callable[[str], None], arch: Architecture | None = None
     ) -> ModelSpec:
-        """With its kernels checked. All the hosts of a mesh must call it, and get the same."""
-        share = hosts.all_gather if mesh.is_multi_process else lambda value: [value]
-        own = hardware.detect()
-        devices = replace(own, memory_bytes=min(share(own.memory_bytes)))
+        """Returns the model's runtime settings on `mesh`, with its kernels checked.
+
+        All the hosts of the mesh must call it, and they get the same result.
+        """
+        gather = hosts.all_gather if mesh.is_multi_process else lambda value: [value]
+        local = hardware.detect()
+        devices = replace(local, memory_bytes=min(gather(local.memory_bytes)))
         spec = make_spec(arch or self.arch, self.tokenizer.vocab_size, mesh, self.config, devices)
-        return check_kernels(spec, warn, self.config.kernels, share)
+        return check_kernels(spec, warn, self.config.kernels, gather)
 
     def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
-        """The weights, with a run's adapters merged in."""
+        """Reads the weights, with any adapters merged in. `matrices` is the matrices' dtype."""
         if self.step is None:
-            for warning in self._published.warnings(arch):
+            for warning in self._published.unused_weight_warnings(arch):
                 warnings.warn(warning, stacklevel=2)
-            return self._published.params(arch, mesh, matrices)
-        return starting_model.cast(
-            self.trained(arch, mesh).merged(arch, mesh), arch, mesh, matrices
+            return self._published.read_params(arch, mesh, matrices)
+        params, lora_config, start = self.trained_weights(arch, mesh)
+        params = start.merge(params, lora_config, arch, mesh)
+        return cast_params(params, arch, mesh, matrices)
+
+    def trained_weights(
+        self, arch: Architecture, mesh: Mesh
+    ) -> tuple[Params, LoraConfig, StartingModel]:
+        """Reads a run's step: the weights or adapters, the LoRA settings and the starting model."""
+        assert self.step is not None
+        saved = self._run.config()
+        lora_config = LoraConfig(**saved["lora"])
+        rank = lora_config.rank
+        table = lora.adapter_table(arch, rank) if rank else weight_table(arch)
+        trees, state = self._run.checkpoints.load(
+            self.step, {"params": abstract_params(table, mesh)}
         )
+        start = StartingModel.from_checkpoint(
+            self._run, state, ModelConfig(**saved["model"]), pins.recorded(self._run).get("model")
+        )
+        if rank:
+            start = start.with_commit(arch)
+        return trees["params"], lora_config, start
 
     def other_weights(self) -> dict[str, np.ndarray]:
-        """Those that aren't the text model's. A run keeps its own copy, for its exports."""
-        if (kept := self.description / OTHER_WEIGHTS).exists():
-            return safetensors.numpy.load_file(kept)
+        """Reads the weights beside the text model, such as a vision encoder's, for an export."""
+        copy_in_run = self.description / OTHER_WEIGHTS
+        if copy_in_run.exists():
+            return safetensors.numpy.load_file(copy_in_run)
         if not self.arch.is_multimodal:
             return {}
         if self.step is not None:
             raise RljaxError(f"{self.name} lacks model/{OTHER_WEIGHTS}. Copy the whole run.")
-        return read_non_text_tensors(self._published.folders(weights=True)[0])
+        base, _ = self._published.folders(with_weights=True)
+        return read_non_text_tensors(base)
 
     def fingerprint(self, arch: Architecture) -> str:
-        """It changes when the weights do."""
+        """Returns a short text that changes when the weights do."""
         if self.step is None:
             return self._published.fingerprint(arch)
         return self._run.checkpoints.fingerprint(self.step)
 
-    def trained(self, arch: Architecture, mesh: Mesh) -> TrainedWeights:
-        """What a run's step holds."""
-        assert self.step is not None
-        saved = self._run.config()
-        adapted = LoraConfig(**saved["lora"])
-        table = lora.adapter_table(arch, adapted.rank) if adapted.rank else weight_table(arch)
-        arrays, state = self._run.checkpoints.load(
-            self.step, {"params": abstract_params(table, mesh)}
-        )
-        pin = pins.recorded(self._run).get("model")
-        start = starting_model.from_saved(
-            self._run, state["starting_model"], ModelConfig(**saved["model"]), pin
-        )
-        if adapted.rank and isinstance(start, starting_model.StartingModel):
-            start = start.at_cached_commit(arch)
-        return TrainedWeights(arrays["params"], adapted, start)
+
+def open_for_training(
+    config: Config, run: RunFolder | None, warn: Callable[[str], None]
+) -> tuple[ModelSource, StartingModel]:
+    """Opens the model that a config trains: `model.name`, or the run's step in `init_from`.
+
+    Args:
+        run: the workdir, if there is one. A run that has begun needs nothing of its parent's.
+
+    Returns:
+        A source for the model's config and tokenizer, and where its first weights are.
+    """
+    if run and run.is_run and run.config() and (run.checkpoints.steps() or run.start.steps()):
+        return _open_begun_run(config, run)
+    if config.init_from:
+        return _open_branch(config, run, warn)
+    name = config.model.name
+    pin = Pin(name, config.model.revision, config.model.adapter).with_commits()
+    model = ModelSource(name, None, config, pin.description(), pin.commits)
+    _warn_of_lost_prompt_settings(config, name, warn)
+    return model, StartingModel(model.pin())
 
 
-def for_grading(name: PathLike, kernels: str) -> ModelSource:
-    """Opens a grader, which may also be given as RUN@STEP."""
+def open_grader(name: PathLike, kernels: str) -> ModelSource:
+    """Opens a local judge or a reward model, whose name may also be RUN@STEP."""
     name, step = pins.run_and_step(os.fspath(name))
     return ModelSource(name, step, Config(model=build_dataclass(ModelConfig, {"kernels": kernels})))
+
+
+def stored_critic_architecture(arch: Architecture, description: Path) -> Architecture:
+    """Describes the weights that a critic reads: a reward model's head, but not an LM's head."""
+    if is_classifier(description):
+        return arch.with_scalar_head()
+    return replace(arch, tied_head=True)
 
 
 @contextlib.contextmanager
@@ -173,3 +220,62 @@ def naming_the_model(role: str) -> Iterator[None]:
         if role in ("critic", "teacher"):
             message = message.replace("model.revision", f"{role}.revision")
         raise RljaxError(f"The {role} can't be used. {message}") from error
+
+
+def _open_begun_run(config: Config, run: RunFolder) -> tuple[ModelSource, StartingModel]:
+    """Opens the run's own copy of the config and tokenizer."""
+    saved = run.config()
+    if not run.checkpoints.steps() and saved.get("init_from") != config.init_from:
+        raise RljaxError(
+            f"{run.home} holds the first weights of a branch from {saved.get('init_from')}, which "
+            "may be their only copy. Choose another workdir, or remove its folder start/."
+        )
+    if config.init_from:
+        config = _with_model_name(config, saved["model"]["name"])
+    model = ModelSource(config.model.name, None, config, run.model)
+    origin = run.record()["origin"]
+    if run.start.steps():
+        return model, StartingModel(copy_in=run, origin=origin)
+    return model, StartingModel(model.pin(), origin=origin)
+
+
+def _open_branch(
+    config: Config, run: RunFolder | None, warn: Callable[[str], None]
+) -> tuple[ModelSource, StartingModel]:
+    """Opens the step that `init_from` names. The branch takes over its parent's `model.name`."""
+    parent_name, step = pins.run_and_step(config.init_from)
+    parent_run = RunFolder(parent_name)
+    if not parent_run.is_run:
+        raise RljaxError(
+            f"init_from is {config.init_from!r}, but {parent_name} isn't a run's folder. Write RUN "
+            "or RUN@STEP; a model or an export goes in model.name."
+        )
+    step = parent_run.saved_step(step)
+    parent = ModelSource(parent_name, step)
+    if run and run.address == parent_run.address:
+        raise RljaxError("init_from names this run's own workdir. Give the new run another.")
+    name = parent_run.config()["model"]["name"]
+    if config.model.name not in (ModelConfig.name, name):
+        warn(f"model.name has no effect, since the model is that of {parent_run.home}: {name}.")
+    _warn_of_lost_prompt_settings(config, parent_name, warn)
+
+    grandparent = parent_run.record()["origin"]
+    origin = {
+        "run": parent_run.address,
+        "step": step,
+        "checksum": parent.pin().compute_checksum(),
+        "steps_before": step + (grandparent["steps_before"] if grandparent else 0),
+        "experiment": parent_run.experiment_id(),
+    }
+    model = ModelSource(name, None, _with_model_name(config, name), parent.description)
+    return model, StartingModel(parent=parent, origin=origin)
+
+
+def _with_model_name(config: Config, name: str) -> Config:
+    return replace(config, model=replace(config.model, name=name))
+
+
+def _warn_of_lost_prompt_settings(config: Config, source: str, warn: Callable[[str], None]) -> None:
+    _, fields = saved_config.inherit_prompt_settings(config, source)
+    if fields:
+        warn(f"{source} was trained with {', '.join(fields)} set, and this run has the default.")

@@ -80,7 +80,7 @@ def carry_over(folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool)
     old_config = CheckpointConfig(**folder.config()["checkpoint"])
     history = read_lines(folder.path / "metrics.jsonl")
     saved_history = [line for line in history if line.get("step", 0) <= steps[-1]]
-    best = best_step(saved_history, folder.record().get("best_since", 0))
+    best = best_step(saved_history, folder.record()["best_since"])
     record = _read_kept(folder)
     kept: set[int] = set()
     if record is None or ("best" not in record and not history):

@@ -100,7 +100,7 @@ class RunFolder:
                 f"{self.home} has format version {version}, and this rljax reads versions "
                 f"{migration.OLDEST_FORMAT_VERSION} to {FORMAT_VERSION}. Upgrade rljax."
             )
-        return record
+        return migration.upgrade_record(record)
 
     def config(self) -> dict[str, Any]:
         """Returns the contents of config.json, or {} for a run that was killed as it began."""
@@ -122,9 +122,9 @@ class RunFolder:
         ignored = (*_FREE_TO_CHANGE, "seed", "init_from")
         settings = sorted(item for item in values.items() if not item[0].startswith(ignored))
         record = self.record()
-        parent = record.get("origin") or {}
+        parent = record["origin"] or {}
         parts = [settings, self.fingerprints(), parent.get("experiment"), parent.get("step")]
-        for change in record.get("changes", []):
+        for change in record["changes"]:
             parts.append((change["step"], sorted(change["changed"])))
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 

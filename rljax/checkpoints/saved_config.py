@@ -87,21 +87,15 @@ def load_config(source: str | os.PathLike[str]) -> ConfigDict:
     return config
 
 
-def keep_importance_correction_off(
-    config: Config, assigned: Collection[str], run: RunFolder
-) -> Config:
-    """Returns `config` with the importance correction off, if `run` began without it.
-
-    A default must not change a run's method on a resume.
+def with_defaults_of_run(config: Config, assigned: Collection[str], run: RunFolder) -> Config:
+    """Returns `config` with the defaults that `run` began with, so that a resume keeps its method.
 
     Args:
-        assigned: the fields that the user has set. With `loss.importance_cap`, nothing changes.
+        assigned: the fields that the user has set, which stay as they are.
     """
-    has_begun = run.is_run and run.checkpoints.steps()
-    is_set = "loss.importance_cap" in assigned or config.loss.importance_cap is None
-    if is_set or not has_begun or run.config()["loss"]["importance_cap"] is not None:
+    if not (run.is_run and run.checkpoints.steps()):
         return config
-    return dataclasses.replace(config, loss=dataclasses.replace(config.loss, importance_cap=None))
+    return migration.keep_old_defaults(config, assigned, run.config())
 
 
 def non_default_prompt_settings(config: Config) -> dict[str, Any]:

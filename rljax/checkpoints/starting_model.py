@@ -1,136 +1,152 @@
-"""The model that a run started from. LoRA and KL read it again, so it must still be the same."""
+"""StartingModel: the weights that a run began with.
 
-import contextlib
-from collections.abc import Callable, Mapping
+No checkpoint holds them, but LoRA needs them as its base and the KL penalty as its reference. So
+they are read again after each resume, and must still be the same. A published model is read through
+its `Pin` (pins.py). A branch, which starts from another run's step with `init_from`, copies that
+step's weights into its own folder, so that it outlives its parent.
+
+`model_source.open_for_training` finds the starting model of a config.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 
+from rljax.checkpoints import migration
 from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.store import DamagedCheckpointError
-from rljax.config.fields import ModelConfig
+from rljax.config.fields import LoraConfig, ModelConfig
 from rljax.errors import RljaxError
-from rljax.models import hub
+from rljax.models import lora
 from rljax.models.architecture import Architecture
 from rljax.models.layout import weight_table
-from rljax.models.pretrained import Pretrained
 from rljax.models.weights import Params, abstract_params
 
-_IN_CHECKPOINTS = ("name", "fingerprint", "revision", "adapter")
+if TYPE_CHECKING:
+    from rljax.checkpoints.model_source import ModelSource
 
 
-class Start(Protocol):
-    def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params: ...
+@dataclass(frozen=True)
+class StartingModel:
+    """Where a run's first weights are. Exactly one of `pin`, `parent` and `copy_in` is set.
 
+    Attributes:
+        pin: a published model, which stays where it is.
+        fingerprint: of that model's weights. It is empty until the run first needs them.
+        parent: the step that a branch starts from, until its weights have been copied.
+        copy_in: the run that has the weights in its folder start/.
+        origin: what run.json says of a branch's parent.
+    """
 
-class StartingModel(NamedTuple):
-    """A published one, which stays where it is."""
-
-    name: str  # A hub name, or an absolute path.
-    fingerprint: str
-    revision: str = ""
-    adapter: str = ""
-    # These two are from the pin in run.json.
-    commits: Mapping[str, str] = MappingProxyType({})
-    checksum: str = ""
+    pin: Pin | None = None
+    fingerprint: str = ""
+    parent: "ModelSource | None" = None
+    copy_in: RunFolder | None = None
+    origin: dict[str, Any] | None = None
 
     @classmethod
-    def of_pin(cls, pin: Pin, fingerprint: str) -> "StartingModel":
-        return cls(
-            name=pin.name,
-            fingerprint=fingerprint,
-            revision=pin.revision,
-            adapter=pin.adapter,
-            commits=pin.commits,
-            checksum=pin.checksum,
-        )
+    def from_checkpoint(
+        cls, run: RunFolder, state: Mapping[str, Any], model: ModelConfig, pin: Pin | None
+    ) -> "StartingModel":
+        """Returns the starting model that a checkpoint's JSON state names.
 
-    @property
-    def published(self) -> Pretrained:
-        return Pretrained(self.name, self.revision, self.adapter, self.commits)
+        Args:
+            model: if it names folders, they are used, since the model may have moved with the run.
+            pin: the model's pin in run.json, which is more recent than the checkpoint.
+        """
+        if state["starting_model"] is None:
+            return cls(copy_in=run)
+        fields = dict(state["starting_model"])
+        fingerprint = fields.pop("fingerprint")
+        pin = pin or Pin(**fields)
+        name = _moved_folder(model.name, pin.name)
+        adapter = _moved_folder(model.adapter, pin.adapter)
+        return cls(replace(pin, name=name, adapter=adapter), fingerprint)
 
-    def at_cached_commit(self, arch: Architecture) -> "StartingModel":
-        """For a run from before pins, finds the commit with its weights among those on the disk."""
-        for commit in [] if self.commits else hub.cached_commits(self.name):
-            candidate = self._replace(commits={self.name: commit})
-            with contextlib.suppress(RljaxError):
-                candidate.check(arch)
-                return candidate
-        return self
+    def as_json(self) -> dict[str, Any] | None:
+        """Returns what a checkpoint's state says of the model, which for a branch is None."""
+        if not self.pin:
+            return None
+        return {
+            "name": self.pin.name,
+            "fingerprint": self.fingerprint,
+            "revision": self.pin.revision,
+            "adapter": self.pin.adapter,
+        }
 
-    def at(self, name: str, adapter: str) -> "StartingModel":
-        """Prefers folders of those names, since the run may have moved along with them."""
+    def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
+        """Reads the weights onto `mesh`, with the matrices in the dtype `matrices`."""
+        if self.pin:
+            self.check_unchanged(arch)
+            return self.pin.read_params(arch, mesh, matrices)
+        if self.parent:
+            return self.parent.params(arch, mesh, matrices)
+        assert self.copy_in
+        return cast_params(_read_copy(self.copy_in, arch, mesh), arch, mesh, matrices)
 
-        def moved(given: str, saved: str) -> str:
-            folder = Path(given).expanduser()
-            return str(folder.absolute()) if given and saved and folder.is_dir() else saved
+    def merge(self, trained: Params, config: LoraConfig, arch: Architecture, mesh: Mesh) -> Params:
+        """Returns a run's whole model: `trained` itself, or under LoRA these weights plus it."""
+        if not config.rank:
+            return trained
+        return lora.merge(self.params(arch, mesh), trained, config)
 
-        return self._replace(name=moved(name, self.name), adapter=moved(adapter, self.adapter))
+    def copied_to(self, run: RunFolder, arch: Architecture, mesh: Mesh) -> "StartingModel":
+        """Copies a branch's first weights into `run`, and returns a model that reads that copy."""
+        if self.pin:
+            return self
+        if not run.start.steps():
+            run.start.save(0, {"params": self.params(arch, mesh)}, {})
+        return StartingModel(copy_in=run, origin=self.origin)
 
-    def check(self, arch: Architecture) -> None:
-        is_same = self.published.fingerprint(arch) == self.fingerprint
-        is_one_commit = self.name in self.commits and not self.adapter  # That never changes.
-        if is_same and self.checksum and not is_one_commit:
-            is_same = self.published.checksum() == self.checksum
-        if not is_same:
+    def with_commit(self, arch: Architecture) -> "StartingModel":
+        """Returns the model with a pin that names a commit, if one with its weights is found."""
+        if not self.pin:
+            return self
+        pin = migration.with_commit(self.pin, lambda pin: self._has_same_weights(pin, arch))
+        return replace(self, pin=pin)
+
+    def check_unchanged(self, arch: Architecture) -> None:
+        """Refuses a published model whose weights aren't those that the run began with."""
+        if self.pin and not self._has_same_weights(self.pin, arch):
             raise RljaxError(
-                f"The weights of {self.name} have changed since the run started from them. "
+                f"The weights of {self.pin.name} have changed since the run started from them. "
                 "Put the old ones back, or resume the run with model.name or model.revision set "
                 "to where they are."
             )
 
-    def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
-        self.check(arch)
-        return self.published.params(arch, mesh, matrices)
+    def _has_same_weights(self, pin: Pin, arch: Architecture) -> bool:
+        if pin.fingerprint(arch) != self.fingerprint:
+            return False
+        is_one_commit = pin.name in pin.commits and not pin.adapter  # A commit never changes.
+        return is_one_commit or not pin.checksum or pin.compute_checksum() == pin.checksum
 
 
-class KeptStart(NamedTuple):
-    """A branch's own copy of its parent's weights, so that it outlives that."""
-
-    run: RunFolder
-
-    @classmethod
-    def in_folder(cls, run: RunFolder, params: Callable[[], Params]) -> "KeptStart":
-        if not run.start.steps():
-            run.start.save(0, {"params": params()}, {})
-        return cls(run)
-
-    def params(self, arch: Architecture, mesh: Mesh, matrices: str = "float32") -> Params:
-        if not self.run.start.steps():
-            raise RljaxError(
-                f"{self.run.home} lacks its folder start/, which has the weights that it began "
-                "with. Copy the whole run."
-            )
-        wanted = {"params": abstract_params(weight_table(arch), mesh)}
-        try:
-            arrays, _ = self.run.start.load(0, wanted)
-        except (
-            DamagedCheckpointError
-        ) as error:  # It mustn't be taken for damage to the step that is resumed.
-            raise RljaxError(f"{error} Put back a whole copy of the folder start/.") from error
-        return cast(arrays["params"], arch, mesh, matrices)
-
-
-def as_saved(start: Start) -> dict[str, Any] | None:
-    if not isinstance(start, StartingModel):
-        return None
-    return {field: getattr(start, field) for field in _IN_CHECKPOINTS}
-
-
-def from_saved(
-    run: RunFolder, saved: Mapping[str, Any] | None, model: ModelConfig, pin: Pin | None
-) -> Start:
-    """Returns the start that a checkpoint names. The run's pin knows better where it is now."""
-    if saved is None:
-        return KeptStart(run)
-    start = StartingModel.of_pin(pin, saved["fingerprint"]) if pin else StartingModel(**saved)
-    return start.at(model.name, model.adapter)
-
-
-def cast(params: Params, arch: Architecture, mesh: Mesh, matrices: str) -> Params:
-    """Uses `params` up, so that there are never two whole copies."""
+def cast_params(params: Params, arch: Architecture, mesh: Mesh, matrices: str) -> Params:
+    """Casts the matrices to a dtype. It empties `params`, so there are never two whole copies."""
     wanted = abstract_params(weight_table(arch), mesh, matrices)
     return {name: params.pop(name).astype(like.dtype) for name, like in wanted.items()}
+
+
+def _read_copy(run: RunFolder, arch: Architecture, mesh: Mesh) -> Params:
+    """Reads the weights in a branch's folder start/."""
+    if not run.start.steps():
+        raise RljaxError(
+            f"{run.home} lacks its folder start/, which has the weights that it began "
+            "with. Copy the whole run."
+        )
+    try:
+        trees, _ = run.start.load(0, {"params": abstract_params(weight_table(arch), mesh)})
+    except DamagedCheckpointError as error:
+        # Another type of error, or the trainer would set aside the step that it is resuming.
+        raise RljaxError(f"{error} Put back a whole copy of the folder start/.") from error
+    return trees["params"]
+
+
+def _moved_folder(configured: str, saved: str) -> str:
+    """Returns the absolute path of `configured` if it is a folder, and otherwise the saved name."""
+    folder = Path(configured).expanduser()
+    return str(folder.absolute()) if configured and saved and folder.is_dir() else saved

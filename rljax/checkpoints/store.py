@@ -91,9 +91,7 @@ class PolicyCheckpoint(NamedTuple):
     optimizer: dict[str, Any]
     in_flight: SchedulerState  # Its version is the step.
     state: dict[str, Any]  # JSON.
-    other_trees: Mapping[str, Any] = MappingProxyType(
-        {}
-    )  # More trees of arrays, such as a critic's.
+    other_trees: Mapping[str, Any] = MappingProxyType({})  # Such as a critic's.
 
 
 class Checkpoints:
@@ -240,6 +238,13 @@ class Checkpoints:
                 f"{error} Every checkpoint is kept. If this one stays unreadable, move it out of "
                 f"{self._folder}, and the one before it is used."
             ) from error
+
+    def newest_state(self) -> dict[str, Any]:
+        """Returns the JSON state of the newest step in which it isn't damaged, or {}."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedCheckpointError):
+                return self.load(step, {})[1]
+        return {}
 
     def fingerprint(self, step: int) -> str:
         """Returns a text that identifies a step's weights, from their saved checksums."""

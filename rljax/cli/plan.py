@@ -10,7 +10,7 @@ import jax
 from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import Learners
-from rljax.checkpoints import origin
+from rljax.checkpoints.model_source import open_for_training
 from rljax.cli import accelerators, plan_compile
 from rljax.config.fields import Config, MeshConfig
 from rljax.devices import hardware, process, sharding
@@ -43,7 +43,7 @@ def plan(
     kind, count = _kind_and_count(accelerator, count)
     devices = accelerators.named(kind) if kind else hardware.detect()
     warnings: list[str] = []
-    model = origin.find_origin(config, None, warnings.append).model
+    model, _ = open_for_training(config, None, warnings.append)
     arch = model.arch
     config = model.settings
     prompt_tokens = config.data.max_prompt_tokens or min(_ASSUMED_PROMPT_TOKENS, arch.context // 8)

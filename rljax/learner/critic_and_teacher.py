@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax.checkpoints import pins
-from rljax.checkpoints.model_source import ModelSource, naming_the_model
+from rljax.checkpoints.model_source import ModelSource, naming_the_model, stored_critic_architecture
 from rljax.config.fields import (
     Config,
     CriticConfig,
@@ -200,10 +200,7 @@ class Critic(AuxiliaryLearner):
         return params | jax.tree.map(jnp.copy, body)
 
     def _stored_architecture(self, source: ModelSource) -> Architecture:
-        """Describes the weights to read: a reward model's head is read, and an LM's head isn't."""
-        if is_classifier(source.description):
-            return source.arch.with_scalar_head()
-        return replace(source.arch, tied_head=True)
+        return stored_critic_architecture(source.arch, source.description)
 
 
 def open_auxiliary_models(

@@ -1,6 +1,9 @@
-"""A judge that is a local model on our own engine."""
+"""Graders that run on this process's devices: a generative judge, and a reward model.
 
-import dataclasses
+Each reserves its device memory when it is made, so that the policy's KV cache leaves room for it,
+and loads its weights at the first call.
+"""
+
 import functools
 import os
 import warnings
@@ -13,7 +16,7 @@ import jax
 import numpy as np
 
 from rljax import buckets
-from rljax.checkpoints.model_source import ModelSource, for_grading
+from rljax.checkpoints.model_source import ModelSource, open_grader
 from rljax.config.fields import JudgeConfig, RewardModelConfig, RolloutConfig
 from rljax.data.messages import as_turns
 from rljax.devices import hardware, sharding
@@ -28,11 +31,10 @@ from rljax.rewards.contract import PromptTexts, in_process, opens_thinking, text
 from rljax.rewards.endpoint import EndpointJudge
 from rljax.rewards.judges import Conversation, CutOff, Judge
 from rljax.rollout.sampler import ReservedMemory, Sampler
-from rljax.trajectories import Prompt
+from rljax.trajectories import Prompt, Response
 
-# A judge that is a local model on our own engine.
-
-_MEMORY_SHARE = 1 / 8  # Of each device, for its cache and its own layout of the weights.
+_MEMORY_SHARE = 1 / 8  # Of each device, for a judge's KV cache and its layout of the weights.
+_SHORTEST_BUCKET = 64  # Tokens. A reward model pads to this length, doubled as often as needed.
 
 
 @in_process
@@ -58,7 +60,7 @@ class LocalJudge:
         self._rollout = RolloutConfig(
             group_size=1, max_new_tokens=max_tokens, temperature=0, slots=concurrency
         )
-        self.use(for_grading(model, kernels))
+        self.use(open_grader(model, kernels))
 
     def use(self, source: ModelSource) -> None:
         """Judges with `source` from now on. A resumed run gives the version that it began with."""
@@ -74,21 +76,26 @@ class LocalJudge:
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[str | None]:
         replies: list[str | None] = [None] * len(conversations)
-        room = self._spec.arch.context - self._rollout.max_new_tokens
+        longest = self._spec.arch.context - self._rollout.max_new_tokens
         encoded = self._tokenizer.encode(conversations) if conversations else []
-        prompts = [Prompt(0, row, ids) for row, ids in enumerate(encoded) if 0 < len(ids) <= room]
-        # Under LongRoPE a conversation's length decides its factors.
-        by_arch = defaultdict(list)
-        for prompt in prompts:
-            length = len(prompt.token_ids) + self._rollout.max_new_tokens
-            by_arch[self._spec.arch.for_length(length)].append(prompt)
-        for arch, own in by_arch.items():
-            for group in self._sampler(arch).sample(own, stream=()):
-                (response,), row = group.responses, group.prompt.row
-                text = self._tokenizer.decode(response.token_ids.tolist())
-                text = "<think>" * opens_thinking(self._tokenizer.render(conversations[row])) + text
-                replies[row] = CutOff(text) if response.truncated else text
+        # Under LongRoPE, a conversation's length decides which factors apply.
+        prompts_by_arch = defaultdict(list)
+        for row, ids in enumerate(encoded):
+            if 0 < len(ids) <= longest:
+                arch = self._spec.arch.for_length(len(ids) + self._rollout.max_new_tokens)
+                prompts_by_arch[arch].append(Prompt(0, row, ids))
+        for arch, prompts in prompts_by_arch.items():
+            for group in self._sampler(arch).sample(prompts, stream=()):
+                row = group.prompt.row
+                replies[row] = self._reply_text(conversations[row], group.responses[0])
         return replies
+
+    def _reply_text(self, conversation: Conversation, response: Response) -> str:
+        """Decodes a reply, with the "<think>" that the chat template may have written for it."""
+        text = self._tokenizer.decode(response.token_ids.tolist())
+        if opens_thinking(self._tokenizer.render(conversation)):
+            text = "<think>" + text
+        return CutOff(text) if response.truncated else text
 
     def _sampler(self, arch: Architecture) -> Sampler:
         """Returns a sampler that has the weights. It keeps them and its KV cache between calls."""
@@ -113,6 +120,7 @@ class LocalJudge:
 
 
 def local_judge_from_config(config: JudgeConfig, kernels: str = "auto") -> Judge:
+    """Returns the config's judge: an endpoint if it has a `url`, and otherwise a local model."""
     if not config.model:
         raise RljaxError(
             "A judge is needed. Set judge.model to a local model, "
@@ -128,16 +136,14 @@ def local_judge_from_config(config: JudgeConfig, kernels: str = "auto") -> Judge
     return EndpointJudge(**vars(config))
 
 
-# A Hugging Face sequence-classification checkpoint, as a reward.
-
-
 @in_process
 class RewardModel:
     """A reward function: clip((the model's scalar − low) / (high − low), 0, 1).
 
     The model is a sequence classifier with one label, of a supported family, by hub name or folder.
     Its weights load at the first call. A conversation longer than its context gets None.
-    It reads what follows the thinking, and no answer gets 0. `kernels` is as `model.kernels`.
+    The model reads the answer that follows any thinking, and a response with no answer gets 0.
+    `kernels` is as `model.kernels`.
     """
 
     def __init__(
@@ -153,11 +159,11 @@ class RewardModel:
         self.name = os.fspath(model)
         self._low = low
         self._high = high
-        self.use(for_grading(model, kernels))
+        self.use(open_grader(model, kernels))
 
     def use(self, source: ModelSource) -> None:
         """Scores with `source` from now on. A resumed run gives the version that it began with."""
-        stated = hub.read_json(source.description / "config.json")
+        model_config = hub.read_json(source.description / "config.json")
         if not is_classifier(source.description):
             raise RljaxError(
                 f"{self.name} isn't a sequence-classification model. Name a reward model."
@@ -165,8 +171,10 @@ class RewardModel:
         arch = source.arch.with_scalar_head()
         self.source = source
         self._params: Params | None = None
-        self._tokenizer, self._pad = source.tokenizer, stated.get("pad_token_id")
-        self._spec = spec = source.spec(sharding.make_mesh(local=True), warnings.warn, arch)
+        self._tokenizer = source.tokenizer
+        self._pad_id = model_config.get("pad_token_id")
+        spec = source.spec(sharding.make_mesh(local=True), warnings.warn, arch)
+        self._spec = spec
         weights = abstract_params(spec.weights, spec.mesh, spec.dtype)
         hardware.reserved_bytes[self] = sharding.device_bytes(weights)
 
@@ -187,10 +195,12 @@ class RewardModel:
         if len(ids) > self._spec.arch.context:
             return None
         # transformers reads, and so trains, the last token that isn't the pad token.
-        last = max((index for index, token in enumerate(ids) if token != self._pad), default=0)
-        padded = np.pad(ids, (0, buckets.round_up_by_doubling(64, len(ids)) - len(ids)))
-        spec = dataclasses.replace(self._spec, arch=self._spec.arch.for_length(len(ids)))
-        scalar = float(_scalar(spec, self._loaded_params(), padded[None], last))
+        last = max((index for index, token in enumerate(ids) if token != self._pad_id), default=0)
+        padded = np.pad(
+            ids, (0, buckets.round_up_by_doubling(_SHORTEST_BUCKET, len(ids)) - len(ids))
+        )
+        spec = replace(self._spec, arch=self._spec.arch.for_length(len(ids)))
+        scalar = float(_head_output(spec, self._loaded_params(), padded[None], last))
         return float(np.clip((scalar - self._low) / (self._high - self._low), 0, 1))
 
     def _loaded_params(self) -> Params:
@@ -201,11 +211,14 @@ class RewardModel:
 
 
 def reward_model_from_config(config: RewardModelConfig, kernels: str = "auto") -> RewardModel:
+    """Returns the reward model that the config names."""
     if not config.name:
         raise RljaxError("The reward rm needs a model. Set reward_model.name.")
     return RewardModel(config.name, low=config.low, high=config.high, kernels=kernels)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _scalar(spec: ModelSpec, params: Params, ids: jax.Array, last: int) -> jax.Array:
-    return contract("d,od->", Decoder(spec, params).unpacked(ids)[0, last], params["head"])
+def _head_output(spec: ModelSpec, params: Params, ids: jax.Array, last: int) -> jax.Array:
+    """Returns the scalar head's output at the position `last` of the [1, T] ids."""
+    hidden_states = Decoder(spec, params).unpacked(ids)
+    return contract("d,od->", hidden_states[0, last], params["head"])

@@ -74,7 +74,7 @@ def evaluate_with(
     output_path = Path(output).expanduser() if output and hosts.is_first() else None
     if output_path:
         files.check_is_new(output_path)
-    tasks = pinned_inputs.for_evaluation(config, RunFolder(model_or_run), **given)
+    tasks = pinned_inputs.load_for_evaluation(config, RunFolder(model_or_run), **given)
     if not any(task.eval for task in tasks):
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
     model = ModelSource(model_or_run, step, config)

@@ -1,4 +1,9 @@
-"""Whether a run that is resumed still has its data, its held-out rows and its rewards."""
+"""Records what a run is in config.json and run.json, and compares that with it on a resume.
+
+config.json has the settings. run.json has fingerprints of what the settings only name: the training
+data, the held-out rows, and the code of the rewards and plug-ins. Other settings or other training
+data refuse a resume. Any other change gives a warning, and is marked for the report.
+"""
 
 import contextlib
 import dataclasses
@@ -9,12 +14,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rljax.algorithms.loading import PluginLoader, overriding_defaults, user_plugins
-from rljax.checkpoints import pins, resumed_models, retention, saved_config
-from rljax.checkpoints.files import read_lines
-from rljax.checkpoints.origin import Origin
+from rljax.checkpoints import migration, pins, resumed_models, retention, saved_config
+from rljax.checkpoints.model_source import ModelSource
+from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import RunFolder, default_values
 from rljax.config.conversion import flatten
-from rljax.config.fields import PLUG_IN_FIELDS, Config, EvalConfig
+from rljax.config.fields import PLUG_IN_FIELDS, Config
 from rljax.devices import hosts
 from rljax.errors import RljaxError, is_python_placeholder, python_placeholder
 from rljax.importing import function_name
@@ -29,43 +34,52 @@ from rljax.training import code_digest
 from rljax.training.pinned_inputs import PinnedTasks
 from rljax.training.progress import Display
 
-_STEPS_COMPARED = 20
+# The prefixes of the fields that may change on a resume, and may then change an evaluation.
 _AFFECT_SCORES = ("judge.model", "judge.url", "scoring.timeout", "episodes.timeout", "tasks")
+# In run.json, these two are listed among the plug-ins.
+_TOOLS = "tools or the environment"
+_CHAT_TEMPLATE = "chat template"
 
 
 class RunIdentity:
-    """What config.json and run.json record of a run, and whether it continues its folder's.
+    """What config.json and run.json record of a run, and whether it continues its folder's run.
 
     Making one refuses a config that differs from the folder's, and hosts that disagree.
 
     Args:
         settings: from `settings_to_record`.
+        origin: what run.json says of a branch's parent.
+        pinned: a resumed run's verified models, by role.
     """
 
     def __init__(
         self,
         folder: RunFolder,
         settings: dict[str, Any],
-        origin: Origin,
+        *,
+        model: ModelSource,
+        origin: dict[str, Any] | None,
+        pinned: Mapping[str, Pin],
         inputs: PinnedTasks,
         plugins: PluginLoader,
     ) -> None:
         self._folder = folder
-        self._config = origin.model.settings
+        self._config = model.settings
         self._inputs = inputs
         self._settings = plugins.recorded(settings)
-        self._record = describe_run(self._config, inputs.tasks, plugins.given)
-        self._pins = {**origin.pins, **inputs.resumed_pins}
-        self._verified_fields = resumed_models.fields_of(self._pins)
+        self._record = _fingerprints(self._config, inputs.tasks, plugins.given)
+        self._pins = {**pinned, **inputs.resumed_pins}
+        self._verified_fields = resumed_models.fields_naming(self._pins)
         resumes = folder.is_run and bool(folder.checkpoints.steps())
 
         self._compared_settings = self._settings
-        self._changed_fields: list[str] = []
-        if resumes and folder.record()["format_version"] < 3:
-            # That run recorded the config's defaults, and its plug-ins kept their own.
-            self._compared_settings = settings
-            self._changed_fields = overriding_defaults(
-                self._config, plugins.assigned, plugins.given
+        self._newly_effective_fields: list[str] = []
+        if resumes:
+            self._compared_settings, self._newly_effective_fields = migration.settings_to_compare(
+                folder.record(),
+                self._settings,
+                settings,
+                lambda: overriding_defaults(self._config, plugins.assigned, plugins.given),
             )
         hosts.run_on_all(
             lambda: folder.check_can_resume(self._compared_settings, self._verified_fields)
@@ -73,21 +87,19 @@ class RunIdentity:
         _check_hosts_agree(self._settings, [self._record["rows"], self._record["held_out"]])
 
         # A chat template may write the date, which must stay that of the run's first start.
-        tokenizer = origin.model.tokenizer
-        date = folder.record().get("date", tokenizer.now) if resumes else tokenizer.now
-        tokenizer.now = hosts.all_gather(date)[0]
-        self._record |= {"date": tokenizer.now, "origin": origin.record}
+        tokenizer = model.tokenizer
+        first_date = folder.record()["date"] if resumes else None
+        tokenizer.now = hosts.all_gather(first_date or tokenizer.now)[0]
+        self._record |= {"date": tokenizer.now, "origin": origin}
         if tokenizer.custom_template:
-            self._record["plug_ins"]["chat template"] = code_digest.digest(
-                tokenizer.custom_template
-            )
+            self._record["plug_ins"][_CHAT_TEMPLATE] = code_digest.digest(tokenizer.custom_template)
 
     def warnings(self, training: EncodedPrompts) -> list[str]:
         """Returns what has changed since the run was last started. Other data is refused."""
-        warnings, _ = hosts.run_on_all(lambda: self._compare(training))[0]
+        warnings = hosts.run_on_all(lambda: self._resume_warnings(training))[0]
         return warnings + [
             f"From now on the plug-in gets {field}, not its own default."
-            for field in self._changed_fields
+            for field in self._newly_effective_fields
         ]
 
     def claim_folder(
@@ -101,7 +113,7 @@ class RunIdentity:
         checksums = hosts.run_on_all(lambda: self._pin_models(policy, display))
         if any(other != checksums[0] for other in checksums):
             raise RljaxError("The hosts read different weights. Give them all the same.")
-        hosts.run_on_all(lambda: self._write(policy, training, stack))
+        hosts.run_on_all(lambda: self._lock_and_write(policy, training, stack))
         if not all(hosts.all_gather(self._folder.is_published)):
             raise RljaxError("Not every host sees the workdir. Use a shared folder or a bucket.")
 
@@ -117,218 +129,115 @@ class RunIdentity:
                 self._pins[role] = grader.source.pin().with_checksum()
         return {role: pin.checksum for role, pin in self._pins.items()}
 
-    def _write(self, policy: Policy, training: EncodedPrompts, stack: contextlib.ExitStack) -> None:
+    def _lock_and_write(
+        self, policy: Policy, training: EncodedPrompts, stack: contextlib.ExitStack
+    ) -> None:
         folder = self._folder
         stack.enter_context(folder.locked())
+        # The checks are repeated, since another run may have used the folder before the lock.
         folder.check_can_resume(self._compared_settings, self._verified_fields)
-        _, best_since = self._compare(training)
+        best_since = 0  # The best evaluation is chosen among those after this step.
+        changes = []
+        keeps_best = False
+        if steps := folder.checkpoints.steps():
+            self._check_same_data(training)
+            before = self._previous_record()
+            best_since = steps[-1] if self._evaluation_changes(before) else before["best_since"]
+            changes = before["changes"]
+            if changed := self._method_changes(before):
+                changes.append({"step": steps[-1], "changed": changed})
+            keeps_best = self._may_score_differently()
         record = self._record | {
             "best_since": best_since,
-            "changes": changes_so_far(folder, self._record, self._changed_fields),
+            "changes": changes,
             "models": pins.as_json(self._pins),
             "datasets": self._inputs.dataset_commits,
         }
-        keeps_best = may_score_differently(folder, self._record, self._settings)
         retention.carry_over(folder, self._config.checkpoint, keeps_best=keeps_best)
         policy.storage.describe_in(folder, self._settings, record)
         self._compared_settings = self._settings
-        self._changed_fields = []
+        self._newly_effective_fields = []
         critic = policy.learners.critic
         if critic and critic.source and not critic.has_frozen_params:
             folder.keep_critic_description(critic.source.description)
 
-    def _compare(self, training: EncodedPrompts) -> tuple[list[str], int]:
-        return compare(self._folder, self._record, self._config, self._inputs.tasks, training)
+    def _previous_record(self) -> dict[str, Any]:
+        """Returns the folder's run.json, to compare with today's record."""
+        return migration.comparable_record(self._folder.record(), self._record)
 
+    def _resume_warnings(self, training: EncodedPrompts) -> list[str]:
+        steps = self._folder.checkpoints.steps()
+        if not steps:
+            return []
+        self._check_same_data(training)
+        warnings = []
+        if self._folder.record()["rows"] != self._record["rows"]:
+            warnings.append(
+                "The training data doesn't give the same rows as when the run was last started. It "
+                "goes on with today's: see them with `rljax data show`."
+            )
+        before = self._previous_record()
+        for kind in _edited_names(before, self._record, "plug_ins"):
+            warnings.append(
+                f"The code or the arguments of the {kind} changed since the run was last started."
+            )
+        warnings += _decay_warnings(self._config, self._folder.config()["steps"], steps[-1] + 1)
+        for change in self._evaluation_changes(before):
+            warnings.append(
+                f"{change} changed since the run was last started, so its best evaluation is "
+                "chosen afresh."
+            )
+        return warnings
 
-def _check_hosts_agree(settings: dict[str, Any], rows: list[Any]) -> None:
-    """Refuses hosts whose settings or data differ: they would run different programs and hang."""
-    compared = {name: value for name, value in settings.items() if name != "hosts"}
-    first, *others = hosts.all_gather(compared | {"the rows": rows})
-    if differing := [name for name in first if any(other[name] != first[name] for other in others)]:
-        raise RljaxError(f"The hosts differ in {', '.join(differing)}. Give them all the same.")
-
-
-def describe_run(config: Config, tasks: Sequence[Task], plug_ins: dict[str, Any]) -> dict[str, Any]:
-    """What run.json keeps. `data` is of the records as given, and `rows` of how they were read."""
-    sampling = dataclasses.asdict(dataclasses.replace(config.eval, every=0))
-    parts = user_plugins(config, plug_ins)
-    if toolboxes := tuple(task.toolbox.code for task in tasks if task.toolbox):
-        parts["tools or the environment"] = toolboxes
-    return {
-        "data": {task.name: task.fingerprint for task in tasks if task.train},
-        "rows": {task.name: _digest(task.train) for task in tasks if task.train},
-        "held_out": _digest([sampling, *(row for task in tasks for row in task.eval)]),
-        "python": sys.implementation.cache_tag,  # Code is compared as compiled.
-        "plug_ins": {kind: _fingerprint(x) for kind, x in parts.items()},
-        "rewards": {
-            task.metric_prefix(tasks) + reward.name: _fingerprint(reward.function)
-            for task in tasks
-            for reward in task.rewards
-        },
-    }
-
-
-def compare(
-    folder: RunFolder,
-    now: dict[str, Any],
-    config: Config,
-    tasks: Sequence[Task],
-    training: EncodedPrompts,
-) -> tuple[list[str], int]:
-    """Returns warnings, and the step after which evaluations compare. Other data is refused."""
-    if not (steps := folder.checkpoints.steps()):
-        return [], 0
-    before, warnings = folder.record(), []
-    # Format 1 has only the rows as they were read.
-    if before.get("rows", before["data"]) != now["rows"]:
-        is_same = (
-            before["data"] == now["data"]
-            if "rows" in before
-            else _draws_alike(folder, config, tasks, training)
-        )
-        if not is_same:
+    def _check_same_data(self, training: EncodedPrompts) -> None:
+        """Refuses other training data. The same data may be read into other rows than before."""
+        folder = self._folder
+        record = folder.record()
+        if record["rows"] == self._record["rows"]:
+            return
+        orders = _prompt_orders(self._config, self._inputs.tasks, training)
+        if not migration.has_same_data(record, self._record, folder.home, orders):
             raise folder.settings_changed_error(["  the rows of the training data"])
-        warnings.append(
-            "The training data doesn't give the same rows as when the run was last started. It "
-            "goes on with today's: see them with `rljax data show`."
+
+    def _evaluation_changes(self, before: dict[str, Any]) -> list[str]:
+        """Names the changes after which an evaluation can't be compared with the earlier ones."""
+        now = self._record
+        changes = []
+        if before["held_out"] != now["held_out"]:
+            changes.append("The held-out rows or the settings in `eval`")
+        for name in _edited_names(before, now, "rewards"):
+            changes.append(f"The code of the reward {name!r}")
+        changes += migration.unrecorded_evaluation_changes(
+            before, self._folder.config(), self._config.eval
         )
-    changes = ["The held-out rows or the settings in `eval`"] * (
-        before.get("held_out", now["held_out"]) != now["held_out"]
-    )
-    changes += [f"The code of the reward {name!r}" for name in _edited(before, now, "rewards")]
-    warnings += [
-        f"The code or the arguments of the {kind} changed since the run was last started."
-        for kind in _edited(before, now, "plug_ins")
-    ]
-    changes += _other_changes_to_evaluation(folder, now, config)
-    earlier = folder.config()["steps"]
-    if config.optimizer.schedule != "constant" and config.steps != earlier:
-        was, now_at = (
-            learning_rate(config.optimizer, steps[-1] + 1, n, config.critic_only_steps)
-            for n in (earlier, config.steps)
+        if before["python"] == now["python"]:
+            for kind in (_TOOLS, _CHAT_TEMPLATE):
+                if before["plug_ins"].get(kind) != now["plug_ins"].get(kind):
+                    changes.append(f"The {kind}")
+        return changes
+
+    def _method_changes(self, before: dict[str, Any]) -> list[str]:
+        """Names the changes to how the run trains, which run.json lists for the report."""
+        now = self._record
+        changed = [f"the {kind}" for kind in _edited_names(before, now, "plug_ins")]
+        changed += [f"the reward {name!r}" for name in _edited_names(before, now, "rewards")]
+        changed += self._newly_effective_fields
+        if before["rows"] != now["rows"]:
+            changed.append("how the training data is read")
+        return changed
+
+    def _may_score_differently(self) -> bool:
+        """Whether anything that could affect an evaluation has changed, or can't be compared."""
+        record = self._folder.record()
+        for key in ("held_out", "python", "rewards", "plug_ins"):
+            if record[key] != self._record[key]:
+                return True
+        old_values = default_values() | flatten(self._folder.config())
+        return any(
+            old_values.get(name) != value
+            for name, value in flatten(self._settings).items()
+            if name.startswith(_AFFECT_SCORES)
         )
-        warnings.append(
-            f"The decay now ends after step {config.steps}, not {earlier}, so the next step's "
-            f"learning rate is {now_at:.3g}, where it would have been {was:.3g}."
-        )
-    afresh = "changed since the run was last started, so its best evaluation is chosen afresh."
-    warnings += [f"{change} {afresh}" for change in changes]
-    return warnings, steps[-1] if changes else before.get("best_since", 0)
-
-
-def changes_so_far(
-    folder: RunFolder, now: dict[str, Any], settings: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Returns run.json's list of the steps after which the method changed, with what changed.
-
-    Args:
-        settings: the fields whose effect changes with this start.
-    """
-    if not (steps := folder.checkpoints.steps()):
-        return []
-    before = folder.record()
-    changed = [f"the {kind}" for kind in _edited(before, now, "plug_ins")]
-    changed += [f"the reward {name!r}" for name in _edited(before, now, "rewards")]
-    changed += settings
-    if before.get("rows", now["rows"]) != now["rows"]:
-        changed.append("how the training data is read")
-    new = [{"step": steps[-1], "changed": changed}] if changed else []
-    return before.get("changes", []) + new
-
-
-def _fingerprint(part: Any) -> str:
-    """Returns a hash of the code, and after a hyphen a hash of the arguments, if it has any."""
-    code = code_digest.digest(part)
-    arguments = code_digest.describe_arguments(part)
-    return f"{code}-{_digest([arguments])}" if arguments else code
-
-
-def _edited(before: dict[str, Any], now: dict[str, Any], key: str) -> list[str]:
-    """Returns the names of the rewards or plug-ins that have other code or other arguments."""
-    edited = []
-    for name, fingerprint in now[key].items():
-        old_code, _, old_arguments = before.get(key, {}).get(name, fingerprint).partition("-")
-        code, _, arguments = fingerprint.partition("-")
-        has_other_code = before.get("python") == now["python"] and old_code != code
-        has_other_arguments = before["format_version"] >= 3 and old_arguments != arguments
-        if has_other_code or has_other_arguments:
-            edited.append(name)
-    return edited
-
-
-def may_score_differently(folder: RunFolder, now: dict[str, Any], config: dict[str, Any]) -> bool:
-    """Whether anything that could affect an evaluation has changed, or can't be compared."""
-    if not folder.checkpoints.steps():
-        return False
-    before = folder.record()
-    if any(before.get(key) != now[key] for key in ("held_out", "python", "rewards", "plug_ins")):
-        return True
-    old_values = default_values() | flatten(folder.config())
-    return any(
-        old_values.get(name) != value
-        for name, value in flatten(config).items()
-        if name.startswith(_AFFECT_SCORES)
-    )
-
-
-def _other_changes_to_evaluation(
-    folder: RunFolder, now: dict[str, Any], config: Config
-) -> list[str]:
-    """Names what has changed, beside the held-out rows and rewards, that evaluations depend on."""
-    before = folder.record()
-    changes = []
-    if "held_out" not in before:  # Format 1 has only the settings.
-        sampling = EvalConfig(**folder.config()["eval"] | {"every": config.eval.every})
-        if sampling != config.eval:
-            changes.append("The settings in `eval`")
-    if before.get("python") == now["python"]:
-        for kind in ("tools or the environment", "chat template"):
-            if before["plug_ins"].get(kind) != now["plug_ins"].get(kind):
-                changes.append(f"The {kind}")
-    return changes
-
-
-def _digest(values: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for value in values:
-        digest.update(json.dumps(value, default=str).encode())
-    return digest.hexdigest()[:16]
-
-
-def _draws_alike(
-    folder: RunFolder, config: Config, tasks: Sequence[Task], training: EncodedPrompts
-) -> bool:
-    """Format 1 kept no count of the rows. But with another, the order of prompts would differ."""
-    files = sorted((folder.home / "samples").glob("step_*.jsonl"))[:_STEPS_COMPARED]
-    drawn = {s["group"]: contract.text_of(s["prompt"]) for file in files for s in read_lines(file)}
-    tasks = [task for task in tasks if task.train]
-    usable_rows = [
-        [training.row_of(prompt) for prompt in training.prompts if prompt.task == index]
-        for index in range(len(tasks))
-    ]
-    for rows in ([task.train for task in tasks], usable_rows):
-        prompts = list(
-            zip(range(max(drawn, default=0) + 1), _prompts(config, tasks, rows), strict=False)
-        )
-        same = sum(drawn[number] in prompt for number, prompt in prompts if number in drawn)
-        if 3 * same >= 2 * len(drawn):
-            return True
-    return False
-
-
-def _prompts(config: Config, tasks: Sequence[Task], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
-    counts = [0] * len(rows)
-    orders = [
-        Epochs(own, config.seed, index, config.data.shuffle) for index, own in enumerate(rows)
-    ]
-    while True:
-        task = next_task(counts, [task.weight for task in tasks])
-        yield contract.text_of(rows[task][orders[task].pick(counts[task])]["prompt"])
-        counts[task] += 1
-
-
-# The settings that a run records in config.json.
 
 
 def settings_to_record(
@@ -350,10 +259,112 @@ def settings_to_record(
     if rewards is not None:
         names = " + ".join(reward.name for reward in tasks[0].rewards)
         saved["rewards"] = rewards if isinstance(rewards, str) else python_placeholder(names)
-    for kind, part in plug_ins.items():
+    for kind, plugin in plug_ins.items():
         section, field = PLUG_IN_FIELDS[kind].split(".")
-        if is_python_placeholder(saved[section][field]) and (
-            arguments := code_digest.describe_arguments(part)
-        ):
-            saved[section][field] = python_placeholder(f"{function_name(part)}({arguments})")
+        if not is_python_placeholder(saved[section][field]):
+            continue
+        if arguments := code_digest.describe_arguments(plugin):
+            saved[section][field] = python_placeholder(f"{function_name(plugin)}({arguments})")
     return saved
+
+
+def _fingerprints(
+    config: Config, tasks: Sequence[Task], given_plugins: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns run.json's fingerprints. `data` is of the data as given, and `rows` as it is read."""
+    eval_settings = dataclasses.asdict(dataclasses.replace(config.eval, every=0))
+    plugins = user_plugins(config, given_plugins)
+    if tool_code := tuple(task.toolbox.code for task in tasks if task.toolbox):
+        plugins[_TOOLS] = tool_code
+    return {
+        "data": {task.name: task.fingerprint for task in tasks if task.train},
+        "rows": {task.name: _digest(task.train) for task in tasks if task.train},
+        "held_out": _digest([eval_settings, *(row for task in tasks for row in task.eval)]),
+        "python": sys.implementation.cache_tag,  # Code is compared as compiled.
+        "plug_ins": {kind: _code_fingerprint(plugin) for kind, plugin in plugins.items()},
+        "rewards": {
+            task.metric_prefix(tasks) + reward.name: _code_fingerprint(reward.function)
+            for task in tasks
+            for reward in task.rewards
+        },
+    }
+
+
+def _code_fingerprint(function: Any) -> str:
+    """Returns a hash of the code, and after a hyphen a hash of the arguments, if it has any."""
+    code = code_digest.digest(function)
+    arguments = code_digest.describe_arguments(function)
+    return f"{code}-{_digest([arguments])}" if arguments else code
+
+
+def _digest(values: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value, default=str).encode())
+    return digest.hexdigest()[:16]
+
+
+def _edited_names(before: dict[str, Any], now: dict[str, Any], key: str) -> list[str]:
+    """Returns the names under `key`, "rewards" or "plug_ins", with other code or arguments."""
+    edited = []
+    for name, fingerprint in now[key].items():
+        if name not in before[key]:
+            continue
+        old_code, _, old_arguments = before[key][name].partition("-")
+        code, _, arguments = fingerprint.partition("-")
+        has_other_code = before["python"] == now["python"] and old_code != code
+        if has_other_code or old_arguments != arguments:
+            edited.append(name)
+    return edited
+
+
+def _decay_warnings(config: Config, earlier_steps: int, next_step: int) -> list[str]:
+    """Returns a warning if another value of `steps` changes a decaying learning rate."""
+    optimizer = config.optimizer
+    if optimizer.schedule == "constant" or config.steps == earlier_steps:
+        return []
+    old_rate = learning_rate(optimizer, next_step, earlier_steps, config.critic_only_steps)
+    rate = learning_rate(optimizer, next_step, config.steps, config.critic_only_steps)
+    return [
+        f"The decay now ends after step {config.steps}, not {earlier_steps}, so the next step's "
+        f"learning rate is {rate:.3g}, where it would have been {old_rate:.3g}."
+    ]
+
+
+def _check_hosts_agree(settings: dict[str, Any], rows: list[Any]) -> None:
+    """Refuses hosts whose settings or data differ: they would run different programs and hang."""
+    compared = {name: value for name, value in settings.items() if name != "hosts"}
+    first, *others = hosts.all_gather(compared | {"the rows": rows})
+    differing = [name for name in first if any(other[name] != first[name] for other in others)]
+    if differing:
+        raise RljaxError(f"The hosts differ in {', '.join(differing)}. Give them all the same.")
+
+
+def _prompt_orders(
+    config: Config, tasks: Sequence[Task], training: EncodedPrompts
+) -> Iterator[Iterator[str]]:
+    """Yields the order in which prompts are drawn from all the rows, then from those that fit."""
+    tasks = [task for task in tasks if task.train]
+    yield _drawn_prompts(config, tasks, [task.train for task in tasks])
+    fitting_rows = [
+        [training.row_of(prompt) for prompt in training.prompts if prompt.task == index]
+        for index in range(len(tasks))
+    ]
+    yield _drawn_prompts(config, tasks, fitting_rows)
+
+
+def _drawn_prompts(
+    config: Config, tasks: Sequence[Task], rows_by_task: Sequence[Sequence[Any]]
+) -> Iterator[str]:
+    """Yields without end the text of each prompt that a run with no curriculum would draw."""
+    weights = [task.weight for task in tasks]
+    orders = [
+        Epochs(rows, config.seed, index, config.data.shuffle)
+        for index, rows in enumerate(rows_by_task)
+    ]
+    counts = [0] * len(tasks)
+    while True:
+        task = next_task(counts, weights)
+        row = rows_by_task[task][orders[task].pick(counts[task])]
+        yield contract.text_of(row["prompt"])
+        counts[task] += 1

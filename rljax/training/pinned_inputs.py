@@ -1,4 +1,8 @@
-"""Loads a run's tasks with the versions of the data sets and graders that it started with."""
+"""Loads a run's tasks with the versions of the data sets and graders that it started with.
+
+A grader is a local judge or a reward model. It is found by looking through the reward functions,
+so one that a user's code made is pinned too.
+"""
 
 import functools
 import inspect
@@ -20,15 +24,19 @@ Grader = LocalJudge | RewardModel
 
 
 class PinnedTasks(NamedTuple):
+    """A run's tasks, with the versions of what they were loaded from."""
+
     tasks: list[Task]
     dataset_commits: dict[str, str]  # By hub name.
     graders: dict[str, Grader]  # By role.
     resumed_pins: dict[str, Pin]  # Of the graders that the run had pinned before.
 
 
-def for_training(config: Config, run: RunFolder, *, resumes: bool, **given: Any) -> PinnedTasks:
+def load_for_training(
+    config: Config, run: RunFolder, *, resumes: bool, **given: Any
+) -> PinnedTasks:
     """Loads the tasks. A resumed run's grader is refused if its weights aren't the same."""
-    commits = dict(run.record().get("datasets", {})) if resumes else {}
+    commits = run.record()["datasets"] if resumes else {}
     with sources.pinned_to(commits):
         tasks = load_tasks(config, resumes=resumes, **given)
     graders = _graders_by_role(config, tasks)
@@ -36,50 +44,58 @@ def for_training(config: Config, run: RunFolder, *, resumes: bool, **given: Any)
     resumed_pins = {}
     for role, grader in graders.items():
         if role in recorded:
-            pin = _pin_of(role, grader, recorded[role])
-            resumed_pins[role] = resumed_models.verified(run, role, pin, recorded[role])
-            _use(grader, pin)
-    return PinnedTasks(tasks, commits, graders, resumed_pins)
+            pin = _pin_as_before(role, grader, recorded[role])
+            resumed_pins[role] = resumed_models.verify(run, role, pin, recorded[role])
+            _switch_to(grader, pin)
+    return PinnedTasks(
+        tasks=tasks, dataset_commits=commits, graders=graders, resumed_pins=resumed_pins
+    )
 
 
-def for_evaluation(config: Config, run: RunFolder, **given: Any) -> list[Task]:
+def load_for_evaluation(config: Config, run: RunFolder, **given: Any) -> list[Task]:
     """Loads the held-out tasks. The data sets and graders that a run used are at its versions."""
-    commits = dict(run.record().get("datasets", {})) if run.is_run else {}
+    commits = run.record()["datasets"] if run.is_run else {}
     with sources.pinned_to(commits):
         tasks = load_tasks(config, training=False, **given)
     recorded = pins.recorded(run) if run.is_run else {}
     for role, grader in _graders_by_role(config, tasks).items():
         if role in recorded and recorded[role].name == grader.source.pin().name:
-            _use(grader, _pin_of(role, grader, recorded[role]))
+            _switch_to(grader, _pin_as_before(role, grader, recorded[role]))
     return tasks
 
 
-def _pin_of(role: str, grader: Grader, earlier: Pin) -> Pin:
+def _pin_as_before(role: str, grader: Grader, earlier: Pin) -> Pin:
+    """Pins the grader's model, at the commit or step of `earlier` unless its name gives one."""
     with naming_the_model(role):
-        return Pin.of(grader.name, earlier=earlier)
+        return Pin.resolve(grader.name, earlier=earlier)
 
 
-def _use(grader: Grader, pin: Pin) -> None:
+def _switch_to(grader: Grader, pin: Pin) -> None:
     if grader.source.pin() != pin:
-        grader.use(ModelSource.of_pin(pin, grader.source.settings))
+        grader.use(ModelSource.from_pin(pin, grader.source.settings))
 
 
 def _graders_by_role(config: Config, tasks: Sequence[Task]) -> dict[str, Grader]:
-    """A grader that the config doesn't name has its role from the reward that uses it."""
+    """Returns the tasks' graders by the role under which run.json has their pins."""
     graders: dict[str, Grader] = {}
     for task in tasks:
         for reward in task.rewards:
             for number, grader in enumerate(_graders_in(reward.function), 1):
-                if isinstance(grader, LocalJudge) and grader.name == config.judge.model:
-                    role = "judge"
-                elif isinstance(grader, RewardModel) and grader.name == config.reward_model.name:
-                    role = "reward model"
-                else:
-                    role = ""
-                if not role or graders.get(role, grader) is not grader:
+                role = _role_in_config(grader, config)
+                is_taken = graders.get(role, grader) is not grader
+                if not role or is_taken:
                     role = f"grader {number} of {task.name}/{reward.name}"
                 graders[role] = grader
     return graders
+
+
+def _role_in_config(grader: Grader, config: Config) -> str:
+    """Returns the role in which the config names the grader's model, or "" if it doesn't."""
+    if isinstance(grader, LocalJudge) and grader.name == config.judge.model:
+        return "judge"
+    if isinstance(grader, RewardModel) and grader.name == config.reward_model.name:
+        return "reward model"
+    return ""
 
 
 def _graders_in(function: Any) -> Iterator[Grader]:

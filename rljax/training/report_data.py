@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from rljax import plugins
+from rljax.checkpoints import migration
 from rljax.checkpoints.files import read_lines
 from rljax.checkpoints.run_folder import RunFolder, default_values
 from rljax.config.conversion import flatten
@@ -26,7 +27,6 @@ _PASS_AT_K = re.compile(r"(.+/|)eval_pass_at_(?:k|\d+)")
 _ACCURACY = re.compile(r"((?:.+/)?(?:eval_)?)accuracy")
 _ACCURACY_OR_PASS_AT_K = re.compile(r"(.*)(?:accuracy(?:_low|_high)?|pass_at_(?:k|\d+))")
 
-_LEAST_BFLOAT16_GAP = 1e-3  # A smaller `logprob_gap` means that a run computed in float32.
 # After one of these changes, run.json records only that the choice of the best step began afresh.
 _UNNAMED_CHANGE = "the held-out rows, their sampling or a reward's code"
 
@@ -179,9 +179,9 @@ def read_run(name: str) -> RunRecord:
     changes = _read_changes(run_json)
     # These two aren't config fields, but belong in the table of config differences.
     config["(changes on the way)"] = "; ".join(change.describe() for change in changes) or None
-    config["(Python)"] = run_json.get("python")
-    code = json.dumps([run_json.get("plug_ins"), run_json.get("rewards")], sort_keys=True)
-    held_out = run_json.get("held_out") or _held_out_settings(config)
+    config["(Python)"] = run_json["python"]
+    code = json.dumps([run_json["plug_ins"], run_json["rewards"]], sort_keys=True)
+    held_out = migration.held_out_fingerprint(run_json, config)
     # A schedule that decays ends with the last step, so `steps` is then a part of the method.
     decay_steps = None if config["optimizer.schedule"] == "constant" else config["steps"]
     return RunRecord(
@@ -189,12 +189,12 @@ def read_run(name: str) -> RunRecord:
         config=config,
         history=history,
         samples=samples,
-        is_float32=_compute_dtype(run_json, config, history) == "float32",
+        is_float32=migration.compute_dtype(run_json, config, history) == "float32",
         experiment=json.dumps([folder.experiment_id(), code, changes, held_out, decay_steps]),
-        origin=run_json.get("origin") or {},
+        origin=run_json["origin"] or {},
         changes=changes,
         code=code,
-        python=run_json.get("python", ""),
+        python=run_json["python"] or "",
         held_out=held_out,
     )
 
@@ -241,29 +241,12 @@ def _read_changes(run_json: Mapping[str, Any]) -> tuple[Change, ...]:
     """Returns the changes that run.json records, in the order of their steps."""
     changes = [
         Change(change["step"], tuple(sorted(change["changed"])))
-        for change in run_json.get("changes") or ()
+        for change in run_json["changes"] or ()
     ]
-    best_since = run_json.get("best_since", 0)
+    best_since = run_json["best_since"]
     if best_since and best_since not in (change.step for change in changes):
         changes.append(Change(best_since, (_UNNAMED_CHANGE,)))
     return tuple(sorted(changes))
-
-
-def _held_out_settings(config: Mapping[str, Any]) -> str:
-    """Returns the evaluation's settings as text, for a run that has no fingerprint of its rows."""
-    names = [name for name in config if name.startswith(("eval.", "data.eval"))]
-    return json.dumps({name: config[name] for name in sorted(names) if name != "eval.every"})
-
-
-def _compute_dtype(
-    run_json: Mapping[str, Any], config: Mapping[str, Any], history: list[Metrics]
-) -> str:
-    dtype = run_json.get("compute_dtype") or config["model.dtype"]
-    if dtype != "auto":
-        return dtype
-    # If run.json doesn't say what "auto" came to, the first step's rounding error shows it.
-    first_gap = next((line["logprob_gap"] for line in history if line.get("logprob_gap")), 1)
-    return "float32" if first_gap < _LEAST_BFLOAT16_GAP else "bfloat16"
 
 
 def _without_misleading_metrics(
@@ -321,7 +304,7 @@ def _continuous_stems(history: Sequence[Metrics], config: Mapping[str, Any]) -> 
         if f"{stem}reward" not in names:  # Then this "accuracy" is a user's metric or reward.
             continue
         lines = [line for line in history if f"{stem}accuracy" in line]
-        is_defined = [_has_accuracy(line, stem, config) for line in lines]
+        is_defined = [migration.has_accuracy(line, stem, config, WRONG_SCORES) for line in lines]
         if all(is_defined):
             continue
         # A right-or-wrong reward that also gives partial scores has no accuracy at a step where
@@ -331,23 +314,3 @@ def _continuous_stems(history: Sequence[Metrics], config: Mapping[str, Any]) -> 
         if not (is_ever_right and is_usually_defined):
             continuous.add(stem)
     return continuous
-
-
-def _has_accuracy(line: Metrics, stem: str, config: Mapping[str, Any]) -> bool:
-    """Returns whether the line's accuracy is a true one.
-
-    Some histories have 0, and not null, for a continuous reward. A true 0 comes with the mean
-    reward of a wrong response.
-    """
-    accuracy = line[f"{stem}accuracy"]
-    if accuracy != 0:
-        return accuracy is not None
-    main_reward = f"{stem}reward"
-    if not stem.endswith("eval_"):  # In training, `reward` is the weighted sum of all the rewards.
-        rewards = [name for name in line if name.startswith(f"{stem}rewards/")]
-        configured = f"{stem}rewards/{config.get('main_reward')}"
-        if configured in rewards:
-            main_reward = configured
-        elif rewards:
-            main_reward = rewards[0]
-    return line.get(main_reward) in (None, *WRONG_SCORES)

@@ -16,7 +16,8 @@ from ml_collections import ConfigDict
 
 from rljax import plugins as plugin_contract
 from rljax.algorithms.loading import PluginLoader
-from rljax.checkpoints import origin, pins, retention, saved_config
+from rljax.checkpoints import pins, resumed_models, retention, saved_config
+from rljax.checkpoints.model_source import open_for_training
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.store import DamagedCheckpointError
 from rljax.config import validation
@@ -106,10 +107,10 @@ class Trainer:
         self._folder = RunFolder(valid.workdir, writes=hosts.is_first())
         resumes = self._folder.is_run and bool(self._folder.checkpoints.steps())
         assigned = assigned_fields(config)
-        valid = saved_config.keep_importance_correction_off(valid, assigned, self._folder)
+        valid = saved_config.with_defaults_of_run(valid, assigned, self._folder)
         if not resumes:
             validation.check_quoting(valid)
-        inputs = pinned_inputs.for_training(
+        inputs = pinned_inputs.load_for_training(
             valid,
             self._folder,
             resumes=resumes,
@@ -131,14 +132,23 @@ class Trainer:
             self._display.long_phase(
                 f"Reading the config and tokenizer of {valid.init_from or valid.model.name}"
             )
-            model_origin = origin.find_origin(valid, self._folder, self._display.warn)
-            model = model_origin.model
+            model, start = open_for_training(valid, self._folder, self._display.warn)
+            pinned = resumed_models.verified_pins(self._folder, valid) if resumes else {}
+            pinned_sources = resumed_models.open_critic_and_teacher(self._folder, valid, pinned)
             plugins = PluginLoader(model.settings, self._display.warn, assigned, **given_plugins)
             sources = {"train": data, "eval": eval_data}
             settings = settings_to_record(
                 model.settings, given_plugins, sources, rewards, self._tasks
             )
-            self._identity = RunIdentity(self._folder, settings, model_origin, inputs, plugins)
+            self._identity = RunIdentity(
+                self._folder,
+                settings,
+                model=model,
+                origin=start.origin,
+                pinned=pinned,
+                inputs=inputs,
+                plugins=plugins,
+            )
 
             # The prompts, the plug-ins and the devices.
             loop_class = SFTLoop if valid.data.supervised else RLLoop
@@ -147,7 +157,13 @@ class Trainer:
             self._initial_loop_state = self._loop.state()
             plugins.config = self._config  # SFT has lowered the response length to fit its data.
             self._unloaded_policy = Policy.for_run(
-                self._config, model_origin, plugins, toolbox, self._loop.training.longest
+                self._config,
+                model=model,
+                start=start,
+                pinned_sources=pinned_sources,
+                plugins=plugins,
+                toolbox=toolbox,
+                longest_prompt=self._loop.training.longest,
             )
             self._loop.check_fits(self._unloaded_policy)
             self._preview(uses_config_data=data is None)
