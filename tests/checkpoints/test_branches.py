@@ -1,4 +1,4 @@
-"""Runs that start from other runs, and adapters in and out."""
+"""Branches, which start from another run's step, and the export and import of adapters."""
 
 import json
 import math
@@ -18,9 +18,8 @@ LORA = {"lora.rank": 4, "lora.alpha": 6.0}
 
 
 def train(model, folder, changes=None):
-    return rljax.train(
-        tiny.config(model, folder, changes=changes), data=tiny.ROWS, rewards=tiny.low_ids
-    )
+    config = tiny.config(model, folder, changes=changes)
+    return rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids)
 
 
 def logprobs(source, step=None):
@@ -31,28 +30,34 @@ def peft_logprobs(model):
     import torch
 
     with torch.no_grad():
-        return (
-            model(torch.tensor(IDS[None])).logits.log_softmax(-1)[0, np.arange(31), IDS[1:]].numpy()
-        )
+        logits = model(torch.tensor(IDS[None])).logits
+    return logits.log_softmax(-1)[0, np.arange(len(IDS) - 1), IDS[1:]].numpy()
+
+
+def saved_steps(run):
+    return sorted(int(path.name.removeprefix("step_")) for path in run.glob("checkpoints/*"))
 
 
 @pytest.fixture(scope="module")
 def parent(model, tmp_path_factory):
+    """A LoRA run of five steps, which has kept every second one."""
     folder = tmp_path_factory.mktemp("parent") / "run"
     train(model, folder, LORA | {"steps": 5, "checkpoint.keep": 1, "checkpoint.keep_every": 2})
     return folder
 
 
 def test_a_branch_outlives_its_parent_and_its_adapter_has_its_base(model, parent, tmp_path):
-    assert sorted(x.name[-1] for x in parent.glob("checkpoints/*")) == ["2", "4", "5"]
-    copy, changes = shutil.copytree(parent, tmp_path / "parent"), LORA | {"loss.kl_weight": 0.1}
-    changes["init_from"] = f"{copy}@2"
-    train(model, tmp_path / "still", changes | {"steps": 0})
-    np.testing.assert_array_equal(logprobs(tmp_path / "still"), logprobs(parent, 2))
+    assert saved_steps(parent) == [2, 4, 5]
+    copy = shutil.copytree(parent, tmp_path / "parent")
+    changes = LORA | {"loss.kl_weight": 0.1, "init_from": f"{copy}@2"}
+    train(model, tmp_path / "untrained", changes | {"steps": 0})
+    np.testing.assert_array_equal(logprobs(tmp_path / "untrained"), logprobs(parent, 2))
+
     train(model, tmp_path / "whole", changes)
-    train(model, tmp_path / "parts", changes | {"steps": 1})
+    train(model, tmp_path / "interrupted", changes | {"steps": 1})
     shutil.rmtree(copy)
-    train(model, moved := (tmp_path / "parts").rename(tmp_path / "moved"), changes)
+    moved = (tmp_path / "interrupted").rename(tmp_path / "moved")
+    train(model, moved, changes)
     tiny.assert_same_run(tmp_path / "whole", moved)
     origin = json.loads((moved / "run.json").read_text())["origin"]
     assert (origin["run"], origin["step"]) == (str(copy), 2)
@@ -67,19 +72,15 @@ def test_a_branch_outlives_its_parent_and_its_adapter_has_its_base(model, parent
 
 
 def test_a_step_that_is_kept_for_good_outlasts_the_setting(model, parent, tmp_path):
-    train(
-        model,
-        run := shutil.copytree(parent, tmp_path / "run"),
-        LORA | {"steps": 6, "checkpoint.keep": 1},
-    )
-    assert sorted(x.name[-1] for x in run.glob("checkpoints/*")) == ["2", "4", "6"]
+    run = shutil.copytree(parent, tmp_path / "run")
+    train(model, run, LORA | {"steps": 6, "checkpoint.keep": 1})
+    assert saved_steps(run) == [2, 4, 6]
 
 
 def test_a_policy_branches_too(model, parent, tmp_path):
     copy = shutil.copytree(parent, tmp_path / "parent")
-    rljax.Policy(tiny.config(model, tmp_path, changes=LORA | {"init_from": copy})).save(
-        tmp_path / "saved"
-    )
+    config = tiny.config(model, tmp_path, changes=LORA | {"init_from": copy})
+    rljax.Policy(config).save(tmp_path / "saved")
     shutil.rmtree(copy)
     np.testing.assert_array_equal(logprobs(tmp_path / "saved"), logprobs(parent))
 
@@ -90,13 +91,13 @@ def test_a_run_starts_from_an_adapter(model, parent, tmp_path):
     train(model, tmp_path / "added", LORA | {"steps": 0, "model.adapter": tmp_path / "adapter"})
     for run in ("named", "added"):
         np.testing.assert_allclose(logprobs(tmp_path / run), logprobs(parent), atol=1e-5)
+
+    # Without its base's fingerprint, an adapter is checked by the base's sizes and name.
     (tmp_path / "adapter/rljax.json").unlink()
     wider = tiny.write_model(tmp_path / "wider" / model.name, intermediate_size=64)
-    for other, sign in (
-        (wider, "has other sizes"),
-        (tiny.write_model(tmp_path / "x"), "doesn't name"),
-    ):
-        with pytest.raises(rljax.RljaxError, match=f"another base: .*{sign}.*Set model.name"):
+    renamed = tiny.write_model(tmp_path / "renamed")
+    for other, reason in ((wider, "has other sizes"), (renamed, "doesn't name")):
+        with pytest.raises(rljax.RljaxError, match=f"another base: .*{reason}.*Set model.name"):
             train(other, tmp_path / "wrong", {"model.adapter": tmp_path / "adapter"})
 
 
@@ -125,10 +126,8 @@ def test_an_export_holds_no_local_path_and_can_be_moved(tmp_path, kind):
 
 
 def test_mistakes_are_explained(model, parent, tmp_path):
-    for init_from, message in {
-        f"{parent}@3": r"only steps \[2, 4, 5\]",
-        model: "goes in model.name",
-    }.items():
+    messages = {f"{parent}@3": r"only steps \[2, 4, 5\]", model: "goes in model.name"}
+    for init_from, message in messages.items():
         with pytest.raises(rljax.RljaxError, match=message):
             train(model, tmp_path / "run", {"init_from": init_from})
     train(model, tmp_path / "run", {"steps": 0})
@@ -142,12 +141,10 @@ def test_mistakes_are_explained(model, parent, tmp_path):
 def test_a_bfloat16_export_is_the_rounded_model(parent, tmp_path):
     assert cli.main(["export", str(parent), str(tmp_path), "--dtype=bfloat16"]) == 0
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
-    assert {
-        x.dtype.name for x in safetensors.numpy.load_file(tmp_path / "model.safetensors").values()
-    } == {"bfloat16"}
-    rounded = jax.tree.map(
-        lambda x: x.astype("bfloat16").astype("float32"), rljax.load_model(parent).params
-    )
+    tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert {tensor.dtype.name for tensor in tensors.values()} == {"bfloat16"}
+    trained = rljax.load_model(parent).params
+    rounded = jax.tree.map(lambda weight: weight.astype("bfloat16").astype("float32"), trained)
     jax.tree.map(np.testing.assert_array_equal, rljax.load_model(tmp_path).params, rounded)
 
 
@@ -155,7 +152,7 @@ def test_a_bfloat16_export_is_the_rounded_model(parent, tmp_path):
     ("schedule", "shares"),
     [
         ("linear", [0.75, 0.5, 0.25]),
-        ("cosine", [0.5 + 0.5 * math.cos(math.pi * i / 4) for i in (1, 2, 3)]),
+        ("cosine", [0.5 + 0.5 * math.cos(math.pi * step / 4) for step in (1, 2, 3)]),
     ],
 )
 def test_a_decay_follows_the_warm_up_and_stretches_with_the_steps(
@@ -163,10 +160,10 @@ def test_a_decay_follows_the_warm_up_and_stretches_with_the_steps(
 ):
     changes = {"steps": 5, "optimizer.schedule": schedule, "optimizer.final_share": 0.2}
     rates = [line["learning_rate"] / 1e-2 for line in train(model, tmp_path, changes)]
-    assert rates == pytest.approx([0.5, 1, *(0.2 + 0.8 * x for x in shares)])
-    assert train(model, tmp_path, changes | {"steps": 9})[5]["learning_rate"] == pytest.approx(
-        0.006
-    )
+    # The rates are relative to the peak, and the first two steps are the warm-up.
+    assert rates == pytest.approx([0.5, 1, *(0.2 + 0.8 * share for share in shares)])
+    history = train(model, tmp_path, changes | {"steps": 9})
+    assert history[5]["learning_rate"] == pytest.approx(0.006)
     assert "rate is 0.006, where it would have been 0.002" in capsys.readouterr().out
 
 
@@ -179,10 +176,10 @@ def test_peft_opens_our_adapters(tmp_path, family):
     model = tiny.write_model(tmp_path / "model", family)
     train(model, tmp_path / "run", LORA | {"steps": 1})
     rljax.export(tmp_path / "run", tmp_path / "adapter", adapter=True)
-    theirs = peft.PeftModel.from_pretrained(
-        transformers.AutoModelForCausalLM.from_pretrained(model), tmp_path / "adapter"
-    )
-    np.testing.assert_allclose(ours := logprobs(tmp_path / "run"), peft_logprobs(theirs), atol=1e-4)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    theirs = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    ours = logprobs(tmp_path / "run")
+    np.testing.assert_allclose(ours, peft_logprobs(theirs), atol=1e-4)
     assert np.abs(ours - logprobs(model)).max() > 0.01
 
 
@@ -201,13 +198,11 @@ def test_we_open_pefts_adapters(tmp_path, family, options, message):
     import peft
     import transformers
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        tiny.write_model(tmp_path / "model", family)
-    )
-    config = peft.LoraConfig(
-        **{"r": 3, "init_lora_weights": False, "target_modules": "all-linear"} | options
-    )
-    (theirs := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "adapter")
+    model = tiny.write_model(tmp_path / "model", family)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    defaults = {"r": 3, "init_lora_weights": False, "target_modules": "all-linear"}
+    theirs = peft.get_peft_model(base, peft.LoraConfig(**defaults | options))
+    theirs.save_pretrained(tmp_path / "adapter")
     if message:
         with pytest.raises(rljax.RljaxError, match=message):
             logprobs(tmp_path / "adapter")

@@ -15,7 +15,8 @@ from rljax.data import sources
 from rljax.devices import sharding
 from tests import tiny
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD_COMMIT = "a" * 40
+NEW_COMMIT = "b" * 40
 LORA = {"lora.rank": 4, "lora.alpha": 6.0}
 
 
@@ -44,6 +45,7 @@ def start(model, workdir, recipe="lite_ppo", changes=None, **given):
 
 
 def start_with(role, name, model, workdir, changes=None):
+    """Starts or resumes a run in which the model `name` has this role."""
     recipe, field, settings = ROLES[role]
     rewards = {"judge": judged, "reward model": "rm"}.get(role, tiny.low_ids)
     changes = settings | {field: str(name)} | (changes or {})
@@ -69,15 +71,16 @@ def stored_norm(folder):
     return safetensors.numpy.load_file(folder / "model.safetensors")["model.norm.weight"]
 
 
-def change_weights(folder, place=slice(None)):
+def change_weights(folder, index=slice(None)):
+    """Adds 1 to a part of the stored final norm, and returns the folder."""
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    tensors["model.norm.weight"][place] += 1
+    tensors["model.norm.weight"][index] += 1
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     return folder
 
 
 def forget_pins(run):
-    """Leaves the folder as the versions without pins wrote it."""
+    """Removes the pins from run.json, which in formats 1 and 2 has none."""
     record = json.loads((run / "run.json").read_text())
     record.pop("models", None)
     (run / "run.json").write_text(json.dumps(record))
@@ -102,48 +105,51 @@ def publish(tmp_path, monkeypatch):
 def test_a_new_commit_on_the_hub_changes_nothing(model, tmp_path, publish, role):
     folder = write_model(role, tmp_path / "source")
     norm = stored_norm(folder)
-    publish(folder, OLD)
+    publish(folder, OLD_COMMIT)
     start_with(role, "org/name", model, tmp_path / "run")
-    publish(change_weights(folder), NEW)
+    publish(change_weights(folder), NEW_COMMIT)
     resumed = start_with(role, "org/name", model, tmp_path / "run")
     np.testing.assert_array_equal(weights_in_use(role, resumed), norm)
-    assert OLD in (tmp_path / "run/run.json").read_text()
+    assert OLD_COMMIT in (tmp_path / "run/run.json").read_text()
 
 
 @pytest.mark.parametrize("has_pins", [True, False])
 def test_a_lora_run_exports_and_takes_its_old_commit(model, tmp_path, publish, has_pins):
     run = tmp_path / "run"
-    publish(model, OLD)
+    publish(model, OLD_COMMIT)
     start("org/name", run, changes=LORA)
-    publish(change_weights(tiny.write_model(tmp_path / "newer")), NEW)
+    publish(change_weights(tiny.write_model(tmp_path / "newer")), NEW_COMMIT)
     if not has_pins:
         forget_pins(run)
     rljax.export(run, tmp_path / "whole")
     np.testing.assert_array_equal(stored_norm(tmp_path / "whole"), stored_norm(model))
     rljax.export(run, tmp_path / "adapter", adapter=True)
-    stated = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
-    assert (stated["base_model_name_or_path"], stated["revision"]) == ("org/name", OLD)
+    adapter_config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (adapter_config["base_model_name_or_path"], adapter_config["revision"]) == (
+        "org/name",
+        OLD_COMMIT,
+    )
     assert not (tmp_path / "adapter/base").exists()
 
     with pytest.raises(rljax.RljaxError, match="weights of the model have changed"):
-        start("org/name", run, changes=LORA | {"model.revision": NEW})
+        start("org/name", run, changes=LORA | {"model.revision": NEW_COMMIT})
     start("org/name", shutil.copytree(run, tmp_path / "copy"), changes=LORA)
-    start("org/name", run, changes=LORA | {"model.revision": OLD})
+    start("org/name", run, changes=LORA | {"model.revision": OLD_COMMIT})
     start(model, run, changes=LORA)
 
 
 def test_an_adapter_on_the_hub_and_its_base_are_both_pinned(model, tmp_path, publish):
-    publish(model, OLD)
+    publish(model, OLD_COMMIT)
     start("org/name", tmp_path / "parent", changes=LORA)
     adapter = tmp_path / "adapter"
     rljax.export(tmp_path / "parent", adapter, adapter=True)
-    stated = json.loads((adapter / "adapter_config.json").read_text())
-    (adapter / "adapter_config.json").write_text(json.dumps(stated | {"revision": None}))
-    publish(adapter, OLD, "org/adapter")
+    adapter_config = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(adapter_config | {"revision": None}))
+    publish(adapter, OLD_COMMIT, "org/adapter")
     start("org/adapter", tmp_path / "run", changes=LORA)
-    publish(change_weights(tiny.write_model(tmp_path / "newer")), NEW)
+    publish(change_weights(tiny.write_model(tmp_path / "newer")), NEW_COMMIT)
     (adapter / "adapter_model.safetensors").write_text("This commit is broken.")
-    publish(adapter, NEW, "org/adapter")
+    publish(adapter, NEW_COMMIT, "org/adapter")
     resumed = start("org/adapter", tmp_path / "run", changes=LORA)
     np.testing.assert_array_equal(weights_in_use("model", resumed), stored_norm(model))
 
@@ -156,7 +162,7 @@ def test_the_same_weights_resume_at_another_path_and_others_are_refused(model, t
     resumed = start_with(role, moved, model, tmp_path / "run")
     np.testing.assert_array_equal(weights_in_use(role, resumed), stored_norm(moved))
     rljax.export(tmp_path / "run", tmp_path / "out")
-    change_weights(moved, place=-1)  # One value, far from any corner.
+    change_weights(moved, index=-1)  # The checksum covers this value, and the fingerprint doesn't.
     with pytest.raises(rljax.RljaxError, match=r"weights of the .* have changed"):
         start_with(role, moved, model, tmp_path / "run")
 
@@ -173,10 +179,12 @@ def test_a_grader_from_python_is_pinned_too(model, tmp_path, publish):
         return grader(["1 + 1"], ["2"])
 
     folder = tiny.write_reward_model(tmp_path / "source")
-    publish(folder, OLD)
+    publish(folder, OLD_COMMIT)
     score = start_with_closure()
-    publish(change_weights(folder), NEW)
-    assert start_with_closure() == score != rljax.RewardModel("org/name")(["1 + 1"], ["2"])
+    publish(change_weights(folder), NEW_COMMIT)
+    assert start_with_closure() == score
+    # Outside the run, the same name gives the new commit.
+    assert rljax.RewardModel("org/name")(["1 + 1"], ["2"]) != score
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +192,8 @@ def trained_further(model, tmp_path_factory):
     """Two copies of a run: at step 1, and at step 2 with step 1 still on the disk."""
     folder = tmp_path_factory.mktemp("source")
     start(model, folder / "early", changes={"steps": 1})
-    start(model, shutil.copytree(folder / "early", folder / "late"), changes={"steps": 2})
+    shutil.copytree(folder / "early", folder / "late")
+    start(model, folder / "late", changes={"steps": 2})
     return folder / "early", folder / "late"
 
 
@@ -195,9 +204,10 @@ def test_a_run_that_is_used_as_a_model_stays_at_its_step(
     model, trained_further, tmp_path, role, has_pins
 ):
     early, late = trained_further
-    source, run = shutil.copytree(early, tmp_path / "source"), tmp_path / "run"
+    source = shutil.copytree(early, tmp_path / "source")
+    run = tmp_path / "run"
     start_with(role, source, model, run)
-    shutil.copytree(late, source, dirs_exist_ok=True)
+    shutil.copytree(late, source, dirs_exist_ok=True)  # The source trains further.
     if not has_pins:
         forget_pins(run)
     resumed = start_with(role, source, model, run)
@@ -227,7 +237,7 @@ def test_a_policy_is_restored_with_its_teachers_old_step(model, trained_further,
     source = shutil.copytree(early, tmp_path / "source")
     config = tiny.config(model, tmp_path, "distill", {"teacher.name": str(source)})
     rljax.Policy(config).save(tmp_path / "saved")
-    shutil.copytree(late, source, dirs_exist_ok=True)
+    shutil.copytree(late, source, dirs_exist_ok=True)  # The source trains further.
     policy = rljax.Policy(config)
     policy.restore(tmp_path / "saved")
     teacher = policy.learners.teacher
@@ -245,8 +255,8 @@ def test_a_resume_needs_only_what_the_checkpoint_lacks(tmp_path):
     shutil.rmtree(model)
     shutil.rmtree(critic)
     policy = start(model, tmp_path / "run", "ppo", changes).policy
-    assert policy.learners.critic.objective == first.objective
     restored = policy.learners.critic
+    assert restored.objective == first.objective
     np.testing.assert_array_equal(restored.params["final_norm"], norm)
 
 
@@ -254,7 +264,7 @@ def test_a_data_set_on_the_hub_stays_at_its_commit(model, tmp_path, monkeypatch)
     class Dataset(list):
         cache_files = ()
 
-    history = {OLD: tiny.ROWS}
+    history = {OLD_COMMIT: tiny.ROWS}
     loaded = []
 
     def load_dataset(name, subset, split, revision=None):
@@ -268,10 +278,11 @@ def test_a_data_set_on_the_hub_stays_at_its_commit(model, tmp_path, monkeypatch)
     monkeypatch.setattr(sources, "import_extra", lambda *_: library)
     changes = {"data.train": "org/rows", "data.eval": "org/rows", "eval.prompts": 1}
     start(model, tmp_path / "run", changes=changes, data=None)
-    history[NEW] = tiny.ROWS[1:]
+    history[NEW_COMMIT] = tiny.ROWS[1:]
     start(model, tmp_path / "run", changes=changes, data=None)
     rljax.evaluate(tmp_path / "run", rewards=tiny.low_ids)
-    assert loaded == [OLD] * 5
+    assert loaded == [OLD_COMMIT] * 5
+    # Outside the run, the same name gives the new commit.
     assert rljax.data.load("org/rows") == tiny.ROWS[1:]
 
 
@@ -282,18 +293,21 @@ def test_offline_a_pinned_data_set_comes_from_its_own_cache(tmp_path, monkeypatc
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    for age, (commit, rows) in enumerate([(OLD, tiny.ROWS), (NEW, tiny.ROWS[1:])]):
-        (folder := tmp_path / commit / "rows").mkdir(parents=True)
+    for timestamp, (commit, rows) in enumerate(
+        [(OLD_COMMIT, tiny.ROWS), (NEW_COMMIT, tiny.ROWS[1:])]
+    ):
+        folder = tmp_path / commit / "rows"
+        folder.mkdir(parents=True)
         tiny.write_rows(folder / "train.jsonl", rows)
         built = datasets.load_dataset(str(folder), split="train", cache_dir=tmp_path / commit)
         cached = tmp_path / "cache/org___rows/default/0.0.0" / commit
         shutil.copytree(os.path.dirname(built.cache_files[0]["filename"]), cached)
-        os.utime(cached, (age, age))
+        os.utime(cached, (timestamp, timestamp))
     commits = {}
     with sources.pinned_to(commits):
         assert rljax.data.load("org/rows") == tiny.ROWS[1:]
-    assert commits == {"org/rows": NEW}
-    with sources.pinned_to({"org/rows": OLD}):
+    assert commits == {"org/rows": NEW_COMMIT}
+    with sources.pinned_to({"org/rows": OLD_COMMIT}):
         assert rljax.data.load("org/rows") == tiny.ROWS
     with sources.pinned_to({"org/rows": "c" * 40}), pytest.raises(rljax.RljaxError, match="ccc"):
         rljax.data.load("org/rows")

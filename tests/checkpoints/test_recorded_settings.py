@@ -23,6 +23,8 @@ SEEDS = itertools.count()
 
 @pytest.fixture
 def train(model, tmp_path):
+    """A function that trains or resumes the run `name`, by default for one step."""
+
     def run(name, changes=None, recipe="lite_ppo", **options):
         config = tiny.config(model, tmp_path / name, recipe, {"steps": 1} | (changes or {}))
         return rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids, **options)
@@ -30,7 +32,7 @@ def train(model, tmp_path):
     return run
 
 
-def saved(folder, name="config.json"):
+def read_json(folder, name="config.json"):
     return json.loads((folder / name).read_text())
 
 
@@ -54,7 +56,7 @@ def test_a_plug_in_gets_what_the_user_set_and_the_run_records_it(
 
     train("run", changes | {"steps": 0}, optimizer=decayed)
     assert given == {expected}
-    assert saved(tmp_path / "run")["optimizer"]["weight_decay"] == expected
+    assert read_json(tmp_path / "run")["optimizer"]["weight_decay"] == expected
 
 
 def test_a_run_of_format_2_resumes_although_it_recorded_the_configs_default(train, tmp_path):
@@ -62,14 +64,15 @@ def test_a_run_of_format_2_resumes_although_it_recorded_the_configs_default(trai
         return gamma * rewards
 
     train("run", advantage=scaled)
-    config, record = saved(tmp_path / "run"), saved(tmp_path / "run", "run.json")
-    config["critic"]["gamma"] = 1.0
+    config = read_json(tmp_path / "run")
+    record = read_json(tmp_path / "run", "run.json")
+    config["critic"]["gamma"] = 1.0  # The config's default, where the plug-in got 0.5.
     (tmp_path / "run/config.json").write_text(json.dumps(config))
     (tmp_path / "run/run.json").write_text(json.dumps(record | {"format_version": 2}))
     for steps in (2, 3):
         assert train("run", {"steps": steps}, advantage=scaled)[-1]["step"] == steps
-    assert saved(tmp_path / "run")["critic"]["gamma"] == 0.5
-    assert not saved(tmp_path / "run", "run.json")["changes"]
+    assert read_json(tmp_path / "run")["critic"]["gamma"] == 0.5
+    assert not read_json(tmp_path / "run", "run.json")["changes"]
 
 
 class Scaled:
@@ -103,42 +106,46 @@ def scaled(factor, rewards):
     "make",
     [
         Scaled,
-        lambda x: Scaled(x).__call__,
-        lambda x: Scaled([x, 2]),
-        lambda x: Scaled(Options(x)),
-        lambda x: Scaled(Scaled(x)),
-        lambda x: Scaled(np.full(100, x)),
-        lambda x: Scaled(argparse.Namespace(factor=x)),
-        lambda x: reading_flags(argparse.Namespace(factor=x, seed=next(SEEDS))),
-        lambda x: closure([x, 2]),
-        lambda x: closure({"factor": x}),
-        lambda x: functools.partial(scaled, x),
-        lambda x: rljax.rewards.in_process(functools.partial(scaled, factor=[x])),
+        lambda factor: Scaled(factor).__call__,
+        lambda factor: Scaled([factor, 2]),
+        lambda factor: Scaled(Options(factor)),
+        lambda factor: Scaled(Scaled(factor)),
+        lambda factor: Scaled(np.full(100, factor)),
+        lambda factor: Scaled(argparse.Namespace(factor=factor)),
+        # The seed differs each time, but the function doesn't read it.
+        lambda factor: reading_flags(argparse.Namespace(factor=factor, seed=next(SEEDS))),
+        lambda factor: closure([factor, 2]),
+        lambda factor: closure({"factor": factor}),
+        lambda factor: functools.partial(scaled, factor),
+        lambda factor: rljax.rewards.in_process(functools.partial(scaled, factor=[factor])),
     ],
 )
 def test_arguments_tell_methods_apart(make):
-    one, same, other = (code_digest.describe_arguments(make(x)) for x in (1, 1, -1))
-    assert one == same != other
+    arguments = code_digest.describe_arguments(make(1))
+    assert code_digest.describe_arguments(make(1)) == arguments
+    assert code_digest.describe_arguments(make(-1)) != arguments
 
 
 def test_objects_with_other_arguments_are_other_methods_and_a_change_is_marked(
     train, tmp_path, capsys
 ):
-    used = Scaled(1)
-    train("a", advantage=used)
-    train("b", {"seed": 1}, advantage=used)
+    reused = Scaled(1)  # Its count of calls grows, but is no argument.
+    train("a", advantage=reused)
+    train("b", {"seed": 1}, advantage=reused)
     train("c", {"seed": 2}, advantage=Scaled(-1))
 
-    def methods():
+    def experiment_ids():
         return [RunFolder(tmp_path / name).experiment_id() for name in "abc"]
 
-    first, second, third = methods()
-    assert first == second != third
+    first, second, third = experiment_ids()
+    assert first == second
+    assert first != third
     train("c", {"seed": 2, "steps": 2}, advantage=Scaled(1))
     assert "arguments of the advantage changed" in " ".join(capsys.readouterr().out.split())
-    changes = saved(tmp_path / "c", "run.json")["changes"]
+    changes = read_json(tmp_path / "c", "run.json")["changes"]
     assert changes == [{"step": 1, "changed": ["the advantage"]}]
-    assert methods()[2] != first
+    # It has the same arguments as the others by now, but not the same history.
+    assert experiment_ids()[2] != first
 
 
 def test_the_importance_correction_is_on_wherever_there_is_a_gap_to_correct(train):
@@ -155,21 +162,23 @@ def test_stale_tokens_are_weighted_up_to_the_cap(model):
     for response, ratio in zip(responses, ratios, strict=True):
         response.logprobs[:] -= np.log(ratio)
     metrics = policy.update(groups, np.ones((2, 4)))
-    shares = np.array([len(response) for response in responses]) / sum(map(len, responses))
+    lengths = np.array([len(response) for response in responses])
+    shares = lengths / lengths.sum()
     assert metrics["loss"] == pytest.approx(-shares @ np.minimum(ratios, 2), rel=1e-4)
     assert metrics["importance_capped_fraction"] == pytest.approx(shares @ (ratios > 2))
+
+    # Tokens with no advantage aren't counted, so here all that count are capped.
     groups = policy.sample(["1 + 2", "1 + 3"])
     for response in groups[0].responses:
         response.logprobs[:] -= 3
-    assert policy.update(groups, [[1] * 4, [0] * 4])["importance_capped_fraction"] == pytest.approx(
-        1
-    )
+    metrics = policy.update(groups, [[1] * 4, [0] * 4])
+    assert metrics["importance_capped_fraction"] == pytest.approx(1)
 
 
 def test_a_run_resumes_without_the_correction_if_it_began_so(train, model, tmp_path):
     train("run", {"loss.importance_cap": None})
     assert "importance_capped_fraction" not in train("run", {"steps": 2})[-1]
-    assert saved(tmp_path / "run")["loss"]["importance_cap"] is None
+    assert read_json(tmp_path / "run")["loss"]["importance_cap"] is None
     with pytest.raises(rljax.RljaxError, match=r"importance_cap: None → 2"):
         train("run", {"steps": 3, "loss.importance_cap": 2.0})
     policy = rljax.Policy(tiny.config(model, "unused"))
