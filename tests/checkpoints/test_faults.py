@@ -230,7 +230,7 @@ def test_groups_in_flight_start_over_if_their_rows_now_read_differently(trainer,
     rows = [row | {"body": "So."} for row in tiny.ROWS]
     with monkeypatch.context() as patch:
         patch.setattr("rljax.data.row_maker.RULES", ())
-        patch.setattr("rljax.data.sources.LoadedRows.refusing", lambda loaded, faults: loaded)
+        patch.setattr("rljax.data.sources.LoadedRows.raise_for_faults", lambda rows, kinds: rows)
         list(trainer("run", {"steps": 1}, "sorted_rl", data=rows))
     resumed = trainer("run", {"steps": 2}, "sorted_rl", data=rows)
     list(resumed)
