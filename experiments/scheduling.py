@@ -1,7 +1,7 @@
 """Compares the schedules, with the real scheduler: python -m experiments.scheduling
 
-First in a simulation, where every decode step costs the same, as on an accelerator. Then on the
-real engine with a small random model. It writes results.md and occupancy.png into the workdir.
+It first runs a simulation, where every decode step costs the same, as on an accelerator. It then
+runs the real engine on a small random model. It writes results.md and occupancy.png to the workdir.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from experiments import arguments
-from experiments.speed.forced_lengths import ForcedLengths, SimulatedSampler, long_tailed
+from experiments.speed.forced_lengths import ForcedLengths, SimulatedEngine, long_tailed
 from rljax.config.fields import RolloutConfig
 from rljax.devices import sharding
 from rljax.models import rope
@@ -31,7 +31,10 @@ from rljax.rollout.scheduler import Scheduler
 from rljax.trajectories import Prompt
 
 # The tokens that an accelerator is taken to prefill, or train on, in the time of a decode step.
-PREFILL_RATE, TRAINING_RATE = 400, 100
+PREFILL_RATE = 400
+TRAINING_RATE = 100
+SIMULATED_SLOTS = 128
+MEASURED_SLOTS = 32
 SCHEDULES: dict[str, dict[str, Any]] = {
     "sync": {},
     "2 segments": {"schedule": "segment", "segments": 2},
@@ -41,7 +44,7 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "sorted, overlapping": {"schedule": "sorted"},
     "sorted, overlapping, cache kept": {"schedule": "sorted", "keep_cache": True},
 }
-REPORTED = {
+PAPER_RESULTS = {
     "sync": "bubble 74%",
     "2 segments": "1.6×",
     "4 segments": "2.06×",
@@ -51,8 +54,10 @@ REPORTED = {
 
 
 class Result(NamedTuple):
+    """The work that one schedule did."""
+
     dispatches: np.ndarray  # [dispatches, 2]: decode steps and tokens.
-    useful: int
+    useful: int  # The tokens of the groups that were handed over.
     discarded: int
     prefilled: int
     seconds: float
@@ -68,103 +73,126 @@ class Result(NamedTuple):
 
 def run(
     rollout: RolloutConfig,
-    sampler: ForcedLengths,
+    engine: ForcedLengths,
     prompt_tokens: int,
     updates: int,
-    new_weights: Callable[[], None] = lambda: None,
+    reload_weights: Callable[[], None] = lambda: None,
 ) -> Result:
+    """Takes `updates` batches from a scheduler over random prompts."""
     rng = np.random.default_rng(0)
     prompts = (
         Prompt(0, 0, rng.integers(0, 1000, prompt_tokens).tolist()) for _ in itertools.count()
     )
-    scheduler, useful, discarded = Scheduler(rollout, sampler, lambda *_: next(prompts)), 0, 0
+    scheduler = Scheduler(rollout, engine, lambda *_: next(prompts))
+    useful = 0
+    discarded = 0
     started = time.perf_counter()
     for _ in range(updates):
-        new_weights()
+        reload_weights()
         useful += sum(group.token_count for group in scheduler.next_batch(rollout.prompts))
         discarded += scheduler.advance().discarded_tokens
     seconds = time.perf_counter() - started
     return Result(
-        np.array(sampler.dispatches), useful, discarded, sampler.prefilled_tokens, seconds
+        dispatches=np.array(engine.dispatches),
+        useful=useful,
+        discarded=discarded,
+        prefilled=engine.prefilled_tokens,
+        seconds=seconds,
     )
 
 
 def simulate(name: str, updates: int, seed: int) -> Result:
+    """Runs one of `SCHEDULES` on an engine with no model, whose lengths are long-tailed."""
     rollout = RolloutConfig(prompts=16, group_size=8, max_new_tokens=8192, **SCHEDULES[name])
-    sampler = ForcedLengths(SimulatedSampler(128, ahead=1), long_tailed(7.3, 16, 8192, seed))
-    return run(rollout, sampler, 128, updates)
+    length_of = long_tailed(7.3, 16, 8192, seed)
+    engine = ForcedLengths(SimulatedEngine(SIMULATED_SLOTS, ahead=1), length_of)
+    return run(rollout, engine, prompt_tokens=128, updates=updates)
 
 
 def measure(config: ConfigDict) -> dict[str, Result]:
-    """The schedules take turns, and each keeps its run with the median time."""
-    rotary = rope.from_parameters({"rope_theta": 1e4}, 64)
-    arch = Architecture(4096, config.width, 3 * config.width, 4, 4, 2, 64, 4096, 1e-6, rotary, True)
+    """Runs every schedule on the real engine, in rounds, and returns each one's median run."""
+    arch = Architecture(
+        vocab_size=4096,
+        width=config.width,
+        mlp_width=3 * config.width,
+        layers=4,
+        heads=4,
+        kv_heads=2,
+        head_dim=64,
+        context=4096,
+        norm_eps=1e-6,
+        rope=rope.from_parameters({"rope_theta": 1e4}, 64),
+        tied_head=True,
+    )
     spec = check_kernels(make_spec(arch, arch.vocab_size, sharding.make_mesh(1, 1)), print)
     rng = np.random.default_rng(config.seed)
     params = {
-        name: jax.device_put(rng.normal(0, 0.05, x.shape).astype(x.dtype), x.sharding)
-        for name, x in abstract_params(spec.trained, spec.mesh).items()
+        name: jax.device_put(rng.normal(0, 0.05, like.shape).astype(like.dtype), like.sharding)
+        for name, like in abstract_params(spec.trained, spec.mesh).items()
     }
-    capacity = Capacity(spec, SamplingParams(), (), slots=32, max_length=16 + 256)
-    first = Engine(capacity, (config.seed,))
-    first.load(params)
-    first.warm_up(capacity.max_length)
     rollout = RolloutConfig(prompts=4, group_size=8, max_new_tokens=256)
+    prompt_tokens = 16
+    max_length = prompt_tokens + rollout.max_new_tokens
+    capacity = Capacity(spec, SamplingParams(), (), slots=MEASURED_SLOTS, max_length=max_length)
+    warm_up_engine = Engine(capacity, (config.seed,))
+    warm_up_engine.load(params)
+    warm_up_engine.warm_up(max_length)
 
-    def once(name: str) -> Result:
-        inner = Engine(capacity, (config.seed,))
-        sampler = ForcedLengths(inner, long_tailed(3.87, 2, 256, config.seed))
+    def run_once(name: str) -> Result:
+        engine = Engine(capacity, (config.seed,))
+        forced = ForcedLengths(engine, long_tailed(3.87, 2, 256, config.seed))
 
-        def new_weights() -> None:
-            inner.unload()
-            inner.load(params)
+        def reload_weights() -> None:
+            engine.unload()
+            engine.load(params)
 
-        chosen = dataclasses.replace(rollout, **SCHEDULES[name])
-        return run(chosen, sampler, 16, config.engine_updates, new_weights)
+        scheduled = dataclasses.replace(rollout, **SCHEDULES[name])
+        return run(scheduled, forced, prompt_tokens, config.engine_updates, reload_weights)
 
-    rounds = [{name: once(name) for name in SCHEDULES} for _ in range(config.rounds)]
+    runs: dict[str, list[Result]] = {name: [] for name in SCHEDULES}
+    for _ in range(config.rounds):
+        for name in SCHEDULES:
+            runs[name].append(run_once(name))
     return {
-        name: sorted((r[name] for r in rounds), key=lambda r: r.seconds)[config.rounds // 2]
-        for name in SCHEDULES
+        name: sorted(results, key=lambda result: result.seconds)[config.rounds // 2]
+        for name, results in runs.items()
     }
 
 
 def table(
     results: dict[str, Result], slots: int, rates: dict[str, Callable[[Result], float]]
 ) -> str:
-    lines = [["schedule", "bubble", "discarded", "prefilled ÷ decoded", *rates]]
-    lines.append(["---"] * len(lines[0]))
+    """Returns a Markdown table with a row for each schedule, and a column for each of `rates`."""
+    header = ["schedule", "bubble", "discarded", "prefilled ÷ decoded", *rates]
+    lines = [header, ["---"] * len(header)]
     for name, result in results.items():
-        shares = (
-            1 - result.generated / (slots * result.steps),
-            result.discarded / result.generated,
-        )
-        speeds = (
-            f"{rate(result):,.0f} ({rate(result) / rate(results['sync']):.2f}×)"
-            for rate in rates.values()
-        )
-        label = f"{name} (paper: {REPORTED[name]})" if name in REPORTED and slots == 128 else name
-        lines.append(
-            [
-                label,
-                *(f"{x:.1%}" for x in shares),
-                f"{result.prefilled / result.generated:.2f}",
-                *speeds,
-            ]
-        )
+        label = name
+        if name in PAPER_RESULTS and slots == SIMULATED_SLOTS:
+            label = f"{name} (paper: {PAPER_RESULTS[name]})"
+        bubble = 1 - result.generated / (slots * result.steps)
+        line = [
+            label,
+            f"{bubble:.1%}",
+            f"{result.discarded / result.generated:.1%}",
+            f"{result.prefilled / result.generated:.2f}",
+        ]
+        for rate in rates.values():
+            line.append(f"{rate(result):,.0f} ({rate(result) / rate(results['sync']):.2f}×)")
+        lines.append(line)
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def draw(results: dict[str, Result], path: Path) -> None:
+def plot_occupancy(results: dict[str, Result], path: Path) -> None:
+    """Draws the slots in use over time, with a panel for each schedule."""
     figure = Figure(figsize=(8, 7), layout="constrained")
-    figure.suptitle("Slots in use, of 128 (simulation)")
+    figure.suptitle(f"Slots in use, of {SIMULATED_SLOTS} (simulation)")
     shown = {name: result for name, result in results.items() if "cache kept" not in name}
-    for axes, (name, result) in zip(
-        figure.subplots(len(shown), sharex=True), shown.items(), strict=True
-    ):
+    fewest_steps = min(result.steps for result in shown.values())
+    panels = figure.subplots(len(shown), sharex=True)
+    for axes, (name, result) in zip(panels, shown.items(), strict=True):
         steps, tokens = result.dispatches.T
         axes.stairs(tokens / steps, np.append(0, steps.cumsum()), fill=True)
-        axes.set(ylim=(0, 128), yticks=(0, 128), xlim=(0, min(r.steps for r in shown.values())))
+        axes.set(ylim=(0, SIMULATED_SLOTS), yticks=(0, SIMULATED_SLOTS), xlim=(0, fewest_steps))
         axes.set_title(name, loc="left", fontsize=10)
     axes.set_xlabel("decode steps")
     figure.savefig(path, dpi=100)
@@ -174,38 +202,39 @@ def main(config: ConfigDict) -> None:
     folder = Path(config.workdir)
     folder.mkdir(parents=True, exist_ok=True)
     simulated = {name: simulate(name, config.updates, config.seed) for name in SCHEDULES}
-    draw(simulated, folder / "occupancy.png")
+    plot_occupancy(simulated, folder / "occupancy.png")
 
     def per_step(result: Result) -> float:
         return result.useful / result.steps
 
     def per_step_charged(result: Result) -> float:
-        other = result.prefilled / config.prefill_rate + result.useful / config.training_rate
-        return result.useful / (result.steps + other)
+        other_steps = result.prefilled / config.prefill_rate + result.useful / config.training_rate
+        return result.useful / (result.steps + other_steps)
 
     rates: dict[str, Callable[[Result], float]] = {
         "useful tokens per decode step": per_step,
         "with prefill and training charged": per_step_charged,
     }
-    text = (
-        f"Simulation: 128 slots, {config.updates} updates of 16 × 8. The last column takes one "
-        f"decode step to last as long as prefilling {config.prefill_rate} tokens, or training on "
-        f"{config.training_rate}.\n\n{table(simulated, 128, rates)}\n"
+    simulated_text = (
+        f"Simulation: {SIMULATED_SLOTS} slots, {config.updates} updates of 16 × 8. The last column "
+        f"takes one decode step to last as long as prefilling {config.prefill_rate} tokens, or "
+        f"training on {config.training_rate}.\n\n{table(simulated, SIMULATED_SLOTS, rates)}\n"
     )
-    print(text, flush=True)
+    print(simulated_text, flush=True)
+
     measured = measure(config)
-    mean_length = measured["sync"].useful / (32 * config.engine_updates)
+    mean_length = measured["sync"].useful / (MEASURED_SLOTS * config.engine_updates)
     rates = {
         "useful tokens per decode step": per_step,
-        "useful tokens per second": lambda r: r.useful / r.seconds,
+        "useful tokens per second": lambda result: result.useful / result.seconds,
     }
-    second = (
-        f"Real engine, on {jax.devices()[0].device_kind}: 32 slots, "
+    measured_text = (
+        f"Real engine, on {jax.devices()[0].device_kind}: {MEASURED_SLOTS} slots, "
         f"{config.engine_updates} rollouts of 4 × 8, mean length {mean_length:.0f}.\n\n"
-        f"{table(measured, 32, rates)}"
+        f"{table(measured, MEASURED_SLOTS, rates)}"
     )
-    print(second)
-    (folder / "results.md").write_text(text + second, encoding="utf-8")
+    print(measured_text)
+    (folder / "results.md").write_text(simulated_text + measured_text, encoding="utf-8")
 
 
 if __name__ == "__main__":

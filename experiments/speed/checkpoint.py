@@ -27,10 +27,11 @@ def report(size: str) -> None:
     store.checksum_of_tree(trees)  # It compiles once for each shape.
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder))
-        whole = _seconds(lambda: checkpoints.save(1, trees, {}))
-        whole += _seconds(lambda: checkpoints.load(1, abstract))
-    checking = 2 * _seconds(lambda: store.checksum_of_tree(trees))
-    row = [f"{whole - checking:.2f} s", f"{checking:.2f} s", f"{checking / (whole - checking):.0%}"]
+        total = _seconds(lambda: checkpoints.save(1, trees, {}))
+        total += _seconds(lambda: checkpoints.load(1, abstract))
+    checksums = 2 * _seconds(lambda: store.checksum_of_tree(trees))  # One to save, one to load.
+    transfers = total - checksums
+    row = [f"{transfers:.2f} s", f"{checksums:.2f} s", f"{checksums / transfers:.0%}"]
     print(tables.markdown(["saving and loading", "both checksums", "which add"], [row]), flush=True)
 
 

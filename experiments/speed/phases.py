@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import statistics
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -25,37 +26,47 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def report_phases(work: Workload, steps: int) -> None:
+    """Prints each phase's time, and how near it comes to the machine's limits."""
     process.reuse_freed_memory()
     before = speed.measure("float32")
     with _metered(work, steps, {}) as (meter, _):
         seconds = {**meter.seconds, "host": meter.elapsed - sum(meter.seconds.values())}
     after = speed.measure("float32")
-    machine = speed.Machine(*((a + b) / 2 for a, b in zip(before, after, strict=True)))
-    whole = sum(seconds.values())
+    machine = speed.Machine(*map(statistics.mean, zip(before, after, strict=True)))
+    total_seconds = sum(seconds.values())
 
     def row(phase: str) -> list[str]:
-        cells = [phase, f"{seconds[phase] / (steps - 1):.2f}", f"{seconds[phase] / whole:.1%}"]
+        cells = [
+            phase,
+            f"{seconds[phase] / (steps - 1):.2f}",
+            f"{seconds[phase] / total_seconds:.1%}",
+        ]
         if phase not in PHASES or not meter.work[phase]:
             return [*cells, "", ""]
         done = meter.total(phase)
-        by_flops = machine.least_seconds(done) == machine.least_seconds(done._replace(bytes=0))
+        is_compute_bound = machine.least_seconds(done) == machine.least_seconds(
+            done._replace(bytes=0)
+        )
         reached = meter.least_seconds(phase, machine) / seconds[phase]
-        return [*cells, "arithmetic" if by_flops else "bandwidth", f"{reached:.0%}"]
+        return [*cells, "arithmetic" if is_compute_bound else "bandwidth", f"{reached:.0%}"]
 
     header = ["phase", "seconds per step", "share", "its limit", "reached"]
-    use = meter.total().flops / whole / machine.flops_per_second
+    utilization = meter.total().flops / total_seconds / machine.flops_per_second
     print(f"This machine: {machine}.\n\n{tables.markdown(header, map(row, seconds))}")
-    print(f"The necessary arithmetic runs at {use:.0%} of the large product's rate.\n", flush=True)
+    print(
+        f"The necessary arithmetic runs at {utilization:.0%} of the large product's rate.\n",
+        flush=True,
+    )
 
 
 def report_skipping(work: Workload, steps: int) -> None:
+    """Prints the cost of steps in which some responses have no gradient, and are skipped."""
     rows = []
     for name, changes in _VARIANTS.items():
-        with _metered(work, steps, changes) as (meter, timed):
-            seconds = meter.elapsed / len(timed)
-        generated, trained = (
-            pooled_mean(m[f"{n}_tokens"] for m in timed) for n in ("generated", "trained")
-        )
+        with _metered(work, steps, changes) as (meter, history):
+            seconds = meter.elapsed / len(history)
+        generated = pooled_mean(metrics["generated_tokens"] for metrics in history)
+        trained = pooled_mean(metrics["trained_tokens"] for metrics in history)
         figures = f"{seconds:.1f}", f"{generated:,.0f}", f"{trained:,.0f}"
         rows.append([name, *figures, f"{1000 * seconds / generated:.1f}"])
     header = ["step", "seconds", "generated tokens", "trained tokens", "ms per generated token"]
@@ -66,7 +77,7 @@ def report_skipping(work: Workload, steps: int) -> None:
 def _metered(
     work: Workload, steps: int, changes: dict[str, Any]
 ) -> Iterator[tuple[Meter, list[Metrics]]]:
-    """Enters after the last step, with the steps after the first on the meter, logging and all."""
+    """Trains, and then yields the meter and the metrics of every step but the first."""
     arch = read_architecture(hub.locate(work.model, weights=False))
     meter = Meter(speed.Costs(arch, "float32"))
     with contextlib.ExitStack() as stack:

@@ -9,7 +9,9 @@ from rljax import rewards
 from rljax.errors import unknown_name_error
 
 _RESPONSES = {"full": 8192, "tiny": 16}
-_DISTINCT, _TOKENS, _CHARACTERS_PER_TOKEN = 16, 2**15, 4
+_DISTINCT = 16  # Responses, which are scored again and again.
+_TOKENS = 2**15
+_CHARACTERS_PER_TOKEN = 4
 _SENTENCES = (
     "Let me check: {} + {} gives a total, so we try again with $x = {}$. ",
     "Wait, is that the answer? Perhaps we need \\(\\frac{{{}}}{{{}}}\\) of the {} items.\n\n",
@@ -20,16 +22,17 @@ _SENTENCES = (
 def report(size: str) -> None:
     if size not in _RESPONSES:
         raise unknown_name_error("size", size, _RESPONSES)
-    lengths, count = (_TOKENS // 4, _TOKENS), _RESPONSES[size]
+    count = _RESPONSES[size]
+    lengths = (_TOKENS // 4, _TOKENS)
     rows = [
-        [name, *(f"{_cpu_seconds(make(tokens), count):.1f} s" for tokens in lengths)]
-        for name, make in (("math", _math), ("repetition", _repetition))
+        [name, *(f"{_cpu_seconds(make_scorer(tokens), count):.1f} s" for tokens in lengths)]
+        for name, make_scorer in (("math", _math_scorer), ("repetition", _repetition_scorer))
     ]
-    header = [f"CPU time for {count:,} responses", *(f"of {n:,} tokens" for n in lengths)]
+    header = [f"CPU time for {count:,} responses", *(f"of {tokens:,} tokens" for tokens in lengths)]
     print(tables.markdown(header, rows), flush=True)
 
 
-def _math(tokens: int) -> Callable[[], object]:
+def _math_scorer(tokens: int) -> Callable[[], object]:
     def text(generator: random.Random) -> str:
         parts = (
             generator.choice(_SENTENCES).format(*generator.sample(range(1000), 3))
@@ -41,7 +44,7 @@ def _math(tokens: int) -> Callable[[], object]:
     return lambda: rewards.math_answer(texts, [68] * _DISTINCT)
 
 
-def _repetition(tokens: int) -> Callable[[], object]:
+def _repetition_scorer(tokens: int) -> Callable[[], object]:
     ids = [random.Random(seed).choices(range(150_000), k=tokens) for seed in range(_DISTINCT)]
     return lambda: rewards.repetition(ids)
 

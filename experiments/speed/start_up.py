@@ -19,16 +19,17 @@ for _ in rljax.Trainer(config, data=rljax.data.load("arithmetic")):
 
 
 def report(model: str) -> None:
-    inherited = {name: x for name, x in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    inherited = dict(os.environ)
+    inherited.pop("JAX_COMPILATION_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as scratch:
         for cache in ("cold", "warm"):
             command = [sys.executable, "-c", _FIRST_STEP, model, os.path.join(scratch, cache)]
-            seconds = _until_finished(command, inherited | {"XDG_CACHE_HOME": scratch})
+            seconds = _seconds_to_first_step(command, inherited | {"XDG_CACHE_HOME": scratch})
             print(f"Launch to first step, with a {cache} compilation cache: {seconds:.0f} s")
     print(flush=True)
 
 
-def _until_finished(command: list[str], environment: dict[str, str]) -> float:
+def _seconds_to_first_step(command: list[str], environment: dict[str, str]) -> float:
     started = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
         ends = [time.perf_counter() for line in child.stdout or () if _FINISHED in line]

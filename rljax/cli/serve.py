@@ -11,37 +11,41 @@ from rljax.config.conversion import build_dataclass
 from rljax.config.fields import Config
 from rljax.devices import process, sharding
 from rljax.errors import RljaxError
-from rljax.models.weights import abstract_params
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.jetstream import server
 from rljax.rollout.jetstream.served_engine import JetStreamEngine
+from rljax.rollout.sampler import weight_bytes
 from rljax.rollout.sampling import SamplingParams
 
-_PROMPT_TOKENS = 1024
-_SLOTS = 8
+_DEFAULT_PROMPT_TOKENS = 1024
+_DEFAULT_SLOTS = 8
 
 
 def serve(source: str, values: ConfigDict, step: int | None, host: str, port: int) -> None:
-    """Serves until Ctrl-C or SIGTERM."""
+    """Serves the model or run that `source` names, until Ctrl-C or SIGTERM."""
     process.set_up_jax()
-    config, port = build_dataclass(Config, values), server.free_port(host, port)
-    model, rollout = ModelSource(source, step, config), config.rollout
+    config = build_dataclass(Config, values)
+    rollout = config.rollout
+    port = server.check_port(host, port)
+    model = ModelSource(source, step, config)
     if config.is_multi_turn:
         print(
             "Warning: JetStream's server writes one turn, and runs no tools or environments. For "
             "an episode, render the conversation with its tools, and send that text or its tokens.",
             file=sys.stderr,
         )
-    arch, tokenizer = model.arch, model.tokenizer
+    arch = model.arch
+    tokenizer = model.tokenizer
     mesh = sharding.make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-    room = arch.context - rollout.max_new_tokens
-    prompt_tokens = config.data.max_prompt_tokens or min(_PROMPT_TOKENS, room)
-    if not 0 < prompt_tokens <= room:
+    room_for_prompt = arch.context - rollout.max_new_tokens
+    prompt_tokens = config.data.max_prompt_tokens or min(_DEFAULT_PROMPT_TOKENS, room_for_prompt)
+    if not 0 < prompt_tokens <= room_for_prompt:
         raise RljaxError(
             f"The model's context is {arch.context} tokens. "
             "Lower rollout.max_new_tokens or data.max_prompt_tokens."
         )
-    slots, max_length = rollout.slots or _SLOTS, prompt_tokens + rollout.max_new_tokens
+    slots = rollout.slots or _DEFAULT_SLOTS
+    max_length = prompt_tokens + rollout.max_new_tokens
     spec = model.spec(mesh, lambda text: print(text, file=sys.stderr), arch.for_length(max_length))
     capacity = Capacity(
         spec,
@@ -50,22 +54,29 @@ def serve(source: str, values: ConfigDict, step: int | None, host: str, port: in
         slots=slots,
         max_length=max_length,
         cache_tokens=rollout.cache_tokens,
-        held_bytes=sharding.device_bytes(abstract_params(spec.weights, mesh)),
+        held_bytes=weight_bytes(spec),
         steps=1,
     )
-    if not capacity.never_fills:  # JetStream can't pause a request to make room.
+    if not capacity.never_fills:  # JetStream can't preempt a request to make room.
         raise RljaxError(
-            f"The cache can't hold {slots} sequences of {max_length} tokens. "
+            f"The KV cache can't hold {slots} sequences of {max_length} tokens. "
             "Lower rollout.slots, or raise rollout.cache_tokens."
         )
-    served = JetStreamEngine(
+    engine = JetStreamEngine(
         capacity, model.params(arch, mesh), tokenizer, config.seed, rollout.stop
     )
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    limits = (prompt_tokens, rollout.max_new_tokens)
-    running = server.start(served, tokenizer, limits, host, port)
+
+    interrupted = threading.Event()
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: interrupted.set())
+    grpc_server = server.start_server(
+        engine,
+        tokenizer,
+        max_prompt_tokens=prompt_tokens,
+        max_new_tokens=rollout.max_new_tokens,
+        host=host,
+        port=port,
+    )
     print(f"Serving {source} on {host}:{port}", flush=True)
-    stop.wait()
-    running.stop()
+    interrupted.wait()
+    grpc_server.stop()

@@ -1,1 +1,16 @@
-"""Generation: the engine on the device, and the scheduler on the host."""
+"""Generation: the sampler, its scheduler on the host, and its engine on the devices.
+
+sampler.py         Start here. `Sampler` owns all the rest, and takes the new weights.
+scheduler.py       Which responses decode, which are preempted, and which groups train.
+schedules.py       When prompts are drawn and slots are filled: sync, segment and sorted.
+recorder.py        Adds decoded tokens to their responses, and finds stop strings.
+interfaces.py      What the scheduler needs of an engine and of an environment runner.
+engine.py          Continuous batching over a paged KV cache, and what happens when it is full.
+kv_cache.py        The KV cache's arrays, and the page allocator.
+forward_passes.py  The compiled prefill and decode programs.
+sampling.py        Temperature, top-k and top-p.
+capacity.py        The size of the KV cache, and the bucket sizes.
+placement.py       How the weights are sharded and laid out for decoding.
+metrics.py         Staleness, the bubble ratio, and other metrics of sampled responses.
+jetstream/         JetStream's engines under our scheduler, and our engine in its server.
+"""

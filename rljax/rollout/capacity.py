@@ -1,4 +1,4 @@
-"""An engine's sizes: its replicas, its cache, and the few shapes that it compiles."""
+"""An engine's sizes: its replicas, its KV cache, and the bucket sizes that it compiles."""
 
 import math
 
@@ -9,18 +9,44 @@ from rljax.devices import sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
 from rljax.models.spec import ModelSpec
-from rljax.rollout import kv_cache, placement
-from rljax.rollout.forward_passes import DISPATCH_STEPS, Blocks, Decoding, Rows
+from rljax.rollout import kv_cache
+from rljax.rollout.forward_passes import DISPATCH_STEPS, Blocks, DecodeSettings, Rows
+from rljax.rollout.placement import choose_placement
 from rljax.rollout.sampling import SamplingParams
 
 COPIES_PER_CALL = 16  # For each replica.
 _CPU_CACHE_SHARE = 0.2  # Of the memory, which a CPU shares with every other program.
-_STATES_SHARE = 0.6  # Of the cache's room. Past it, fewer rows run at once.
-_FIRST_TOKENS_PER_ROW = 256  # Where a pool that grows starts.
+_STATES_SHARE = 0.6  # Of the cache's memory, for recurrent states. Past it, fewer rows run at once.
+_FIRST_TOKENS_PER_ROW = 256  # The first size of a KV cache that grows.
 
 
 class Capacity:
-    """Worked out from shapes alone, so that a run can be planned with no devices."""
+    """An engine's sizes. They come from shapes alone, so a run can be planned with no devices.
+
+    Args:
+        max_length: of prompt and response together.
+        parked: the number of sequences whose KV cache is worth keeping while they await a tool.
+        cache_tokens: the KV cache's size over all replicas. 0 takes the memory that is free.
+        held_bytes: what each device holds for others, including the weights as they are given.
+        most_cache_bytes: a limit for each device, if the cache must also fit beside an update.
+        caches: the number of caches like this one that will share the free memory.
+        grows: the cache starts small and doubles, as it always does on a CPU.
+        is_cast: the weights will be given in the compute dtype.
+        steps: the most tokens per row in a dispatch.
+
+    Attributes:
+        spec: the model, on the mesh that decodes.
+        table_width: the number of pages in a sequence of full length.
+        never_fills: every running sequence can reach full length, so none is ever preempted.
+
+    These attributes count for one replica:
+        most_rows: the sequences that can decode at once.
+        pages: the KV cache's full size.
+        cells: the slots for recurrent states.
+        row_rungs: the bucket sizes for a decode call's rows.
+        block_rungs: the bucket sizes for a prefill's blocks.
+        page_buckets: the sizes that the KV cache grows through. The last is `pages`.
+    """
 
     def __init__(
         self,
@@ -39,133 +65,158 @@ class Capacity:
         is_cast: bool = False,
         steps: int = DISPATCH_STEPS,
     ) -> None:
-        """
-        Args:
-            max_length: of prompt and response together.
-            parked: the sequences whose cache is worth keeping while they have no slot.
-            cache_tokens: the cache's size over all replicas. 0 takes the memory that is free.
-            held_bytes: what each device holds for others, the weights as they are given included.
-            most_cache_bytes: for each device, if the cache must also fit beside something else.
-            caches: how many like this one will share the free memory.
-            grows: the cache starts small and doubles, as it always does on a CPU.
-            is_cast: the weights will be given in the compute dtype.
-            steps: the most tokens per row in a dispatch.
-        """
-        devices = spec.hardware
-        free = USABLE_SHARE * devices.memory_bytes - held_bytes
-        self.placement = placement.choose(
-            spec, free, max_length, is_cast=is_cast or spec.dtype == "float32"
-        )
-        self.spec, self.decoding = self.placement.spec, Decoding(sampling, end_tokens, steps)
-        self.slots, self.max_length, self.page_tokens = slots, max_length, devices.page_tokens
-        self.replicas = sharding.shard_count(self.spec.mesh, "batch")
-        self.table_width = buckets.ceil_div(max_length, self.page_tokens)
         if 0 < cache_tokens < max_length:
             raise RljaxError(
                 f"rollout.cache_tokens is {cache_tokens}, but one sequence of full length needs "
                 f"{max_length}. Raise it, or lower max_new_tokens."
             )
+        devices = spec.hardware
+        free_bytes = USABLE_SHARE * devices.memory_bytes - held_bytes
+        self.placement = choose_placement(
+            spec, free_bytes, max_length, is_cast=is_cast or spec.dtype == "float32"
+        )
+        self.spec = self.placement.spec
+        self.decoding = DecodeSettings(sampling, end_tokens, steps)
+        self.slots = slots
+        self.max_length = max_length
+        self.page_tokens = devices.page_tokens
+        self.replicas = sharding.shard_count(self.spec.mesh, "batch")
+        self.table_width = buckets.ceil_div(max_length, self.page_tokens)
 
-        # The sizes from here on are for one replica.
-        # Experts see the tokens of every device that shares them.
-        sharers = self.spec.mesh.shape["fsdp"] if spec.arch.experts else 1
-        self.block_rungs = sorted({max(n // sharers, 1) for n in devices.prefill_pages})
-        # It may go a little past its share of the slots, to keep a group with its prompt.
-        share, waiting = (buckets.ceil_div(n, self.replicas) for n in (slots, parked))
-        self.most_rows = rows = min(share + share // 64 * 8, slots)
-        room = free - self.placement.copied_bytes - self.working_bytes
-        room = _CPU_CACHE_SHARE * devices.memory_bytes if devices.is_cpu else room / caches
-        room = min(room, most_cache_bytes)
+        # Experts see the tokens of every device that shares them, so each device prefills fewer.
+        expert_shards = self.spec.mesh.shape["fsdp"] if spec.arch.experts else 1
+        self.block_rungs = sorted(
+            {max(pages // expert_shards, 1) for pages in devices.prefill_pages}
+        )
+        slots_per_replica = buckets.ceil_div(slots, self.replicas)
+        parked_per_replica = buckets.ceil_div(parked, self.replicas)
+        # A replica may go a little past its share of the slots, to keep a group with its prompt.
+        self.most_rows = min(slots_per_replica + slots_per_replica // 64 * 8, slots)
 
-        # Each row has a cell, and so has each prompt that is being prefilled.
-        cell_bytes = sharding.device_bytes(kv_cache.abstract(self.placement, 0, 1))
-        self.has_states, self.cells = bool(cell_bytes), 2 * rows + waiting + 1
-        if self.has_states:
-            wanted = rows + waiting + buckets.ceil_div(rows, 8)
-            self.cells = max(min(wanted, int(_STATES_SHARE * room / cell_bytes)), 2)
-            self.most_rows = rows = min(rows, self.cells - 1)
-        # Its rows double, but for one more rung where most decode steps are spent.
-        share = min(share, rows)
-        rungs = buckets.bucket_sizes(max(8, share // 8), share)
-        self.row_rungs = sorted({*rungs, max(share * 3 // 32 * 8, rungs[0]), rows})
+        if devices.is_cpu:
+            cache_budget = _CPU_CACHE_SHARE * devices.memory_bytes
+        else:
+            cache_budget = (free_bytes - self.placement.copied_bytes - self.working_bytes) / caches
+        cache_budget = min(cache_budget, most_cache_bytes)
 
-        pages = int((room - self.cache_bytes(0)) / (self.cache_bytes(1) - self.cache_bytes(0)))
-        pages = cache_tokens // self.page_tokens // self.replicas if cache_tokens else pages
-        # A prompt's last page is kept until its responses have each taken a copy.
-        longest = self.table_width + 1
-        pages = max(pages, rows * longest) if cache_tokens >= slots * max_length else pages
-        most = (rows + waiting) * longest
-        self.pages = min(max(pages, longest), most)
-        self.never_fills = self.pages >= rows * longest  # With running sequences.
-        first = rows * buckets.ceil_div(_FIRST_TOKENS_PER_ROW, self.page_tokens)
-        grows = grows or devices.is_cpu
-        self.pool_rungs = buckets.bucket_sizes(first, self.pages) if grows else [self.pages]
+        # Each row has a state slot, and so has each prompt that is being prefilled.
+        state_bytes = sharding.device_bytes(kv_cache.abstract(self.placement, 0, 1))
+        self.has_recurrent_states = state_bytes > 0
+        if self.has_recurrent_states:
+            wanted = self.most_rows + parked_per_replica + buckets.ceil_div(self.most_rows, 8)
+            affordable = int(_STATES_SHARE * cache_budget / state_bytes)
+            self.cells = max(min(wanted, affordable), 2)
+            self.most_rows = min(self.most_rows, self.cells - 1)
+        else:  # They take no memory, so there can be plenty.
+            self.cells = 2 * self.most_rows + parked_per_replica + 1
+        self.row_rungs = _row_buckets(min(slots_per_replica, self.most_rows), self.most_rows)
+
+        # One page more than its length: a prompt's last page is kept until it has been copied.
+        pages_per_sequence = self.table_width + 1
+        pages_for_all_rows = self.most_rows * pages_per_sequence
+        if cache_tokens:
+            pages = cache_tokens // self.page_tokens // self.replicas
+        else:
+            page_bytes = self.cache_bytes(1) - self.cache_bytes(0)
+            pages = int((cache_budget - self.cache_bytes(0)) / page_bytes)
+        if cache_tokens >= slots * max_length:  # Rounding to pages mustn't then cause preemption.
+            pages = max(pages, pages_for_all_rows)
+        most_useful_pages = (self.most_rows + parked_per_replica) * pages_per_sequence
+        self.pages = min(max(pages, pages_per_sequence), most_useful_pages)
+        self.never_fills = self.pages >= pages_for_all_rows
+
+        self.page_buckets = [self.pages]
+        if grows or devices.is_cpu:
+            first = self.most_rows * buckets.ceil_div(_FIRST_TOKENS_PER_ROW, self.page_tokens)
+            self.page_buckets = buckets.bucket_sizes(first, self.pages)
 
     @property
     def warnings(self) -> list[str]:
-        gathering = (
-            "Decoding will be slow: the weights don't fit when split by the model's key-value "
-            "heads, so each token gathers them. Use more devices, or ones with more memory."
-        )
+        """Messages for the user, if a lack of memory will slow decoding down."""
+        warnings = []
+        if self.placement.gathers:
+            warnings.append(
+                "Decoding will be slow: the weights don't fit when split by the model's key-value "
+                "heads, so each token gathers them. Use more devices, or ones with more memory."
+            )
         running = self.replicas * self.most_rows
-        crowding = (
-            f"Only {running} of the {self.slots} slots can decode at once: there is no memory "
-            "for more recurrent states. Lower rollout.slots, or use more devices."
-        )
-        return [gathering] * self.placement.gathers + [crowding] * (running < self.slots)
+        if running < self.slots:
+            warnings.append(
+                f"Only {running} of the {self.slots} slots can decode at once: there is no memory "
+                "for more recurrent states. Lower rollout.slots, or use more devices."
+            )
+        return warnings
 
     @property
     def cache_tokens(self) -> int:
+        """The KV cache's full size, over all replicas."""
         return self.replicas * self.pages * self.page_tokens
 
     def cache_bytes(self, pages: int) -> int:
-        """On each device."""
+        """Returns the bytes on each device of a KV cache with `pages` pages for each replica."""
         return sharding.device_bytes(kv_cache.abstract(self.placement, pages, self.cells))
 
     @property
     def own_bytes(self) -> int:
-        """The most that it takes on each device, beside the weights as they are given."""
+        """The most that the engine takes on each device, beside the weights as they are given."""
         return self.placement.copied_bytes + self.cache_bytes(self.pages) + self.working_bytes
 
     @property
     def working_bytes(self) -> int:
-        """What the larger of prefill and decode needs on each device, beside its arguments."""
-        arch, shape = self.spec.arch, self.spec.mesh.shape
-        size = np.dtype(self.spec.dtype).itemsize
-        inside = 12 * arch.width + (8 + size) * arch.mlp_width // shape["tensor"]
+        """An estimate of the activations on each device, in the larger of prefill and decode."""
+        arch = self.spec.arch
+        tensor = self.spec.mesh.shape["tensor"]
+        fsdp = self.spec.mesh.shape["fsdp"]
+        itemsize = np.dtype(self.spec.dtype).itemsize
+        per_token = 12 * arch.width + (8 + itemsize) * arch.mlp_width // tensor
         if arch.experts:
-            inside += arch.experts.active * shape["fsdp"] * size * (2 * arch.width + arch.mlp_width)
-        logits = 8 * arch.vocab_size // shape["tensor"]
-        prefilled = self.block_rungs[-1] * self.page_tokens
-        per_prefilled, per_row = inside, inside + logits
+            per_token += arch.experts.active * fsdp * itemsize * (2 * arch.width + arch.mlp_width)
+        per_prefilled_token = per_token
+        per_decoded_row = per_token + 8 * arch.vocab_size // tensor  # With its logits.
         if sizes := arch.recurrence:
-            heads = sizes.value_heads // math.gcd(sizes.key_heads, shape["tensor"])
-            per_prefilled += 4 * heads * 10 * (sizes.key_dim + sizes.value_dim + self.page_tokens)
-            per_row += 4 * heads * sizes.key_dim * sizes.value_dim
-        working = max(prefilled * per_prefilled, self.most_rows * per_row)
+            heads = sizes.value_heads // math.gcd(sizes.key_heads, tensor)
+            widths = sizes.key_dim + sizes.value_dim + self.page_tokens
+            per_prefilled_token += 4 * heads * 10 * widths
+            per_decoded_row += 4 * heads * sizes.key_dim * sizes.value_dim
+        prefilled_tokens = self.block_rungs[-1] * self.page_tokens
+        working = max(prefilled_tokens * per_prefilled_token, self.most_rows * per_decoded_row)
         if not self.placement.unstacked:
             # A layer is copied out of its stack, or gathered.
-            weights = sharding.device_bytes(self.placement.abstract()) * shape["fsdp"]
-            working += 2 * weights // arch.layers
+            weight_bytes = sharding.device_bytes(self.placement.abstract()) * fsdp
+            working += 2 * weight_bytes // arch.layers
         return working
 
     def idle_rows(self, per_replica: int) -> Rows:
+        """Returns a decode batch that is all padding, for the engine to fill in."""
         count = per_replica * self.replicas
-        tokens, positions, budgets, cells = np.zeros((4, count), np.int32)
-        keys, tables = (
-            np.zeros((count, 2), np.uint32),
-            np.zeros((count, self.table_width), np.int32),
+        return Rows(
+            slots=np.full(count, self.slots, np.int32),
+            tokens=np.zeros(count, np.int32),
+            positions=np.zeros(count, np.int32),
+            budgets=np.zeros(count, np.int32),
+            keys=np.zeros((count, 2), np.uint32),
+            tables=np.zeros((count, self.table_width), np.int32),
+            state_slots=np.zeros(count, np.int32),
         )
-        slots = np.full(count, self.slots, np.int32)
-        return Rows(slots, tokens, positions, budgets, keys, tables, cells)
 
     def idle_blocks(self, per_replica: int) -> Blocks:
+        """Returns a prefill batch that is all padding, for the engine to fill in."""
         count = per_replica * self.replicas
-        starts, stops = np.full((2, count), -self.page_tokens, np.int32)
-        tokens, tables = (
-            np.zeros((count, n), np.int32) for n in (self.page_tokens, self.table_width)
+        return Blocks(
+            tokens=np.zeros((count, self.page_tokens), np.int32),
+            starts=np.full(count, -self.page_tokens, np.int32),
+            stops=np.full(count, -self.page_tokens, np.int32),
+            tables=np.zeros((count, self.table_width), np.int32),
+            state_slots=np.zeros(count, np.int32),
         )
-        return Blocks(tokens, starts, stops, tables, np.zeros(count, np.int32))
 
-    def idle_moves(self) -> np.ndarray:
+    def idle_copies(self) -> np.ndarray:
+        """Returns an argument for `kv_cache.copy` that is all padding."""
         return np.full((self.replicas * COPIES_PER_CALL, 2, 2), -1, np.int32)
+
+
+def _row_buckets(usual_rows: int, most_rows: int) -> list[int]:
+    """Returns sizes that double, and one near three quarters full, where most steps are spent."""
+    doubling = buckets.bucket_sizes(max(8, usual_rows // 8), usual_rows)
+    three_quarters = max(usual_rows * 3 // 32 * 8, doubling[0])
+    return sorted({*doubling, three_quarters, most_rows})

@@ -1,4 +1,19 @@
-"""The generation engine: which sequence is where, and what has been asked for."""
+"""The generation engine: continuous batching over a paged KV cache.
+
+`Engine` keeps the host's record of which request has which slot and pages. `DeviceState` holds the
+arrays, and `PrefillQueue` batches the prefills. The scheduler decides which requests run.
+
+When the KV cache is full, or nearly so, room is made in this order:
+
+1. Once about four fifths of the pages are in use, `Engine.start` admits no new request.
+2. If the running requests need more pages than are free, `Engine.preemption_candidates` frees the
+   last prompt's pages, and then the parked caches of requests that await a tool, youngest first.
+3. If that isn't enough, it returns the running slots. `Scheduler.dispatch` preempts the youngest
+   with `Engine.stop`, and asks again. A preempted request keeps its tokens, and is prefilled again
+   when there is room. Nothing is swapped to the host.
+
+One sequence of full length always fits, so the oldest request can always finish.
+"""
 
 import itertools
 from collections import deque
@@ -14,24 +29,410 @@ from rljax.errors import RljaxError
 from rljax.models.weights import Params
 from rljax.rollout import forward_passes, kv_cache
 from rljax.rollout.capacity import COPIES_PER_CALL, Capacity
-from rljax.rollout.forward_passes import ON_DEVICE, Blocks, Drawn, Rows
-from rljax.rollout.interfaces import Decoded
-from rljax.rollout.kv_cache import Allocation, PageAllocator
+from rljax.rollout.forward_passes import ON_DEVICE, Blocks, DecodeOutput, Rows
+from rljax.rollout.interfaces import Decoded, RequestId
+from rljax.rollout.kv_cache import Allocation, KVCache, PageAllocator
 from rljax.rollout.placement import RolloutWeights
 from rljax.trajectories import Tokens
 
-# What an engine keeps on the devices. Each method only queues work there.
+Copy = tuple[int, int]  # The source and the target, of a page or of a state slot.
+
+_NO_COPY = (-1, -1)
+_WARM_UP_TOKENS = 1024
+
+
+class _SharedPrompt(NamedTuple):
+    """A prefilled prompt. Its last token is left for decoding, so it serves every response."""
+
+    tokens: tuple[int, ...]
+    allocation: Allocation
+
+
+class _Parked(NamedTuple):
+    """The KV cache of a request that has no slot while it waits for a tool."""
+
+    allocation: Allocation
+    cached_tokens: int
+
+
+class _Dispatch(NamedTuple):
+    """A decode call that hasn't been collected. Each array has an entry for each slot in it."""
+
+    slots: np.ndarray
+    generations: np.ndarray
+    row_indices: np.ndarray  # In the padded batch.
+    positions: np.ndarray
+    budgets: np.ndarray
+    output: DecodeOutput | None  # None if no slot had anything left to decode.
+
+
+class Engine:
+    """Prefills and decodes the requests in its slots. `EngineInterface` has the contract.
+
+    Each replica of the weights has a KV cache of its own, and a request stays on one replica. The
+    responses of a group share their prompt's full pages.
+
+    Args:
+        seed: a token's random numbers depend only on this, its request's id and its position.
+    """
+
+    def __init__(self, capacity: Capacity, seed: Sequence[int]) -> None:
+        self.capacity = capacity
+        self.slots = capacity.slots
+        self.ahead = capacity.spec.hardware.dispatches_ahead
+        self.device = DeviceState(capacity)
+        self._seed = tuple(seed)
+        self._allocator = self._new_allocator()
+        self._prefills = PrefillQueue(capacity)
+        # A group's responses start one after the other, so one shared prompt is enough.
+        self._shared_prompt: _SharedPrompt | None = None
+        self._retired_prompts: list[_SharedPrompt] = []  # Freed once the queued prefills have run.
+        self._parked: dict[RequestId, _Parked] = {}
+        self._queued: deque[_Dispatch] = deque()
+
+        # For each slot, as they will be once the queued dispatches have run to their end.
+        self._last_tokens = np.zeros(self.slots, np.int32)
+        self._positions = np.zeros(self.slots, np.int32)
+        self._tokens_left = np.zeros(self.slots, np.int32)
+        self._random_keys = np.zeros((self.slots, 2), np.uint32)
+        # It rises when a slot is vacated, so a queued dispatch's tokens can't go to a new request.
+        self._generations = np.zeros(self.slots, np.int64)
+        self._cached_at_end = np.full(self.slots, -1)  # The tokens cached when an end token came.
+
+    def load(self, params: Params) -> None:
+        """Takes new weights, and lays them out for decoding."""
+        self.device.load(params)
+
+    def unload(self) -> None:
+        """Frees the weights, and the KV cache unless a running or parked request has pages."""
+        self._retire_shared_prompt()
+        is_in_use = any(self._allocator.running) or bool(self._parked)
+        self.device.unload(keep_pool=is_in_use)
+        if not is_in_use:
+            self._allocator = self._new_allocator()
+
+    def warm_up(self, longest_prefill: int) -> None:
+        """Compiles every program, but grows the KV cache only as far as 1,024 tokens a row.
+
+        `longest_prefill` doesn't matter here, since prefills of all lengths use the same programs.
+        """
+        capacity = self.capacity
+        device = self.device
+        pages_per_row = self._pages_for(min(capacity.max_length, _WARM_UP_TOKENS)) + 1
+        for pages in capacity.page_buckets:
+            process.compile_in_parallel(device.lowered_programs(pages))
+            device.reserve(pages)
+            device.copy(capacity.idle_copies())
+            for count in capacity.block_rungs:
+                device.prefill(capacity.idle_blocks(count))
+            for count in capacity.row_rungs:
+                device.decode(capacity.idle_rows(count))
+            if pages >= capacity.most_rows * pages_per_row:
+                break
+
+    def start(
+        self, slot: int, request: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
+    ) -> int | None:
+        """Starts or resumes a request in a free slot.
+
+        Returns the number of tokens prefilled, or None if the KV cache has no room.
+        """
+        prefilled: int | None = 0
+        if not self._resume_parked(slot, request, prompt, so_far):
+            prefilled = self._allocate_and_prefill(slot, tuple(prompt), so_far)
+            if prefilled is None:
+                return None
+        self._last_tokens[slot] = so_far[-1] if len(so_far) else prompt[-1]
+        self._positions[slot] = len(prompt) + len(so_far) - 1
+        self._tokens_left[slot] = max_tokens
+        self._random_keys[slot] = np.random.SeedSequence([*self._seed, *request]).generate_state(2)
+        return prefilled
+
+    def stop(self, slot: int) -> None:
+        """Frees the slot and the pages of a request that has ended or is being preempted."""
+        self._allocator.free(self._vacate(slot))
+
+    def park(self, slot: int, request: RequestId, length: int) -> None:
+        """Frees the slot of a request that awaits a tool, but keeps its `length` tokens' cache."""
+        cached = length - 1  # The last token was drawn, but hasn't been through the model.
+        # Decoding runs on past a stop string, and a recurrent state can't be rolled back.
+        if self.capacity.has_recurrent_states and self._cached_at_end[slot] != cached:
+            self.stop(slot)
+            return
+        allocation = self._vacate(slot, kept_pages=self._pages_for(cached))
+        self._parked[request] = _Parked(allocation, cached)
+
+    def free_parked(self, request: RequestId) -> None:
+        """Frees a parked request's KV cache, if it still has one."""
+        if parked := self._parked.pop(request, None):
+            self._allocator.free(parked.allocation)
+
+    def preemption_candidates(self) -> list[int]:
+        """Makes room for the next dispatch, from pages that no running request needs.
+
+        If a replica's KV cache is full even so, returns its slots, of which the caller must preempt
+        one and then ask again. Otherwise returns an empty list.
+        """
+        self._run_prefills()
+        replica_of_slot = self._allocator.replica_of_slot
+        growing_slots = self._slots_needing_a_page(self._next_budgets())
+        for replica, pages_needed in enumerate(np.bincount(replica_of_slot[growing_slots])):
+            if pages_needed > self._allocator.free_page_count(replica):
+                self._retire_shared_prompt()
+            if not self._evict_parked(replica, pages_needed):
+                return np.flatnonzero(replica_of_slot == replica).tolist()
+        return []
+
+    def dispatch(self, max_steps: int) -> int:
+        """Queues one decode call for the running slots. Returns the most steps that it may take."""
+        budgets = np.minimum(self._next_budgets(), max_steps)
+        self._run_prefills()
+        self._allocator.append_page(self._slots_needing_a_page(budgets))
+        slots, row_indices, rows = self._build_rows(budgets)
+        output = None
+        if len(slots):
+            self.device.reserve(self._allocator.high_water_mark)
+            output = self.device.decode(rows)
+        self._queued.append(
+            _Dispatch(
+                slots=slots,
+                generations=self._generations[slots],
+                row_indices=row_indices,
+                positions=self._positions[slots],
+                budgets=budgets[slots],
+                output=output,
+            )
+        )
+        # Assume that every budget is used up. `collect` corrects the slots that stopped sooner.
+        self._last_tokens[slots] = ON_DEVICE
+        self._positions += budgets
+        self._tokens_left -= budgets
+        return int(budgets.max())
+
+    def collect(self) -> Decoded:
+        """Waits for the oldest dispatch, and returns the tokens of the requests that still run."""
+        dispatch = self._queued.popleft()
+        is_current = dispatch.generations == self._generations[dispatch.slots]
+        if not is_current.any():
+            return Decoded.empty()
+        slots = dispatch.slots[is_current]
+        row_indices = dispatch.row_indices[is_current]
+        output = DecodeOutput(*(column[row_indices] for column in jax.device_get(dispatch.output)))
+        is_real = np.arange(output.tokens.shape[1]) < output.counts[:, None]
+        if not np.isfinite(output.logprobs[is_real]).all():
+            raise _overflow_error(self.capacity.spec.dtype)
+
+        last_tokens = output.tokens[np.arange(len(slots)), output.counts - 1]
+        ended = np.isin(last_tokens, self.capacity.decoding.end_tokens)
+        cached = dispatch.positions[is_current] + output.counts
+        self._cached_at_end[slots[ended]] = cached[ended]
+        unused_budgets = dispatch.budgets[is_current] - output.counts
+        self._positions[slots] -= unused_budgets
+        self._tokens_left[slots] = np.where(ended, 0, self._tokens_left[slots] + unused_budgets)
+        return Decoded(
+            slots=slots,
+            counts=output.counts,
+            token_ids=output.tokens,
+            logprobs=output.logprobs,
+            entropy=output.entropy,
+            ended=ended,
+        )
+
+    def _build_rows(self, budgets: np.ndarray) -> tuple[np.ndarray, np.ndarray, Rows]:
+        """Returns the slots that have a budget, their rows' indices, and the padded rows."""
+        allocator = self._allocator
+        slots = np.flatnonzero(budgets)
+        # Sort by replica and then longest first, so that neighbouring rows have similar lengths.
+        slots = slots[np.lexsort((-self._positions[slots], allocator.replica_of_slot[slots]))]
+        replicas = allocator.replica_of_slot[slots]
+        index_in_replica = np.arange(len(slots)) - np.searchsorted(replicas, replicas)
+        bucket = buckets.bucket_for(self.capacity.row_rungs, index_in_replica.max(initial=0) + 1)
+        row_indices = replicas * bucket + index_in_replica
+
+        rows = self.capacity.idle_rows(bucket)
+        rows.slots[row_indices] = slots
+        rows.tokens[row_indices] = self._last_tokens[slots]
+        rows.positions[row_indices] = self._positions[slots]
+        rows.budgets[row_indices] = budgets[slots]
+        rows.keys[row_indices] = self._random_keys[slots]
+        rows.tables[row_indices] = allocator.page_tables[slots]
+        rows.state_slots[row_indices] = allocator.state_slots[slots]
+        return slots, row_indices, rows
+
+    def _next_budgets(self) -> np.ndarray:
+        """Returns the most tokens that each slot can draw in one dispatch."""
+        return np.minimum(self._tokens_left, self.capacity.decoding.steps)
+
+    def _slots_needing_a_page(self, budgets: np.ndarray) -> np.ndarray:
+        allocated_tokens = self._allocator.page_counts * self.capacity.page_tokens
+        return np.flatnonzero((budgets > 0) & (self._positions + budgets > allocated_tokens))
+
+    def _allocate_and_prefill(
+        self, slot: int, prompt: tuple[int, ...], so_far: Tokens
+    ) -> int | None:
+        """Gives the slot its pages, and queues the prefill of all that the shared prompt lacks.
+
+        Returns the number of tokens prefilled, or None if no replica has room.
+        """
+        length = len(prompt) + len(so_far)
+        page_count = self._pages_for(length)
+        shared_pages = (len(prompt) - 1) // self.capacity.page_tokens
+        source = None  # The prefilled prompt's allocation.
+        if self._shared_prompt and self._shared_prompt.tokens == prompt:
+            source = self._shared_prompt.allocation
+        # A prompt counts once, however many replicas its group is spread over.
+        prefilled = len(so_far) if source else length
+        if not (source and self._has_room(source.replica, page_count - shared_pages)):
+            replica = self._least_busy_replica_with_room(page_count + 1)
+            if replica is None:
+                return None
+            self._retire_shared_prompt()
+            self._evict_parked(replica, page_count + 1, state_slots=2)
+            source = self._prefill_prompt(prompt, replica)
+
+        self._evict_parked(source.replica, page_count - shared_pages, state_slots=1)
+        allocation = self._allocator.allocate(
+            source.replica, page_count, source.pages[:shared_pages]
+        )
+        self._allocator.assign(slot, allocation)
+        # The response writes into the prompt's last page, if it isn't full, so it needs a copy.
+        page_copy = _NO_COPY
+        if len(source.pages) > shared_pages:
+            page_copy = (source.pages[shared_pages], allocation.pages[shared_pages])
+        state_copy = (source.state_slot, allocation.state_slot)
+        self._prefills.add_copy(allocation.replica, page_copy, state_copy)
+        if len(so_far):
+            tokens = np.concatenate([prompt, so_far[:-1]])
+            self._prefills.add(allocation, tokens, cached=len(prompt) - 1)
+        return prefilled
+
+    def _resume_parked(self, slot: int, request: RequestId, prompt: Tokens, so_far: Tokens) -> bool:
+        """Gives the slot a parked request's KV cache, and queues the prefill of the tool's answer.
+
+        Returns False if the request has no parked cache, or if there is no room to extend it.
+        """
+        parked = self._parked.pop(request, None)
+        if not parked:
+            return False
+        tokens = np.concatenate([prompt, so_far[:-1]])
+        replica = parked.allocation.replica
+        page_count = self._pages_for(len(tokens) + 1)
+        new_pages = page_count - len(parked.allocation.pages)
+        has_free_row = self._allocator.running[replica] < self.capacity.most_rows
+        if not (has_free_row and self._evict_parked(replica, new_pages)):
+            self._allocator.free(parked.allocation)
+            return False
+        allocation = self._allocator.extended(parked.allocation, page_count)
+        self._allocator.assign(slot, allocation)
+        self._prefills.add(allocation, tokens, cached=parked.cached_tokens)
+        return True
+
+    def _least_busy_replica_with_room(self, pages: int) -> int | None:
+        by_load = sorted(range(self.capacity.replicas), key=self._allocator.running.__getitem__)
+        return next((replica for replica in by_load if self._has_room(replica, pages)), None)
+
+    def _has_room(self, replica: int, pages: int) -> bool:
+        """Returns whether the replica can admit a request that needs `pages` more pages."""
+        capacity = self.capacity
+        running = self._allocator.running[replica]
+        if running == 0:
+            return True
+        if running >= capacity.most_rows:
+            return False
+        if capacity.never_fills and not self._parked:
+            return True
+        # Leave room to grow, or the request would be preempted as soon as it had started.
+        used = capacity.pages - self._allocator.free_page_count(replica) + pages
+        return used + used // 4 + running <= capacity.pages
+
+    def _evict_parked(self, replica: int, pages: int, state_slots: int = 0) -> bool:
+        """Frees parked caches, youngest first, until that many pages and state slots are free.
+
+        Returns False if freeing them all isn't enough.
+        """
+        allocator = self._allocator
+        if allocator.free_state_slot_count(replica) < state_slots:
+            self._run_prefills()  # This frees the retired prompts' state slots.
+        while (
+            allocator.free_page_count(replica) < pages
+            or allocator.free_state_slot_count(replica) < state_slots
+        ):
+            candidates = [
+                request
+                for request, parked in self._parked.items()
+                if parked.allocation.replica == replica
+            ]
+            if not candidates:
+                return False
+            self.free_parked(max(candidates))
+        return True
+
+    def _vacate(self, slot: int, kept_pages: int = 0) -> Allocation:
+        """Frees the slot, and returns what stays allocated: its state slot and first pages."""
+        self._run_prefills()  # A queued prefill mustn't write to a page that has changed hands.
+        self._tokens_left[slot] = 0
+        self._cached_at_end[slot] = -1
+        self._generations[slot] += 1
+        return self._allocator.vacate(slot, kept_pages)
+
+    def _prefill_prompt(self, prompt: tuple[int, ...], replica: int) -> Allocation:
+        """Queues the prefill of all but a prompt's last token, and makes it the shared prompt."""
+        if self._allocator.free_page_count(replica) <= self.capacity.table_width:
+            self._run_prefills()  # This frees the retired prompts' pages.
+        allocation = self._allocator.allocate(replica, self._pages_for(len(prompt) - 1))
+        self._prefills.add(allocation, np.array(prompt[:-1], np.int32))
+        self._shared_prompt = _SharedPrompt(prompt, allocation)
+        return allocation
+
+    def _retire_shared_prompt(self) -> None:
+        """Stops sharing the last prompt. It is freed as soon as no queued prefill can need it."""
+        if self._shared_prompt:
+            self._retired_prompts.append(self._shared_prompt)
+        self._shared_prompt = None
+        if not self._prefills:
+            self._free_retired_prompts()
+
+    def _run_prefills(self) -> None:
+        if self._prefills:
+            self.device.reserve(self._allocator.high_water_mark)
+            self._prefills.run(self.device)
+        self._free_retired_prompts()
+
+    def _free_retired_prompts(self) -> None:
+        while self._retired_prompts:
+            self._allocator.free(self._retired_prompts.pop().allocation)
+
+    def _new_allocator(self) -> PageAllocator:
+        capacity = self.capacity
+        return PageAllocator(
+            slots=capacity.slots,
+            table_width=capacity.table_width,
+            replicas=capacity.replicas,
+            pages=capacity.pages,
+            state_slots=capacity.cells,
+        )
+
+    def _pages_for(self, tokens: int) -> int:
+        return buckets.ceil_div(tokens, self.capacity.page_tokens)
 
 
 class DeviceState:
+    """An engine's arrays on the devices. Running a program only queues it there.
+
+    Attributes:
+        pool: the KV cache. It is empty until `reserve` is called.
+        pages: the number that each replica's KV cache has at present.
+    """
+
     def __init__(self, capacity: Capacity) -> None:
-        self._capacity, self._placement = capacity, capacity.placement
-        self._newest = sharding.zeros(
+        self._capacity = capacity
+        self._placement = capacity.placement
+        self._last_tokens = sharding.zeros(
             sharding.abstract_array(capacity.spec.mesh, (capacity.slots,), "int32")
         )
         self.weights = RolloutWeights({})
-        self.pool: kv_cache.Pool = ()
-        self.pages = 0  # In each replica's pool.
+        self.pool: KVCache = ()
+        self.pages = 0
 
     def load(self, params: Params) -> None:
         self.weights = self._placement.lay_out(params)
@@ -39,405 +440,149 @@ class DeviceState:
     def unload(self, *, keep_pool: bool) -> None:
         self.weights = RolloutWeights({})
         if not keep_pool:
-            self.pool, self.pages = (), 0
+            self.pool = ()
+            self.pages = 0
 
     def reserve(self, pages: int) -> None:
-        """Makes the pool, or grows it, so that each replica has that many pages."""
-        rungs = self._capacity.pool_rungs
+        """Allocates or grows the KV cache, so that each replica has at least `pages` pages."""
+        page_buckets = self._capacity.page_buckets
         if not self.pool:
-            self.pool, self.pages = (
-                sharding.zeros(kv_cache.abstract(self._placement, rungs[0], self._capacity.cells)),
-                rungs[0],
-            )
+            shapes = kv_cache.abstract(self._placement, page_buckets[0], self._capacity.cells)
+            self.pool = sharding.zeros(shapes)
+            self.pages = page_buckets[0]
         while self.pages < pages:
-            self.pages = buckets.bucket_for(rungs, self.pages + 1)
-            self.pool = kv_cache.grown(self._placement, self.pool, self.pages)
+            self.pages = buckets.bucket_for(page_buckets, self.pages + 1)
+            self.pool = kv_cache.grow(self._placement, self.pool, self.pages)
             process.return_freed_memory()
 
-    def lowered(self, pages: int) -> Iterator[jax.stages.Lowered]:
-        """Yields every decode and prefill program for a pool of that many pages."""
+    def lowered_programs(self, pages: int) -> Iterator[jax.stages.Lowered]:
+        """Yields every decode and prefill program for a KV cache of that many pages."""
         capacity = self._capacity
-        pool = kv_cache.abstract(self._placement, pages, capacity.cells)
+        cache = kv_cache.abstract(self._placement, pages, capacity.cells)
         for count in capacity.row_rungs:
             rows = capacity.idle_rows(count)
             yield forward_passes.decode.lower(
-                self._placement, capacity.decoding, self.weights, pool, self._newest, rows
+                self._placement, capacity.decoding, self.weights, cache, self._last_tokens, rows
             )
         for count in capacity.block_rungs:
             blocks = capacity.idle_blocks(count)
-            yield forward_passes.prefill.lower(self._placement, self.weights, pool, blocks)
+            yield forward_passes.prefill.lower(self._placement, self.weights, cache, blocks)
 
     def prefill(self, blocks: Blocks) -> None:
         self.pool = forward_passes.prefill(self._placement, self.weights, self.pool, blocks)
 
-    def copy(self, moves: np.ndarray) -> None:
-        self.pool = kv_cache.copy(self._placement, self.pool, moves)
+    def copy(self, copies: np.ndarray) -> None:
+        self.pool = kv_cache.copy(self._placement, self.pool, copies)
 
-    def decode(self, rows: Rows) -> Drawn:
-        self.pool, self._newest, drawn = forward_passes.decode(
-            self._placement, self._capacity.decoding, self.weights, self.pool, self._newest, rows
+    def decode(self, rows: Rows) -> DecodeOutput:
+        decoding = self._capacity.decoding
+        self.pool, self._last_tokens, output = forward_passes.decode(
+            self._placement, decoding, self.weights, self.pool, self._last_tokens, rows
         )
-        return jax.copy_to_host_async(drawn)
+        return jax.copy_to_host_async(output)
 
 
-# Gathers the prefills of many sequences, to run them in batches.
-
-Move = tuple[int, int]  # A source and a target.
-NO_MOVE = (-1, -1)
-
-
-class _Sequence(NamedTuple):
+class _Prefill(NamedTuple):
     tokens: np.ndarray
-    cached: int  # The tokens that the cache has already.
-    holding: Allocation
+    cached: int  # The number of them that the KV cache has already.
+    allocation: Allocation
 
 
 class PrefillQueue:
-    """The prompts run first, then the copies of them, and then what goes on from those."""
+    """Gathers the prefills of many sequences, to run them in batches.
+
+    The prompts run first. Then each response gets its copy of the prompt's last page and recurrent
+    state. The continuations run last: the tokens of preempted responses, and the tools' answers.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._clear()
 
     def __bool__(self) -> bool:
-        return any(self._prompts) or any(self._moves) or any(self._sequels)
+        return any(self._prompts) or any(self._copies) or any(self._continuations)
 
-    def add(self, holding: Allocation, tokens: np.ndarray, *, cached: int | None = None) -> None:
-        """Fills the cache of a prompt, or of a sequence whose first tokens are `cached`."""
-        queue = self._prompts if cached is None else self._sequels
+    def add(self, allocation: Allocation, tokens: np.ndarray, *, cached: int | None = None) -> None:
+        """Queues a prompt, or a continuation if the number of its `cached` tokens is given."""
+        queue = self._prompts if cached is None else self._continuations
         if len(tokens) > (cached or 0):
-            queue[holding.replica].append(_Sequence(tokens, cached or 0, holding))
+            queue[allocation.replica].append(_Prefill(tokens, cached or 0, allocation))
 
-    def copy(self, replica: int, page: Move, cell: Move) -> None:
-        self._moves[replica].append((page, cell))
+    def add_copy(self, replica: int, page: Copy, state_slot: Copy) -> None:
+        self._copies[replica].append((page, state_slot))
 
     def run(self, device: DeviceState) -> None:
+        """Sends all the queued work to the devices."""
         self._prefill(device, self._prompts)
-        for first in range(0, max(map(len, self._moves)), COPIES_PER_CALL):
-            padded = self._capacity.idle_moves()
-            for own, moves in zip(np.split(padded, len(self._moves)), self._moves, strict=True):
-                if part := moves[first : first + COPIES_PER_CALL]:
-                    own[: len(part)] = part
-            device.copy(padded)
-        self._prefill(device, self._sequels)
+        self._copy(device)
+        self._prefill(device, self._continuations)
         self._clear()
 
-    def _prefill(self, device: DeviceState, by_replica: list[list[_Sequence]]) -> None:
-        rungs = self._capacity.block_rungs
-        chunks = [self._in_chunks(sequences, rungs[-1]) for sequences in by_replica]
-        for parts in itertools.zip_longest(*chunks):
-            size = buckets.bucket_for(rungs, max(len(part.starts) for part in parts if part))
-            batch = self._capacity.idle_blocks(size)
-            for replica, part in enumerate(parts):
-                for column, values in zip(batch, part or (), strict=False):
-                    column[replica * size :][: len(values)] = values
+    def _copy(self, device: DeviceState) -> None:
+        for first in range(0, max(map(len, self._copies)), COPIES_PER_CALL):
+            padded = self._capacity.idle_copies()
+            for replica, copies in enumerate(self._copies):
+                if chunk := copies[first : first + COPIES_PER_CALL]:
+                    offset = replica * COPIES_PER_CALL
+                    padded[offset : offset + len(chunk)] = chunk
+            device.copy(padded)
+
+    def _prefill(self, device: DeviceState, by_replica: list[list[_Prefill]]) -> None:
+        """Runs batches that each have one chunk from every replica, padded to the same bucket."""
+        block_buckets = self._capacity.block_rungs
+        chunks_by_replica = [self._chunks(prefills, block_buckets[-1]) for prefills in by_replica]
+        for chunks in itertools.zip_longest(*chunks_by_replica):
+            most_blocks = max(len(chunk.starts) for chunk in chunks if chunk)
+            bucket = buckets.bucket_for(block_buckets, most_blocks)
+            batch = self._capacity.idle_blocks(bucket)
+            for replica, chunk in enumerate(chunks):
+                if chunk is None:
+                    continue
+                offset = replica * bucket
+                for column, values in zip(batch, chunk, strict=True):
+                    column[offset : offset + len(values)] = values
             device.prefill(batch)
 
-    def _in_chunks(self, sequences: list[_Sequence], most_blocks: int) -> Iterator[Blocks]:
+    def _chunks(self, prefills: list[_Prefill], most_blocks: int) -> Iterator[Blocks]:
         """Cuts one replica's sequences into blocks of a page, and yields them a few at a time."""
-        if not sequences:
+        if not prefills:
             return
         page_tokens = self._capacity.page_tokens
-        tables = np.zeros((len(sequences), self._capacity.table_width), np.int32)
-        tokens, starts = [], []
-        for table, (token_ids, cached, holding) in zip(tables, sequences, strict=True):
-            table[: len(holding.pages)] = holding.pages
+        tables = np.zeros((len(prefills), self._capacity.table_width), np.int32)
+        tokens = []
+        starts = []
+        for table, (token_ids, cached, allocation) in zip(tables, prefills, strict=True):
+            table[: len(allocation.pages)] = allocation.pages
             first = cached - cached % page_tokens
             padded = np.pad(token_ids[first:], (0, -len(token_ids) % page_tokens))
             tokens.append(padded.reshape(-1, page_tokens))
             starts.append(np.maximum(np.arange(first, len(token_ids), page_tokens), cached))
-        owners = np.repeat(np.arange(len(sequences)), [len(x) for x in starts])
+        sequence_of_block = np.repeat(np.arange(len(prefills)), list(map(len, starts)))
         all_tokens = np.concatenate(tokens)
         all_starts = np.concatenate(starts)
-        stops = np.array([len(sequence.tokens) for sequence in sequences])
-        cells = np.array([sequence.holding.cell for sequence in sequences])
-        for first in range(0, len(owners), most_blocks):
+        stops = np.array([len(prefill.tokens) for prefill in prefills])
+        state_slots = np.array([prefill.allocation.state_slot for prefill in prefills])
+        for first in range(0, len(sequence_of_block), most_blocks):
             chunk = slice(first, first + most_blocks)
+            sequences = sequence_of_block[chunk]
             yield Blocks(
                 tokens=all_tokens[chunk],
                 starts=all_starts[chunk],
-                stops=stops[owners[chunk]],
-                tables=tables[owners[chunk]],
-                cells=cells[owners[chunk]],
+                stops=stops[sequences],
+                tables=tables[sequences],
+                state_slots=state_slots[sequences],
             )
 
     def _clear(self) -> None:
         replicas = range(self._capacity.replicas)
-        self._prompts: list[list[_Sequence]] = [[] for _ in replicas]
-        self._moves: list[list[tuple[Move, Move]]] = [[] for _ in replicas]
-        self._sequels: list[list[_Sequence]] = [[] for _ in replicas]
+        self._prompts: list[list[_Prefill]] = [[] for _ in replicas]
+        self._copies: list[list[tuple[Copy, Copy]]] = [[] for _ in replicas]
+        self._continuations: list[list[_Prefill]] = [[] for _ in replicas]
 
 
-# The generation engine: which sequence is where, and what has been asked for.
-
-_WARM_UP_TOKENS = 1024
-
-
-class _Prefix(NamedTuple):
-    """A prefilled prompt. Its last token is left for decoding, so it serves every response."""
-
-    prompt: tuple[int, ...]
-    holding: Allocation
-
-
-class _Parked(NamedTuple):
-    """The cache of a response that has no slot while it waits for an answer."""
-
-    holding: Allocation
-    tokens: int
-
-
-class _Dispatch(NamedTuple):
-    slots: np.ndarray
-    turns: np.ndarray
-    rows: np.ndarray
-    positions: np.ndarray
-    budgets: np.ndarray
-    drawn: Drawn | None
-
-
-class Engine:
-    def __init__(self, capacity: Capacity, seed: Sequence[int]) -> None:
-        self.slots, self.ahead = capacity.slots, capacity.spec.hardware.dispatches_ahead
-        self.capacity, self.device, self._seed = capacity, DeviceState(capacity), tuple(seed)
-        self._pages, self._prefills = self._new_tables(), PrefillQueue(capacity)
-        # A group's responses start one after the other, so one remembered prompt is enough.
-        self._prefix: _Prefix | None = None
-        self._earlier: list[_Prefix] = []  # They keep their pages until the prefills have run.
-        self._parked: dict[tuple[int, ...], _Parked] = {}
-        self._queued: deque[_Dispatch] = deque()
-        # For each slot, as they will be once the queued dispatches have run to their end.
-        self._tokens, self._positions, self._remaining = np.zeros((3, self.slots), np.int32)
-        self._keys = np.zeros((self.slots, 2), np.uint32)
-        self._turns = np.zeros(self.slots, np.int64)  # It tells a slot's responses apart.
-        self._ended_at = np.full(self.slots, -1)  # The tokens cached, if an end token stopped it.
-
-    def load(self, params: Params) -> None:
-        self.device.load(params)
-
-    def unload(self) -> None:
-        """Frees for the learner whatever no running response needs."""
-        self._forget_prefix()
-        is_used = any(self._pages.rows) or bool(self._parked)
-        self.device.unload(keep_pool=is_used)
-        if not is_used:
-            self._pages = self._new_tables()
-
-    def warm_up(self, longest_prefill: int) -> None:
-        """Compiles every program. A pool that grows is taken only as far as 1,024 tokens a row.
-
-        A prefill of any length uses the same ones.
-        """
-        capacity, device = self.capacity, self.device
-        per_row = self._pages_for(min(capacity.max_length, _WARM_UP_TOKENS)) + 1
-        for pages in capacity.pool_rungs:
-            process.compile_in_parallel(device.lowered(pages))
-            device.reserve(pages)
-            device.copy(capacity.idle_moves())
-            for count in capacity.block_rungs:
-                device.prefill(capacity.idle_blocks(count))
-            for count in capacity.row_rungs:
-                device.decode(capacity.idle_rows(count))
-            if pages >= capacity.most_rows * per_row:
-                break
-
-    def start(
-        self, slot: int, identity: tuple[int, ...], prompt: Tokens, so_far: Tokens, max_tokens: int
-    ) -> int | None:
-        """The response's draws depend on the seed, its identity and their position alone."""
-        if self._go_on(slot, identity, prompt, so_far):
-            prefilled: int | None = 0
-        elif (prefilled := self._begin(slot, tuple(prompt), so_far)) is None:
-            return None
-        self._tokens[slot] = so_far[-1] if len(so_far) else prompt[-1]
-        self._positions[slot], self._remaining[slot] = len(prompt) + len(so_far) - 1, max_tokens
-        self._keys[slot] = np.random.SeedSequence([*self._seed, *identity]).generate_state(2)
-        return prefilled
-
-    def stop(self, slot: int) -> None:
-        self._pages.let_go(self._vacate(slot))
-
-    def park(self, slot: int, identity: tuple[int, ...], length: int) -> None:
-        cached = length - 1  # The last token was drawn, but hasn't been through the model.
-        # Decoding runs on past a stop string, and a recurrent state can't be taken back.
-        if self.capacity.has_states and self._ended_at[slot] != cached:
-            return self.stop(slot)
-        self._parked[identity] = _Parked(self._vacate(slot, self._pages_for(cached)), cached)
-
-    def free_parked(self, identity: tuple[int, ...]) -> None:
-        if kept := self._parked.pop(identity, None):
-            self._pages.let_go(kept.holding)
-
-    def preemption_candidates(self) -> list[int]:
-        self._run_prefills()
-        replicas = self._pages.replicas
-        growing = replicas[self._growing(self._next_budgets())]
-        for replica, wanted in enumerate(np.bincount(growing)):
-            if wanted > self._pages.free(replica):
-                self._forget_prefix()
-            if not self._evict_for(replica, wanted):
-                return np.flatnonzero(replicas == replica).tolist()
-        return []
-
-    def dispatch(self, max_steps: int) -> int:
-        capacity, budgets = self.capacity, np.minimum(self._next_budgets(), max_steps)
-        self._run_prefills()
-        self._pages.extend(self._growing(budgets))
-        slots = np.flatnonzero(budgets)
-        # Rows of like length are neighbours, and the longest start first.
-        slots = slots[np.lexsort((-self._positions[slots], self._pages.replicas[slots]))]
-        replicas = self._pages.replicas[slots]
-        ranks = np.arange(len(slots)) - np.searchsorted(replicas, replicas)
-        size = buckets.bucket_for(capacity.row_rungs, ranks.max(initial=0) + 1)
-        places, rows, drawn = replicas * size + ranks, capacity.idle_rows(size), None
-        columns: list[np.ndarray] = [
-            np.arange(self.slots),
-            self._tokens,
-            self._positions,
-            budgets,
-            self._keys,
-        ]
-        for padded, column in zip(
-            rows, [*columns, self._pages.tables, self._pages.cells], strict=True
-        ):
-            padded[places] = column[slots]
-        if len(slots):
-            self.device.reserve(self._pages.reach)
-            drawn = self.device.decode(rows)
-        turns, positions = self._turns[slots], self._positions[slots]
-        self._queued.append(_Dispatch(slots, turns, places, positions, budgets[slots], drawn))
-        self._tokens[slots] = ON_DEVICE
-        self._positions += budgets
-        self._remaining -= budgets
-        return int(budgets.max())
-
-    def collect(self) -> Decoded:
-        dispatch = self._queued.popleft()
-        is_current = dispatch.turns == self._turns[dispatch.slots]
-        if not is_current.any():
-            return Decoded.empty()
-        slots, rows = dispatch.slots[is_current], dispatch.rows[is_current]
-        drawn = Drawn(*(column[rows] for column in jax.device_get(dispatch.drawn)))
-        is_real = np.arange(drawn.tokens.shape[1]) < drawn.counts[:, None]
-        if not np.isfinite(drawn.logprobs[is_real]).all():
-            raise _overflow(self.capacity.spec.dtype)
-        last = drawn.tokens[np.arange(len(slots)), drawn.counts - 1]
-        ended = np.isin(last, self.capacity.decoding.end_tokens)
-        self._ended_at[slots[ended]] = (dispatch.positions[is_current] + drawn.counts)[ended]
-        undone = dispatch.budgets[is_current] - drawn.counts
-        self._positions[slots] -= undone
-        self._remaining[slots] = np.where(ended, 0, self._remaining[slots] + undone)
-        return Decoded(slots, *drawn, ended)
-
-    def _vacate(self, slot: int, kept_pages: int = 0) -> Allocation:
-        self._run_prefills()  # None may write to a page after it has changed hands.
-        self._remaining[slot], self._ended_at[slot] = 0, -1
-        self._turns[slot] += 1
-        return self._pages.close(slot, kept_pages)
-
-    def _begin(self, slot: int, prompt: tuple[int, ...], so_far: Tokens) -> int | None:
-        """Gives the slot its cache, and queues the prefill of all that a shared prompt lacks."""
-        needed = self._pages_for(length := len(prompt) + len(so_far))
-        shared = (len(prompt) - 1) // self.capacity.page_tokens
-        prefix = self._prefix.holding if self._prefix and self._prefix.prompt == prompt else None
-        # A prompt counts once, however many replicas its group is spread over.
-        prefilled = len(so_far) if prefix else length
-        if not (prefix and self._has_room(prefix.replica, needed - shared)):
-            by_load = sorted(range(self.capacity.replicas), key=self._pages.rows.__getitem__)
-            if (
-                replica := next((r for r in by_load if self._has_room(r, needed + 1)), None)
-            ) is None:
-                return None
-            self._forget_prefix()
-            self._evict_for(replica, needed + 1, cells=2)
-            prefix = self._prefill_prompt(prompt, replica)
-
-        self._evict_for(prefix.replica, needed - shared, cells=1)
-        own = self._pages.new(prefix.replica, needed, prefix.pages[:shared])
-        self._pages.open(slot, own)
-        # The response goes on in the prompt's last page, so it needs its own.
-        page = (prefix.pages[shared], own.pages[shared]) if prefix.pages[shared:] else NO_MOVE
-        self._prefills.copy(own.replica, page, (prefix.cell, own.cell))
-        if len(so_far):
-            self._prefills.add(own, np.concatenate([prompt, so_far[:-1]]), cached=len(prompt) - 1)
-        return prefilled
-
-    def _go_on(self, slot: int, identity: tuple[int, ...], prompt: Tokens, so_far: Tokens) -> bool:
-        """Gives the slot a parked response's cache, and queues the prefill of its answer."""
-        if not (kept := self._parked.pop(identity, None)):
-            return False
-        tokens, (replica, pages, _) = np.concatenate([prompt, so_far[:-1]]), kept.holding
-        needed = self._pages_for(len(tokens) + 1)
-        has_row = self._pages.rows[replica] < self.capacity.most_rows
-        if not (has_row and self._evict_for(replica, needed - len(pages))):
-            self._pages.let_go(kept.holding)
-            return False
-        self._pages.open(slot, own := self._pages.grown(kept.holding, needed))
-        self._prefills.add(own, tokens, cached=kept.tokens)
-        return True
-
-    def _evict_for(self, replica: int, pages: int, cells: int = 0) -> bool:
-        """Drops the youngest parked caches until that many are free. Returns if they are."""
-        if self._pages.free_cells(replica) < cells:
-            self._run_prefills()  # It frees the earlier prompts'.
-        while self._pages.free(replica) < pages or self._pages.free_cells(replica) < cells:
-            own = [key for key, kept in self._parked.items() if kept.holding.replica == replica]
-            if not own:
-                return False
-            self.free_parked(max(own))
-        return True
-
-    def _new_tables(self) -> PageAllocator:
-        sizes = self.capacity
-        return PageAllocator(
-            sizes.slots, sizes.table_width, sizes.replicas, sizes.pages, sizes.cells
-        )
-
-    def _pages_for(self, tokens: int) -> int:
-        return buckets.ceil_div(tokens, self.capacity.page_tokens)
-
-    def _has_room(self, replica: int, pages: int) -> bool:
-        """Asking for room to grow keeps a response from being paused as soon as it has started."""
-        capacity, rows = self.capacity, self._pages.rows[replica]
-        used = capacity.pages - self._pages.free(replica) + pages
-        never_fills = capacity.never_fills and not self._parked
-        is_roomy = never_fills or used + used // 4 + rows <= capacity.pages
-        return rows == 0 or (rows < capacity.most_rows and is_roomy)
-
-    def _next_budgets(self) -> np.ndarray:
-        return np.minimum(self._remaining, self.capacity.decoding.steps)
-
-    def _growing(self, budgets: np.ndarray) -> np.ndarray:
-        """The slots that need another page."""
-        held = self._pages.counts * self.capacity.page_tokens
-        return np.flatnonzero((budgets > 0) & (self._positions + budgets > held))
-
-    def _prefill_prompt(self, prompt: tuple[int, ...], replica: int) -> Allocation:
-        if self._pages.free(replica) <= self.capacity.table_width:
-            self._run_prefills()
-        holding = self._pages.new(replica, self._pages_for(len(prompt) - 1))
-        self._prefills.add(holding, np.array(prompt[:-1], np.int32))
-        self._prefix = _Prefix(prompt, holding)
-        return holding
-
-    def _forget_prefix(self) -> None:
-        if self._prefix:
-            self._earlier.append(self._prefix)
-        self._prefix = None
-        if not self._prefills:
-            self._run_prefills()
-
-    def _run_prefills(self) -> None:
-        if self._prefills:
-            self.device.reserve(self._pages.reach)
-            self._prefills.run(self.device)
-        while self._earlier:
-            self._pages.let_go(self._earlier.pop().holding)
-
-
-def _overflow(dtype: str) -> RljaxError:
-    wider = "" if dtype == "float32" else "Set model.dtype to float32, or check the checkpoint. "
+def _overflow_error(dtype: str) -> RljaxError:
+    advice = "" if dtype == "float32" else "Set model.dtype to float32, or check the checkpoint. "
     return RljaxError(
-        f"The model overflows in {dtype}: its log-probs aren't finite. {wider}"
+        f"The model overflows in {dtype}: its log-probs aren't finite. {advice}"
         "If training brought it there, lower the learning rate."
     )

@@ -1,4 +1,4 @@
-"""The engine's two compiled programs: prefill and decode. Each works on the pool in place."""
+"""The engine's two compiled programs, prefill and decode. Each updates the KV cache in place."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,153 +12,238 @@ from rljax.models.decoder import Decoder
 from rljax.models.kernels import dispatch
 from rljax.models.kernels.delta_rule import DeltaRuleInputs, RecurrentStates
 from rljax.models.kernels.dispatch import Pages, on_each_device
-from rljax.rollout.kv_cache import Pool, constrained, layers_per_part
+from rljax.rollout import kv_cache
+from rljax.rollout.kv_cache import KVCache, layers_per_part
 from rljax.rollout.placement import Placement, RolloutWeights
 from rljax.rollout.sampling import SamplingParams, sample
 
-DISPATCH_STEPS = 16  # The most tokens per row in one call. No more than a page holds.
-ON_DEVICE = -1  # In place of a token that the host hasn't read.
+DISPATCH_STEPS = 16  # The most tokens per row in one decode call. No more than a page holds.
+ON_DEVICE = -1  # Stands for a token that was drawn, but that the host hasn't read.
 
 
 class Blocks(NamedTuple):
-    """Pages' worth of tokens to prefill, from any sequences. Each replica has an equal share."""
+    """A batch to prefill. Each block is one page of tokens, from any sequence.
+
+    Each replica has an equal share of the B blocks.
+    """
 
     tokens: Any  # [B, page_tokens]
     starts: Any  # [B]: the first position that the cache lacks, or −page_tokens for padding.
     stops: Any  # [B]: the sequence's length, or the same as the start for padding.
-    tables: Any  # [B, P]: the sequence's pages.
-    cells: Any  # [B]: its cell.
+    tables: Any  # [B, P]: the sequence's page table.
+    state_slots: Any  # [B]
 
 
 class Rows(NamedTuple):
-    """The sequences to decode. Each replica has an equal share."""
+    """A batch to decode, with a row for each sequence. Each replica has an equal share."""
 
     slots: Any  # [B], and out of range for padding.
-    tokens: Any  # [B]: the newest token, which is not in the cache yet, or ON_DEVICE.
-    positions: Any  # [B]: its position.
+    tokens: Any  # [B]: the last token, which isn't in the cache yet, or ON_DEVICE.
+    positions: Any  # [B]: that token's position.
     budgets: Any  # [B]: the most tokens to draw in this call.
-    keys: Any  # [B, 2]: the response's random key.
-    tables: Any  # [B, P]: its pages.
-    cells: Any  # [B]: its cell.
+    keys: Any  # [B, 2]: the request's random key.
+    tables: Any  # [B, P]: its page table.
+    state_slots: Any  # [B]
 
 
-class Drawn(NamedTuple):
-    counts: Any  # [B]. The others are [B, steps].
-    tokens: Any
+class DecodeOutput(NamedTuple):
+    """The tokens that one decode call drew."""
+
+    counts: Any  # [B]: how many of each row's tokens are real.
+    tokens: Any  # [B, steps], like the next two.
     logprobs: Any
     entropy: Any
 
 
-class Decoding(NamedTuple):
+class DecodeSettings(NamedTuple):
+    """The settings that are compiled into the decode program."""
+
     sampling: SamplingParams
     end_tokens: tuple[int, ...]
     steps: int
 
 
-def rows_to_go_on(live: Any) -> Any:
-    """A CPU's dispatch returns once an eighth of its rows have ended, to have them refilled."""
-    return live * 7 // 8 + 1
+class _DecodeState(NamedTuple):
+    """The carry of the decode loop."""
+
+    step: jax.Array
+    cache: KVCache
+    tokens: jax.Array  # [B]: each row's last token.
+    is_live: jax.Array  # [B]: the row draws a token in this step.
+    output: DecodeOutput
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
-def prefill(placement: Placement, weights: RolloutWeights, pool: Pool, blocks: Blocks) -> Pool:
-    """A layer stores every block before it attends, so one sequence's may share a batch."""
-    return _forward(placement, weights, pool, blocks)[1]
+def prefill(
+    placement: Placement, weights: RolloutWeights, cache: KVCache, blocks: Blocks
+) -> KVCache:
+    """Returns the KV cache with the blocks' tokens added.
+
+    A layer stores every block before it attends, so one sequence's blocks may share a batch.
+    """
+    _, cache = _forward(placement, weights, cache, blocks)
+    return cache
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def decode(
     placement: Placement,
-    decoding: Decoding,
+    settings: DecodeSettings,
     weights: RolloutWeights,
-    pool: Pool,
-    newest: jax.Array,
+    cache: KVCache,
+    last_tokens: jax.Array,
     rows: Rows,
-) -> tuple[Pool, jax.Array, Drawn]:
-    """`newest` has each slot's last drawn token, so a call needn't wait for the one before."""
-    spec, count = placement.spec, len(rows.slots)
+) -> tuple[KVCache, jax.Array, DecodeOutput]:
+    """Draws up to `settings.steps` tokens for each row, stopping at its budget or an end token.
 
-    def has_ended(tokens: jax.Array) -> jax.Array:
-        return jnp.isin(tokens, jnp.array(decoding.end_tokens, jnp.int32))
+    Args:
+        last_tokens: [slots], each slot's last drawn token. It stays on the devices, so that a call
+            can be queued before the host has read the previous one.
 
-    def step(carry: tuple) -> tuple:
-        index, pool, tokens, live, drawn = carry
-        positions = rows.positions + index
-        starts = jnp.where(live, positions, -1)
-        blocks = Blocks(tokens[:, None], starts, starts + live, rows.tables, rows.cells)
-        states, pool = _forward(placement, weights, pool, blocks)
-        logits = Decoder(spec, *weights).logits(states[:, 0])
-        new = _sample(placement, decoding.sampling, logits, rows.keys, positions)
-        columns = (x.at[:, index].set(y) for x, y in zip(drawn[1:], new, strict=True))
-        goes_on = live & ~has_ended(new[0]) & (index + 1 < rows.budgets)
-        tokens = jnp.where(live, new[0], tokens)
-        return index + 1, pool, tokens, goes_on, Drawn(drawn.counts + live, *columns)
+    Returns:
+        The new cache, the new `last_tokens`, and the tokens drawn.
+    """
+    spec = placement.spec
+
+    def is_end_token(tokens: jax.Array) -> jax.Array:
+        return jnp.isin(tokens, jnp.array(settings.end_tokens, jnp.int32))
+
+    def decode_step(state: _DecodeState) -> _DecodeState:
+        step, cache, tokens, is_live, output = state
+        positions = rows.positions + step
+        starts = jnp.where(is_live, positions, -1)
+        blocks = Blocks(
+            tokens=tokens[:, None],
+            starts=starts,
+            stops=starts + is_live,  # A live row has one new token, and any other has none.
+            tables=rows.tables,
+            state_slots=rows.state_slots,
+        )
+        hidden, cache = _forward(placement, weights, cache, blocks)
+        logits = Decoder(spec, *weights).logits(hidden[:, 0])
+        drawn, logprobs, entropy = _sample(
+            placement, settings.sampling, logits, rows.keys, positions
+        )
+        stays_live = is_live & ~is_end_token(drawn) & (step + 1 < rows.budgets)
+        tokens = jnp.where(is_live, drawn, tokens)
+        return _DecodeState(
+            step=step + 1,
+            cache=cache,
+            tokens=tokens,
+            is_live=stays_live,
+            output=DecodeOutput(
+                counts=output.counts + is_live,
+                tokens=output.tokens.at[:, step].set(drawn),
+                logprobs=output.logprobs.at[:, step].set(logprobs),
+                entropy=output.entropy.at[:, step].set(entropy),
+            ),
+        )
 
     is_continued = rows.tokens == ON_DEVICE
-    tokens = jnp.where(is_continued, newest[rows.slots], rows.tokens)
-    live = (rows.budgets > 0) & ~(is_continued & has_ended(tokens))
-    columns = (jnp.zeros((count, decoding.steps), t) for t in ("int32", "float32", "float32"))
-    carry: Any = jnp.int32(0), pool, tokens, live, Drawn(jnp.zeros(count, jnp.int32), *columns)
+    tokens = jnp.where(is_continued, last_tokens[rows.slots], rows.tokens)
+    is_live = (rows.budgets > 0) & ~(is_continued & is_end_token(tokens))
+    state = _DecodeState(
+        step=jnp.int32(0),
+        cache=cache,
+        tokens=tokens,
+        is_live=is_live,
+        output=_empty_output(len(rows.slots), settings.steps),
+    )
     if spec.hardware.dispatches_ahead:  # A GPU's host would wait at each test of a condition.
-        carry = jax.lax.fori_loop(0, decoding.steps, lambda _, carry: step(carry), carry)
+        state = jax.lax.fori_loop(0, settings.steps, lambda _, state: decode_step(state), state)
     else:
-        least = rows_to_go_on(live.sum())
-        carry = jax.lax.while_loop(lambda carry: carry[3].sum() >= least, step, carry)
-    _, pool, tokens, _, drawn = carry
+        fewest = fewest_live_rows(is_live.sum())
+        state = jax.lax.while_loop(lambda state: state.is_live.sum() >= fewest, decode_step, state)
+    last_tokens = last_tokens.at[rows.slots].set(state.tokens, mode="drop")
     # Every host reads these, to make the same decisions.
-    results = newest.at[rows.slots].set(tokens, mode="drop"), drawn
-    return pool, *jax.lax.with_sharding_constraint(results, sharding.replicated(spec.mesh))
+    last_tokens, output = jax.lax.with_sharding_constraint(
+        (last_tokens, state.output), sharding.replicated(spec.mesh)
+    )
+    return state.cache, last_tokens, output
 
 
-class _Cached(NamedTuple):
-    """The context of tokens whose earlier ones are in the pool."""
+def fewest_live_rows(live_at_start: Any) -> Any:
+    """Returns how many rows must be live for a CPU's decode call to go on.
+
+    The call returns once an eighth of its rows have ended, so that their slots can be refilled.
+    """
+    return live_at_start * 7 // 8 + 1
+
+
+class _PagedContext(NamedTuple):
+    """The decoder's attention and recurrence, for tokens whose earlier ones are in the KV cache.
+
+    `layer` is the layer's index among those that share its part of the cache.
+    """
 
     placement: Placement
     blocks: Blocks
     positions: jax.Array
 
     def attend(
-        self, heads: tuple[jax.Array, ...], window: int, cache: Pages, place: Any
+        self, heads: tuple[jax.Array, ...], window: int, cache: Pages, layer: Any
     ) -> tuple[jax.Array, Pages]:
-        spec, blocks, (queries, keys, values) = self.placement.spec, self.blocks, heads
-        tables = blocks.tables * layers_per_part(self.placement, recur=False) + place
+        spec = self.placement.spec
+        queries, keys, values = heads
+        tables = self.blocks.tables * layers_per_part(self.placement, recur=False) + layer
         return spec.kernels.attend_paged(
-            spec.mesh, queries, keys, values, cache, tables, blocks.starts, window
+            spec.mesh, queries, keys, values, cache, tables, self.blocks.starts, window
         )
 
     def recur(
-        self, filters: jax.Array, new: DeltaRuleInputs, cache: RecurrentStates, place: Any
+        self, filters: jax.Array, inputs: DeltaRuleInputs, cache: RecurrentStates, layer: Any
     ) -> tuple[jax.Array, RecurrentStates]:
-        spec, blocks, positions = self.placement.spec, self.blocks, self.positions
-        cells = blocks.cells * layers_per_part(self.placement, recur=True) + place
+        spec = self.placement.spec
+        blocks = self.blocks
+        positions = self.positions
+        state_slots = blocks.state_slots * layers_per_part(self.placement, recur=True) + layer
         is_new = (blocks.starts[:, None] <= positions) & (positions < blocks.stops[:, None])
         sizes = spec.arch.recurrence
         assert sizes
         return dispatch.cached_delta_rule(
-            spec.mesh, spec.kernels, sizes, filters, new, cache, cells, positions, is_new
+            spec.mesh, spec.kernels, sizes, filters, inputs, cache, state_slots, positions, is_new
         )
 
 
 def _forward(
-    placement: Placement, weights: RolloutWeights, pool: Pool, blocks: Blocks
-) -> tuple[jax.Array, Pool]:
-    spec, size = placement.spec, blocks.tokens.shape[1]
-    positions = (blocks.starts - blocks.starts % size)[:, None] + jnp.arange(size)
-    context = _Cached(placement, blocks, positions)
-    states, pool = Decoder(spec, *weights)(blocks.tokens, positions, context, pool)
-    return states, constrained(spec.mesh, pool)
+    placement: Placement, weights: RolloutWeights, cache: KVCache, blocks: Blocks
+) -> tuple[jax.Array, KVCache]:
+    """Runs the decoder on the blocks. Returns the hidden states, and the cache with them added."""
+    spec = placement.spec
+    block_size = blocks.tokens.shape[1]
+    positions = (blocks.starts - blocks.starts % block_size)[:, None] + jnp.arange(block_size)
+    context = _PagedContext(placement, blocks, positions)
+    hidden, cache = Decoder(spec, *weights)(blocks.tokens, positions, context, cache)
+    return hidden, kv_cache.constrain(spec.mesh, cache)
 
 
 def _sample(
-    placement: Placement, sampling: SamplingParams, logits: jax.Array, *per_row: jax.Array
+    placement: Placement,
+    sampling: SamplingParams,
+    logits: jax.Array,
+    keys: jax.Array,
+    positions: jax.Array,
 ) -> tuple[jax.Array, ...]:
+    """Runs `sample` on each device's shard of the logits, with a key for each row's position."""
     mesh = placement.spec.mesh
-    split = sharding.spec_of(mesh, logits, ("batch", "vocab"))
-    across = tuple(name for name in sharding.mesh_axes(split, 1) if mesh.shape[name] > 1)
+    logits_spec = sharding.spec_of(mesh, logits, ("batch", "vocab"))
+    vocab_axes = tuple(name for name in sharding.mesh_axes(logits_spec, 1) if mesh.shape[name] > 1)
 
-    def local(logits: jax.Array, keys: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
+    def sample_shard(
+        logits: jax.Array, keys: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, ...]:
         keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
-        return sample(logits, jax.vmap(jax.random.fold_in)(keys, positions), sampling, across)
+        return sample(logits, jax.vmap(jax.random.fold_in)(keys, positions), sampling, vocab_axes)
 
-    rows = PartitionSpec(split[0])
-    return on_each_device(local, mesh, (split, rows, rows), rows)(logits, *per_row)
+    by_row = PartitionSpec(logits_spec[0])
+    sharded = on_each_device(sample_shard, mesh, (logits_spec, by_row, by_row), by_row)
+    return sharded(logits, keys, positions)
+
+
+def _empty_output(rows: int, steps: int) -> DecodeOutput:
+    return DecodeOutput(
+        counts=jnp.zeros(rows, jnp.int32),
+        tokens=jnp.zeros((rows, steps), jnp.int32),
+        logprobs=jnp.zeros((rows, steps), jnp.float32),
+        entropy=jnp.zeros((rows, steps), jnp.float32),
+    )

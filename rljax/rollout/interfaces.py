@@ -1,4 +1,4 @@
-"""What the scheduler needs of an engine, and what a dispatch gives back."""
+"""What the scheduler works with: an engine, an environment runner, and the pending tool calls."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -8,13 +8,16 @@ import numpy as np
 
 from rljax.trajectories import Group, Response, Tokens
 
-# What the scheduler needs of an engine, and what a dispatch gives back.
-
 RequestId = tuple[int, int]  # A group's number, and a response's index in it.
+# Tools run on other threads, but only the scheduler's thread may change a response. So a tool's
+# future gives a function that makes the change, and the scheduler calls it.
+Change = Callable[[], None]
+
+_GRACE_SECONDS = 0.005  # The wait for a new call, so a quick tool doesn't miss the next dispatch.
 
 
 class Decoded(NamedTuple):
-    """What one dispatch added to the responses in some slots."""
+    """The tokens that one dispatch added to the responses in N slots."""
 
     slots: np.ndarray  # [N]
     counts: np.ndarray  # [N]: how many of each row's tokens are real.
@@ -25,96 +28,106 @@ class Decoded(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Decoded":
-        rows, table = np.zeros(0, int), np.zeros((0, 0), int)
-        return cls(rows, rows, table, table, table, rows > 0)
+        return cls(
+            slots=np.zeros(0, int),
+            counts=np.zeros(0, int),
+            token_ids=np.zeros((0, 0), int),
+            logprobs=np.zeros((0, 0), int),
+            entropy=np.zeros((0, 0), int),
+            ended=np.zeros(0, bool),
+        )
 
 
 class EngineInterface(Protocol):
+    """Decodes one request in each of its slots. `Engine` and `ExternalEngine` implement it."""
+
     slots: int
-    ahead: int  # The dispatches to queue before the oldest is collected.
+    ahead: int  # The number of dispatches to queue before the oldest is collected.
 
     def start(
-        self, slot: int, identity: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
+        self, slot: int, request: RequestId, prompt: Tokens, so_far: Tokens, max_tokens: int
     ) -> int | None:
-        """Starts or resumes a response in a free slot.
+        """Starts a request in a free slot, or resumes one whose response has the tokens `so_far`.
 
-        Returns the number of tokens prefilled, or None if it must wait for others to end.
+        Returns the number of tokens prefilled, or None if the KV cache has no room.
         """
 
     def stop(self, slot: int) -> None:
-        """Frees a slot. Its tokens that aren't collected yet never will be."""
+        """Frees a slot and its KV cache. Its tokens that aren't collected yet are dropped."""
 
-    def park(self, slot: int, identity: RequestId, length: int) -> None:
-        """Frees a slot, but may keep the cache of its `length` tokens for the next `start`."""
+    def park(self, slot: int, request: RequestId, length: int) -> None:
+        """Frees a slot, but may keep the KV cache of its `length` tokens for the next `start`."""
 
-    def free_parked(self, identity: RequestId) -> None:
-        """Drops a parked response's cache, if it still has one."""
+    def free_parked(self, request: RequestId) -> None:
+        """Frees a parked request's KV cache, if it still has one."""
 
     def preemption_candidates(self) -> list[int]:
-        """Slots of which one must stop before the next dispatch, or none if the cache has room."""
+        """Returns slots of which one must be preempted, or none if the next dispatch has room."""
 
     def dispatch(self, max_steps: int) -> int:
         """Queues a few decode steps of the running slots, and returns how many at most."""
 
     def collect(self) -> Decoded:
-        """Waits for the oldest dispatch."""
-
-
-# What the scheduler needs of whoever answers the model's turns, and who is waiting for one.
-
-# It is worked out on other threads, but only the scheduler's may change a response.
-Change = Callable[[], None]
-
-_GRACE_SECONDS = 0.005  # A quick tool then doesn't miss the next dispatch.
+        """Waits for the oldest dispatch, and returns its tokens."""
 
 
 class EnvironmentRunner(Protocol):
-    def needs_opening(self, group: Group) -> bool: ...
+    """Answers the model's turns with tools or environments. See tools/episodes.py."""
+
+    def needs_opening(self, group: Group) -> bool:
+        """Returns whether `open` must be called before the group's responses can start."""
 
     def open(self, group: Group) -> Future[Change]:
-        """The change gives the group its prompt, and each response an episode."""
+        """Begins a group's episodes. The change sets its prompt, and each response's episode."""
 
     def answer(self, group: Group, response: Response) -> Future[Change]:
-        """The change adds the answer to a turn, or finishes the response."""
+        """Runs a turn's tool calls. The change appends their results, or finishes the response."""
 
     def resume(self, group: Group) -> bool:
-        """Whether a saved group can go on. Otherwise it starts over."""
+        """Restores a checkpointed group's environments. Returns False if it must start over."""
 
     def end_batch(self) -> None:
-        """Is called before a batch is handed over, and raises if all calls keep failing."""
+        """Raises if all the tool calls keep failing. It is called before a batch is handed over."""
 
     def close(self, groups: list[Group]) -> None:
-        """Frees what their episodes hold."""
+        """Closes the environments of the groups' episodes."""
 
 
 class PendingToolCalls:
+    """The requests that are waiting for a tool, or for their environment to open."""
+
     def __init__(self) -> None:
-        self._inside: dict[Future[Change], list[RequestId]] = {}
-        self._newcomers: list[Future[Change]] = []
+        self._requests: dict[Future[Change], list[RequestId]] = {}
+        self._just_added: list[Future[Change]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._inside)
+        return bool(self._requests)
 
     def __iter__(self) -> Iterator[RequestId]:
-        return (identity for own in self._inside.values() for identity in own)
+        return (request for requests in self._requests.values() for request in requests)
 
-    def add(self, future: Future[Change], identities: list[RequestId]) -> None:
-        self._inside[future] = identities
-        self._newcomers.append(future)
+    def add(self, future: Future[Change], requests: list[RequestId]) -> None:
+        self._requests[future] = requests
+        self._just_added.append(future)
 
     def wait(self, seconds: float) -> None:
-        wait(self._inside, seconds, FIRST_COMPLETED)
+        """Waits until any call has completed, or for `seconds` at most."""
+        wait(self._requests, seconds, FIRST_COMPLETED)
 
     def pop_completed(self) -> Iterator[RequestId]:
-        """Makes the changes that are ready, and yields whose they were."""
-        if self._newcomers:
-            wait(self._newcomers, _GRACE_SECONDS)
-            self._newcomers = []
-        for future in [future for future in self._inside if future.done()]:
-            future.result()()
-            yield from self._inside.pop(future)
+        """Applies the change of each completed call, and yields the requests that waited for it."""
+        if self._just_added:
+            wait(self._just_added, _GRACE_SECONDS)
+            self._just_added = []
+        completed = [future for future in self._requests if future.done()]
+        for future in completed:
+            apply_change = future.result()
+            apply_change()
+            yield from self._requests.pop(future)
 
     def clear(self) -> None:
-        for future in self._inside:
+        """Cancels every pending call."""
+        for future in self._requests:
             future.cancel()
-        self._inside, self._newcomers = {}, []
+        self._requests = {}
+        self._just_added = []

@@ -1,6 +1,7 @@
-"""Where a rollout's weights lie: on the training mesh's devices, but laid out for decoding.
+"""How the weights are sharded and laid out for decoding, on the training mesh's devices.
 
-Each replica has all the weights, split over as few devices as will hold them.
+The devices are divided into replicas. Each replica has all the weights, split over as few devices
+as will hold them.
 """
 
 import math
@@ -16,15 +17,17 @@ from rljax.models.layout import JOINED, UNSTACKED, Weight, index_in_stack, joine
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
 
-_WEIGHTS_SHARE = (
-    0.5  # Of the free memory, if they can be split that far. The rest is for the cache.
-)
-_MOST_SHARE = 0.95  # The same, with one sequence's cache, if the other choice is to gather them.
-_SPARE_COPY_SHARE = 0.25  # The same, for a copy that decoding could do without.
+# The shares of the free memory that the weights may take. The rest is for the KV cache.
+_PREFERRED_SHARE = 0.5  # If they can be split that far.
+_MOST_SHARE = 0.95  # With one sequence's cache, if the other choice is to gather them.
+_OPTIONAL_COPY_SHARE = 0.25  # For a copy that decoding could do without.
 
 
 class RolloutWeights(NamedTuple):
-    """Matrices are in the compute dtype. With no `layers`, `shared` has them all, stacked."""
+    """The weights as decoding reads them, with the matrices in the compute dtype.
+
+    `shared` has those outside the layers. If `layers` is empty, it has the stacked layers too.
+    """
 
     shared: dict[str, Any]
     layers: tuple[dict[str, Any], ...] = ()
@@ -32,20 +35,21 @@ class RolloutWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    """A mesh and a layout for the weights. `choose_placement` picks one."""
+
     spec: ModelSpec  # On the rollout's mesh.
     unstacked: bool  # Otherwise each layer is copied out of its stack, at every token.
-    is_copy: bool = True  # If not, the weights are used as they are given.
+    is_copy: bool = True  # Otherwise the weights are used as they are given.
 
     def abstract(self) -> RolloutWeights:
+        """Returns the shapes, dtypes and shardings of the laid-out weights."""
         spec = self.spec
         if not self.unstacked:
             return RolloutWeights(abstract_params(spec.weights, spec.mesh, spec.dtype))
-        arch = spec.arch
-        shared = abstract_params(_tables(spec, False)[0], spec.mesh, spec.dtype)
-        sorts = [abstract_params(_tables(spec, x)[1], spec.mesh, spec.dtype) for x in (False, True)]
-        return RolloutWeights(
-            shared, tuple(sorts[arch.kind(n).recurrent] for n in range(arch.layers))
-        )
+        shared = abstract_params(_shared_table(spec), spec.mesh, spec.dtype)
+        by_kind = {recurrent: _abstract_layer(spec, recurrent) for recurrent in (False, True)}
+        layers = (by_kind[spec.arch.kind(index).recurrent] for index in range(spec.arch.layers))
+        return RolloutWeights(shared, tuple(layers))
 
     @property
     def copied_bytes(self) -> int:
@@ -54,6 +58,7 @@ class Placement:
 
     @property
     def unrolled(self) -> bool:
+        """Whether the layers are traced one by one, and not under a scan."""
         return self.unstacked and self.spec.unrolls_layers
 
     @property
@@ -62,98 +67,145 @@ class Placement:
         return self.spec.mesh.shape["fsdp"] > 1 and not self.spec.arch.experts
 
     def lay_out(self, params: Params) -> RolloutWeights:
-        """One layer at a time, so that there is never a third copy of the model."""
+        """Casts and reshards the learner's weights for decoding.
+
+        It works one layer at a time, so that there is never a third copy of the model.
+        """
         wanted = self.abstract()
-
-        def place(arrays: Params, like: Any) -> Params:
-            moved = {n: _moved(arrays[n].astype(x.dtype), x.sharding) for n, x in like.items()}
-            return jax.block_until_ready(moved)
-
-        stacked = {name: x for name, x in params.items() if name not in UNSTACKED}
-        layers = (
-            place(_layer(self.spec, self.spec.arch.kind(index).recurrent, stacked, index), like)
-            for index, like in enumerate(wanted.layers)
-        )
-        return RolloutWeights(place(params, wanted.shared), tuple(layers))
+        shared = _cast_and_reshard(params, wanted.shared)
+        stacked = {name: array for name, array in params.items() if name not in UNSTACKED}
+        layers = []
+        for index, wanted_layer in enumerate(wanted.layers):
+            recurrent = self.spec.arch.kind(index).recurrent
+            layers.append(
+                _cast_and_reshard(_take_layer(self.spec, recurrent, stacked, index), wanted_layer)
+            )
+        return RolloutWeights(shared, tuple(layers))
 
 
-def choose(spec: ModelSpec, free_bytes: float, max_length: int, *, is_cast: bool) -> Placement:
-    """`is_cast` says that the weights will be given in the compute dtype already."""
-    count, arch, options = spec.mesh.size, spec.arch, []
-    for split in (n for n in range(1, count + 1) if count % n == 0):
-        tensor = math.gcd(split, arch.kv_heads)
-        mesh = sharding.reshape_mesh(spec.mesh, (count // split, split // tensor, tensor))
-        option = Placement(replace(spec, mesh=mesh), unstacked=True)
-        # Layers that must be gathered stay stacked, or XLA would gather them all before it began.
-        options.append(replace(option, unstacked=not option.gathers))
+def choose_placement(
+    spec: ModelSpec, free_bytes: float, max_length: int, *, is_cast: bool
+) -> Placement:
+    """Returns the placement with the most replicas whose weights leave room for a KV cache.
 
-    def size(option: Placement) -> int:
-        return option.copied_bytes
+    Args:
+        free_bytes: on each device.
+        is_cast: the weights will be given in the compute dtype already.
+    """
+    options = _placements(spec)
+    without_gathers = [option for option in options if not option.gathers]
+    smallest = min(without_gathers, key=lambda option: option.copied_bytes)
+    sequence_bytes = _sequence_cache_bytes(smallest.spec, max_length)
+    if smallest.copied_bytes + sequence_bytes <= _MOST_SHARE * free_bytes:
+        options = without_gathers
+    roomy = (option for option in options if option.copied_bytes <= _PREFERRED_SHARE * free_bytes)
+    placement = next(roomy, None) or min(options, key=lambda option: option.copied_bytes)
 
-    smallest = min((option for option in options if not option.gathers), key=size)
-    sequence = 2 * len(arch.layers_that(recur=False)) * arch.kv_heads * arch.head_dim * max_length
-    sequence *= jnp.dtype(spec.dtype).itemsize / smallest.spec.mesh.shape["tensor"]
-    if size(smallest) + sequence <= _MOST_SHARE * free_bytes:
-        options = [option for option in options if not option.gathers]
-    roomy = (option for option in options if size(option) <= _WEIGHTS_SHARE * free_bytes)
-    placement = next(roomy, None) or min(options, key=size)
-    # On a CPU, LoRA is chosen to save that much memory.
-    saves = spec.hardware.is_cpu and spec.lora.rank
-    if (
-        count == 1
-        and is_cast
-        and (saves or placement.copied_bytes > _SPARE_COPY_SHARE * free_bytes)
-    ):
-        return replace(placement, unstacked=False, is_copy=False)
+    if spec.mesh.size == 1 and is_cast:  # Decoding could read the weights where they are.
+        # On a CPU, LoRA is chosen to save memory, and a copy would undo that.
+        must_save_memory = spec.hardware.is_cpu and spec.lora.rank
+        if must_save_memory or placement.copied_bytes > _OPTIONAL_COPY_SHARE * free_bytes:
+            return replace(placement, unstacked=False, is_copy=False)
     return placement
 
 
-def _moved(x: jax.Array, target: jax.sharding.Sharding) -> jax.Array:
-    """By a program, since `device_put` would gather the shards through the host."""
-    if x.sharding.is_equivalent_to(target, x.ndim):
-        return jax.device_put(x, target)
-    return jax.jit(_identity, out_shardings=target)(x)
+def _placements(spec: ModelSpec) -> list[Placement]:
+    """Returns a placement for each possible number of devices in a replica, the fewest first."""
+    device_count = spec.mesh.size
+    placements = []
+    for per_replica in range(1, device_count + 1):
+        if device_count % per_replica:
+            continue
+        tensor = math.gcd(per_replica, spec.arch.kv_heads)
+        shape = (device_count // per_replica, per_replica // tensor, tensor)
+        mesh = sharding.reshape_mesh(spec.mesh, shape)
+        placement = Placement(replace(spec, mesh=mesh), unstacked=True)
+        # Layers that must be gathered stay stacked, or XLA would gather them all before it began.
+        placements.append(replace(placement, unstacked=not placement.gathers))
+    return placements
 
 
-def _identity(x: jax.Array) -> jax.Array:
-    return x
+def _sequence_cache_bytes(spec: ModelSpec, length: int) -> float:
+    """Returns the bytes on each device of one sequence's keys and values."""
+    arch = spec.arch
+    numbers = 2 * len(arch.layers_that(recur=False)) * arch.kv_heads * arch.head_dim * length
+    return numbers * (jnp.dtype(spec.dtype).itemsize / spec.mesh.shape["tensor"])
 
 
-def _of_layer(spec: ModelSpec, recurrent: bool) -> list[str]:
-    """The names of the weights in a layer of that sort."""
+def _cast_and_reshard(arrays: Params, wanted: dict[str, Any]) -> Params:
+    """Returns the arrays that `wanted` names, with its dtypes and shardings."""
+    placed = {
+        name: _reshard(arrays[name].astype(like.dtype), like.sharding)
+        for name, like in wanted.items()
+    }
+    return jax.block_until_ready(placed)
+
+
+def _reshard(array: jax.Array, target: jax.sharding.Sharding) -> jax.Array:
+    if array.sharding.is_equivalent_to(target, array.ndim):
+        return jax.device_put(array, target)
+    # By a compiled program, since `device_put` would gather the shards through the host.
+    return jax.jit(_unchanged, out_shardings=target)(array)
+
+
+def _unchanged(array: jax.Array) -> jax.Array:
+    return array
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _take_layer(spec: ModelSpec, recurrent: bool, stacked: Params, index: int) -> Params:
+    """Slices one layer out of the stacked weights, and fuses the matrices that share an input.
+
+    A fused matrix is [out, in], and each device's rows of its parts lie together.
+    """
+    layer = {
+        name: stacked[name][index_in_stack(spec.weights[name].layers, index)]
+        for name in _layer_weight_names(spec, recurrent)
+    }
+    for names in JOINED:
+        if names[0] not in layer:
+            continue
+        parts = [layer.pop(name).T for name in names]
+        shards = math.gcd(spec.mesh.shape["tensor"], *map(len, parts))
+        by_shard = [part.reshape(shards, -1, part.shape[1]) for part in parts]
+        layer[joined_name(names)] = jax.lax.collapse(jnp.concatenate(by_shard, axis=1), 0, 2)
+    wanted = _abstract_layer(spec, recurrent)
+    return {name: array.astype(wanted[name].dtype) for name, array in layer.items()}
+
+
+def _abstract_layer(spec: ModelSpec, recurrent: bool) -> dict[str, Any]:
+    """Returns the shapes and shardings of an unstacked recurrent layer, or attention layer."""
+    table = {}
+    for name in _layer_weight_names(spec, recurrent):
+        weight = spec.weights[name]
+        table[name] = Weight("", weight.shape[1:], _decoding_axes(spec, weight)[1:])
+    for names in JOINED:
+        if names[0] not in table:
+            continue
+        parts = [table.pop(name) for name in names]
+        shape = (sum(part.shape[1] for part in parts), parts[0].shape[0])
+        table[joined_name(names)] = Weight("", shape, parts[0].axes[::-1])
+    return abstract_params(table, spec.mesh, spec.dtype)
+
+
+def _layer_weight_names(spec: ModelSpec, recurrent: bool) -> list[str]:
     layers = set(spec.arch.layers_that(recur=recurrent))
     return [name for name, weight in spec.weights.items() if layers & set(weight.layers)]
 
 
-def _tables(spec: ModelSpec, recurrent: bool) -> tuple[dict[str, Weight], dict[str, Weight]]:
-    """The weights outside the layers, and one layer's."""
-    shared, layer, own = {}, {}, _of_layer(spec, recurrent)
-    # Experts can be spread without being gathered for each token. The rest is then off that axis.
-    renamed: dict = {"embed": None, "inputs": "heads"} if spec.arch.experts else {}
-    for name, weight in spec.weights.items():
-        axes = tuple(renamed.get(axis, axis) for axis in weight.axes)
-        if name in UNSTACKED:
-            shared[name] = weight._replace(axes=axes)
-        elif name in own:
-            layer[name] = Weight("", weight.shape[1:], axes[1:])
-    for names in (names for names in JOINED if names[0] in layer):
-        parts = [layer.pop(name) for name in names]
-        shape = (sum(part.shape[1] for part in parts), parts[0].shape[0])
-        layer[joined_name(names)] = Weight("", shape, parts[0].axes[::-1])
-    return shared, layer
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _layer(spec: ModelSpec, recurrent: bool, stacked: Params, index: int) -> Params:
-    """A joined matrix is [out, in], and each device's rows of its parts lie together."""
-    layer = {
-        name: stacked[name][index_in_stack(spec.weights[name].layers, index)]
-        for name in _of_layer(spec, recurrent)
+def _shared_table(spec: ModelSpec) -> dict[str, Weight]:
+    """Returns the table of the weights outside the layers."""
+    return {
+        name: weight._replace(axes=_decoding_axes(spec, weight))
+        for name, weight in spec.weights.items()
+        if name in UNSTACKED
     }
-    for names in (names for names in JOINED if names[0] in layer):
-        parts = [layer.pop(name).T for name in names]
-        shards = math.gcd(spec.mesh.shape["tensor"], *map(len, parts))
-        joined = jnp.concatenate([x.reshape(shards, -1, x.shape[1]) for x in parts], axis=1)
-        layer[joined_name(names)] = jax.lax.collapse(joined, 0, 2)
-    wanted = abstract_params(_tables(spec, recurrent)[1], spec.mesh, spec.dtype)
-    return {name: x.astype(wanted[name].dtype) for name, x in layer.items()}
+
+
+def _decoding_axes(spec: ModelSpec, weight: Weight) -> sharding.Axes:
+    """Returns a weight's logical axes for decoding."""
+    if not spec.arch.experts:
+        return tuple(weight.axes)
+    # Only the experts use the fsdp axis, since they can be spread without being gathered.
+    renamed: dict = {"embed": None, "inputs": "heads"}
+    return tuple(renamed.get(axis, axis) for axis in weight.axes)

@@ -346,9 +346,8 @@ class Sampler:
             return self._loaded_engine
         self._unload()
         is_training = stream == (_TRAINING_STREAM,) and sampling == _sampling_params(self.config)
-        if (
-            self.config.engine and is_training
-        ):  # Another engine's settings are fixed when it is made.
+        # Another engine's settings are fixed when it is made, so it serves only for training.
+        if self.config.engine and is_training:
             self._set_limits(limits)
             engine = self._get_training_engine()
         else:

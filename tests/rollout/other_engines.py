@@ -15,11 +15,14 @@ from tests.plain import PlainModel
 class Engine022(engine_api.Engine):
     """Only the 0.2.2 interface: three tokens per call, no log-probs, no stop at an end token."""
 
-    samples_per_slot, max_concurrent_decodes, max_prefill_length = 1, 6, 64
+    samples_per_slot = 1
+    max_concurrent_decodes = 6
+    max_prefill_length = 64
     mesh = colocated_cpus = get_prefix_destination_sharding = get_tokenizer = load_params = None
 
     def __init__(self, settings):
-        self.settings, self.model = settings, PlainModel(Path(settings.model))
+        self.settings = settings
+        self.model = PlainModel(Path(settings.model))
         self.rng = np.random.default_rng(settings.seed)
 
     def init_decode_state(self):
@@ -36,16 +39,26 @@ class Engine022(engine_api.Engine):
         return state, self.result(*self.draw(params, state, 3))
 
     def draw(self, params, sequences, count):
-        self.model.tensors, logprobs = params, np.zeros((len(sequences), count))
+        """Appends `count` tokens to each sequence. Returns ResultTokens' fields, and log-probs."""
+        self.model.tensors = params
+        logprobs = np.zeros((len(sequences), count))
         for slot, index in np.ndindex(logprobs.shape):
-            every = self.model.distributions(sequences[slot], self.settings.temperature)[-1]
-            sequences[slot].append(self.rng.choice(len(every), p=np.exp(every)))
-            logprobs[slot, index] = every[sequences[slot][-1]]
+            distribution = self.model.distributions(sequences[slot], self.settings.temperature)[-1]
+            token = self.rng.choice(len(distribution), p=np.exp(distribution))
+            sequences[slot].append(token)
+            logprobs[slot, index] = distribution[token]
         data = np.array([[*ids[-count:], *[1] * count, len(ids)] for ids in sequences])
-        return (data, (0, count), (count, 2 * count), (2 * count, 2 * count + 1), 1), logprobs
+        fields = {
+            "data": data,
+            "tokens_idx": (0, count),
+            "valid_idx": (count, 2 * count),
+            "length_idx": (2 * count, 2 * count + 1),
+            "samples_per_slot": 1,
+        }
+        return fields, logprobs
 
     def result(self, fields, logprobs):
-        return engine_api.ResultTokens(*fields)
+        return engine_api.ResultTokens(**fields)
 
 
 @struct.dataclass
@@ -62,25 +75,27 @@ class LaterEngine(Engine022):
         return ids, self.result(*self.draw(params, [ids], 1))
 
     def result(self, fields, logprobs):
-        return ResultWithLogprobs(*fields, logprobs - 0.01)
+        return ResultWithLogprobs(**fields, log_prob=logprobs - 0.01)
 
 
-def _converter(settings):
-    table = weight_table(read_architecture(Path(settings.model)))
+def weight_converter(model):
+    """Returns a function from our weights to the checkpoint's tensors."""
+    table = weight_table(read_architecture(Path(model)))
 
     def convert(params):
         tensors = {}
         for name, array in jax.tree.map(np.array, params).items():
             parts = [layer.T for layer in array] if table[name].stacked else [array]
-            tensors |= {table[name].checkpoint_name.format(i): x for i, x in enumerate(parts)}
+            for index, part in enumerate(parts):
+                tensors[table[name].checkpoint_name.format(index)] = part
         return tensors
 
     return convert
 
 
 def old(settings):
-    return Engine022(settings), _converter(settings)
+    return Engine022(settings), weight_converter(settings.model)
 
 
 def later(settings):
-    return LaterEngine(settings), _converter(settings)
+    return LaterEngine(settings), weight_converter(settings.model)

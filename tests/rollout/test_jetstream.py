@@ -1,6 +1,7 @@
-"""Against the real package. It brings TensorFlow, so it is imported only inside slow tests."""
+"""Tests against the real JetStream. It brings TensorFlow, so only slow tests import it."""
 
 import functools
+import itertools
 import json
 import signal
 import socket
@@ -22,15 +23,16 @@ from tests.plain import PlainModel
 
 
 def greedy(model, prompt, count):
-    plain, ids = PlainModel(model), list(prompt)
+    plain = PlainModel(model)
+    ids = list(prompt)
     for _ in range(count):
         ids.append(int(plain.distributions(ids)[-1].argmax()))
     return ids[len(prompt) :]
 
 
 def test_a_missing_extra_names_its_install_command(model, monkeypatch, capsys):
-    for name in [name for name in sys.modules if "jetstream_e" in name or "jetstream_ser" in name]:
-        monkeypatch.delitem(sys.modules, name)
+    for name in ("cli.serve", "rollout.jetstream.server", "rollout.jetstream.served_engine"):
+        monkeypatch.delitem(sys.modules, f"rljax.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "jetstream.engine", None)
     assert cli.main(["serve", str(model)]) == 1
     assert '".[jetstream]"' in capsys.readouterr().err
@@ -47,7 +49,8 @@ def test_our_engine_is_a_jetstream_engine(model):
         Capacity(spec, SamplingParams(0), (), slots=4, max_length=64), params, Tokenizer(model)
     )
     assert isinstance(engine, engine_api.Engine)
-    tokenizer, params = engine.build_tokenizer(engine.get_tokenizer()), engine.load_params()
+    tokenizer = engine.build_tokenizer(engine.get_tokenizer())
+    params = engine.load_params()
     padded, length = tokenizer.encode(
         "hi", is_bos=True, max_prefill_length=engine.max_prefill_length
     )
@@ -55,12 +58,12 @@ def test_our_engine_is_a_jetstream_engine(model):
     prefix = engine.prefill(
         params=params, existing_prefix=prefix, padded_tokens=padded[5:], true_length=length - 5
     )
-    state, drawn = engine.insert(prefix, engine.init_decode_state(), slot=2), []
+    state = engine.insert(prefix, engine.init_decode_state(), slot=2)
+    drawn = []
     for count in range(1, 7):
         state, result = engine.generate(params, state)
-        assert (
-            result.get_result_at_slot(2).lengths == count and not result.get_result_at_slot(1).valid
-        )
+        assert result.get_result_at_slot(2).lengths == count
+        assert not result.get_result_at_slot(1).valid
         drawn.append(result.convert_to_numpy().get_result_at_slot(2).tokens.item())
     assert drawn == greedy(model, Tokenizer(model).encode(["hi"])[0], 6)
 
@@ -74,21 +77,26 @@ def test_training_through_another_engine(
 ):
     from tests.rollout import other_engines
 
-    plain, weights, lags, update = PlainModel(model), [], [], Learner.update
-    convert = other_engines.old(type("Settings", (), {"model": model, "seed": 0}))[1]
+    plain = PlainModel(model)
+    convert = other_engines.weight_converter(model)
+    update = Learner.update
+    weights_by_version = []
+    lags = []
 
     def checked_update(learner, groups, targets, objective):
         """Each token's log-prob must be that of the weights that sampled it."""
-        weights.append(convert(learner.params))
-        for group, response in ((g, r) for g in groups for r in g.responses):
-            for version in set(response.versions):
-                plain.tensors, own = weights[version], np.array(response.versions) == version
+        weights_by_version.append(convert(learner.params))
+        for group in groups:
+            for response in group.responses:
                 ids = [*group.prompt.token_ids, *response.token_ids]
-                expected = plain.logprobs(ids, temperature=temperature)[-len(response) :] - offset
-                np.testing.assert_allclose(
-                    np.array(response.logprobs)[own], expected[own], atol=1e-4
-                )
-                lags.append(learner.step - version)
+                for version in set(response.versions):
+                    plain.tensors = weights_by_version[version]
+                    exact = plain.logprobs(ids, temperature=temperature)[-len(response) :]
+                    in_version = response.versions == version
+                    np.testing.assert_allclose(
+                        response.logprobs[in_version], exact[in_version] - offset, atol=1e-4
+                    )
+                    lags.append(learner.step - version)
         return update(learner, groups, targets, objective)
 
     monkeypatch.setattr(Learner, "update", checked_update)
@@ -98,7 +106,8 @@ def test_training_through_another_engine(
         tiny.config(model, tmp_path, "sorted_rl", changes), data=tiny.ROWS, rewards=tiny.low_ids
     )
     rewards = [line["reward"] for line in history]
-    assert max(lags) > 0 and all(line["entropy"] > 0 for line in history)
+    assert max(lags) > 0
+    assert all(line["entropy"] > 0 for line in history)
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
     assert "jetstream.core.orchestrator" not in sys.modules
 
@@ -108,37 +117,30 @@ def test_serving_a_run_to_jetstreams_client_stops_where_training_did(model, tmp_
     import grpc
     from jetstream.core.proto import jetstream_pb2, jetstream_pb2_grpc
 
-    run, exported = tmp_path / "run", tmp_path / "out"
+    run = tmp_path / "run"
+    exported = tmp_path / "out"
     rljax.train(tiny.config(model, run), data=tiny.ROWS, rewards=tiny.low_ids)
     rljax.export(run, exported)
-    command = [
-        sys.executable,
-        "-m",
-        "rljax",
-        "serve",
-        run,
-        "--port=0",
-        "--config.rollout.temperature=0",
-    ]
-    command += ["--config.rollout.slots=3", "--config.data.max_prompt_tokens=40"]
-    tokenizer, Request = Tokenizer(model), jetstream_pb2.DecodeRequest
+    command = [sys.executable, "-m", "rljax", "serve", run, "--port=0"]
+    command += ["--config.rollout.temperature=0", "--config.rollout.slots=3"]
+    command += ["--config.data.max_prompt_tokens=40"]
+    tokenizer = Tokenizer(model)
 
-    def ask(content, max_tokens):
-        field = (
-            {"text_content": {"text": content}}
-            if isinstance(content, str)
-            else {"token_content": {"token_ids": content}}
-        )
-        replies = client.Decode(Request(max_tokens=max_tokens, **field), timeout=120)
-        samples = [reply.stream_content.samples[0] for reply in replies]
-        return [token for sample in samples for token in sample.token_ids], "".join(
-            s.text for s in samples
-        )
+    def ask(prompt, max_tokens):
+        """Sends a text or token ids to the server, and returns the response's ids and text."""
+        if isinstance(prompt, str):
+            content = {"text_content": {"text": prompt}}
+        else:
+            content = {"token_content": {"token_ids": prompt}}
+        request = jetstream_pb2.DecodeRequest(max_tokens=max_tokens, **content)
+        samples = [reply.stream_content.samples[0] for reply in client.Decode(request, timeout=120)]
+        ids = [token for sample in samples for token in sample.token_ids]
+        return ids, "".join(sample.text for sample in samples)
 
     @functools.cache
     def without_stop_strings(prompt, count):
-        ids = [*greedy(exported, prompt, count), tiny.EOS]
-        return ids[: min(i for i, token in enumerate(ids) if token in tiny.END_TOKENS)]
+        ids = greedy(exported, prompt, count)
+        return list(itertools.takewhile(lambda token: token not in tiny.END_TOKENS, ids))
 
     def expected(prompt, count):
         ids = without_stop_strings(tuple(prompt), count)
@@ -146,7 +148,8 @@ def test_serving_a_run_to_jetstreams_client_stops_where_training_did(model, tmp_
         return ids[: next(ends, len(ids))]
 
     # The run gets a stop string of two tokens, from the middle of a response.
-    prompts, counts = [(7 + n,) * (n + 1) for n in range(7)], range(3, 24, 3)
+    prompts = [(7 + index,) * (index + 1) for index in range(7)]
+    counts = range(3, 24, 3)
     whole = list(map(without_stop_strings, prompts, counts))
     pairs = [tokenizer.decode(ids[i : i + 2]) for ids in whole for i in range(1, len(ids) - 2)]
     stop = next(pair for pair in pairs if pair.isascii())
@@ -160,9 +163,8 @@ def test_serving_a_run_to_jetstreams_client_stops_where_training_did(model, tmp_
             address = server.stdout.readline().split()[-1]
             host, port = address.split(":")
             assert host == "127.0.0.1"
-            socket.create_server(
-                ("127.0.0.2", int(port))
-            ).close()  # So it isn't on every interface.
+            # This would fail if the server listened on every interface.
+            socket.create_server(("127.0.0.2", int(port))).close()
             channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
             client = jetstream_pb2_grpc.OrchestratorStub(channel)
             for content, max_tokens, message in [
@@ -181,7 +183,8 @@ def test_serving_a_run_to_jetstreams_client_stops_where_training_did(model, tmp_
             assert text == tokenizer.decode(ids)
             channel.close()
             server.send_signal(signal.SIGTERM)
-            assert server.wait(60) == 0 and server.stdout.read() == ""
+            assert server.wait(60) == 0
+            assert server.stdout.read() == ""
         finally:
             server.kill()
 

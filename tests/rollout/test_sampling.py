@@ -9,9 +9,11 @@ from rljax.rollout.sampling import SamplingParams, _kth_largest, sample
 
 
 def draw(logits, settings, count=20_000):
-    keys = jax.random.split(jax.random.key(0), count)
-    rows = np.broadcast_to(np.float32(logits), (count, len(logits)))
-    return jax.device_get(jax.jit(sample, static_argnums=2)(rows, keys, settings))
+    """Samples `count` times from one row of logits, whose thresholds are then found only once."""
+    keys = jax.random.split(jax.random.key(0), (count, 1))
+    sample_with_each_key = jax.vmap(lambda row, key: sample(row, key, settings), (None, 0))
+    results = jax.jit(sample_with_each_key)(np.float32([logits]), keys)
+    return [np.asarray(result)[:, 0] for result in results]
 
 
 @pytest.mark.parametrize(
@@ -26,13 +28,15 @@ def draw(logits, settings, count=20_000):
         (SamplingParams(top_k=3, top_p=0.82), [0.625, 0.375, 0, 0]),
     ],
 )
-def test_frequencies(settings, expected):
-    places, logits = [599, 3, 300, 4], np.full(600, -1e30)
-    logits[places] = np.log([0.5, 0.3, 0.15, 0.05])
-    counts = np.bincount(draw(logits, settings)[0], minlength=600)
-    assert counts[places].sum() == 20_000
-    assert_allclose(counts[places] / 20_000, expected, atol=0.012)
-    assert ((counts[places] == 0) == (np.array(expected) == 0)).all()
+def test_tokens_are_drawn_with_the_right_frequencies(settings, expected):
+    ids = [599, 3, 300, 4]  # In three different blocks.
+    logits = np.full(600, -1e30)
+    logits[ids] = np.log([0.5, 0.3, 0.15, 0.05])
+    tokens, _, _ = draw(logits, settings)
+    counts = np.bincount(tokens, minlength=600)
+    assert counts[ids].sum() == 20_000
+    assert_allclose(counts[ids] / 20_000, expected, atol=0.012)
+    assert ((counts[ids] == 0) == (np.array(expected) == 0)).all()
 
 
 def test_logprobs_follow_the_temperature():
@@ -61,7 +65,8 @@ def test_a_split_vocabulary_draws_the_same_tokens(settings):
         out_specs=PartitionSpec(),
         check_vma=False,
     )
-    found, expected = jax.jit(split)(logits, keys), sample(logits, keys, settings)
+    found = jax.jit(split)(logits, keys)
+    expected = sample(logits, keys, settings)
     assert_array_equal(found[0], expected[0])
     assert_allclose(found[1:], expected[1:], atol=1e-5)
 

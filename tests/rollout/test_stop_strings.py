@@ -15,33 +15,43 @@ def decode(ids):
 
 
 def first_stop(ids, strings, detokenize):
-    return next(
-        (n for n in range(1, len(ids) + 1) if any(s in detokenize(ids[:n]) for s in strings)), None
-    )
+    """Returns the fewest tokens whose text has one of the strings, or None."""
+    for count in range(1, len(ids) + 1):
+        text = detokenize(ids[:count])
+        if any(string in text for string in strings):
+            return count
+    return None
 
 
 @pytest.mark.parametrize("strings", [["aba"], ["bab"], ["é"], ["a é", ". "], ["ab.ab"]])
 @pytest.mark.parametrize("width", [1, 3, 16])
-def test_it_cuts_where_a_plain_loop_does_across_dispatches_and_pauses(strings, width):
-    rng, limit = np.random.default_rng(0), 45
-    tokens, responses = rng.integers(0, len(PIECES), (64, 48)), [Response() for _ in range(64)]
-    recorder, running, counted = (
-        Recorder(64, StopStrings(strings, decode)),
-        list(range(64)),
-        0,
-    )
+def test_responses_stop_where_a_plain_loop_does_across_dispatches_and_flushes(strings, width):
+    limit = 45
+    tokens = np.random.default_rng(0).integers(0, len(PIECES), (64, 48))
+    responses = [Response() for _ in range(64)]
+    recorder = Recorder(64, StopStrings(strings, decode))
+    running = list(range(64))
     for slot in running:
-        recorder.open(slot, responses[slot], limit - len(responses[slot]))
+        recorder.open(slot, responses[slot], limit)
+    recorded = 0
     for start in range(0, limit, width):
-        slots, part = np.array(running, int), tokens[running, start : start + width]
-        added, finished = recorder.add(
-            Decoded(slots, 0 * slots + width, part, part, part, slots < 0), 0
+        new_tokens = tokens[running, start : start + width]
+        decoded = Decoded(
+            slots=np.array(running, int),
+            counts=np.full(len(running), width),
+            token_ids=new_tokens,
+            logprobs=new_tokens,
+            entropy=new_tokens,
+            ended=np.zeros(len(running), bool),
         )
-        counted, running = counted + added, [slot for slot in running if slot not in finished]
+        added, finished = recorder.add(decoded, version=0)
+        recorded += added
+        running = [slot for slot in running if slot not in finished]
         for slot in (*finished, *running[::2]):
             recorder.flush(slot)
     expected = [first_stop(row[:limit].tolist(), strings, decode) for row in tokens]
-    assert any(expected) and counted == sum(n or limit for n in expected)
+    assert any(expected)
+    assert recorded == sum(length or limit for length in expected)
     for row, response, length in zip(tokens, responses, expected, strict=True):
         assert response.token_ids.tolist() == row[: length or limit].tolist()
         assert response.finished and response.truncated == (length is None)
@@ -53,30 +63,37 @@ def test_every_schedule_keeps_the_string_and_nothing_after_it(model, tmp_path, s
         model, tmp_path, changes={"rollout.schedule": schedule, "optimizer.learning_rate": 0.0}
     )
 
-    def taken():
-        policy, groups = rljax.Policy(config), []
+    def responses_by_request():
+        policy = rljax.Policy(config)
+        responses = {}
         for _ in range(3):
-            groups += (batch := policy.take(tiny.ROWS))
-            policy.update(batch, np.ones((2, 4)))
-        return {(g.number, i): r for g in groups for i, r in enumerate(g.responses)}
+            groups = policy.take(tiny.ROWS)
+            policy.update(groups, np.ones((2, 4)))
+            for group in groups:
+                for index, response in enumerate(group.responses):
+                    responses[group.number, index] = response
+        return responses
 
-    free = taken()
+    whole = responses_by_request()
     # Two tokens from each side of the border between segments, and from elsewhere.
     texts = (
-        r.detokenize(r.token_ids[i : i + 2].tolist())
-        for r in free.values()
-        for i in (1, 5)
-        if len(r) > 8
+        response.detokenize(response.token_ids[start : start + 2].tolist())
+        for response in whole.values()
+        for start in (1, 5)
+        if len(response) > 8
     )
-    config.rollout.stop = strings = [text for text in texts if "\ufffd" not in text]
-    stopped, cut = taken(), 0
-    for key in stopped.keys() & free.keys():
-        ids = free[key].token_ids.tolist()
-        length = first_stop(ids, strings, free[key].detokenize)
-        assert stopped[key].token_ids.tolist() == ids[:length]
-        assert stopped[key].truncated == (free[key].truncated and not length)
-        cut += bool(length)
-    assert cut > 1
+    strings = [text for text in texts if "\ufffd" not in text]
+    config.rollout.stop = strings
+    stopped = responses_by_request()
+    cut_count = 0
+    for request in stopped.keys() & whole.keys():
+        ids = whole[request].token_ids.tolist()
+        length = first_stop(ids, strings, whole[request].detokenize)
+        assert stopped[request].token_ids.tolist() == ids[:length]
+        assert stopped[request].truncated == (whole[request].truncated and not length)
+        if length:
+            cut_count += 1
+    assert cut_count > 1
 
 
 @pytest.mark.slow
@@ -85,17 +102,15 @@ def test_the_base_smollm2_trains_with_its_own_template_and_a_string_of_several_t
         "steps": 1,
         "data.template": "Q: 1 + 1\nA: 2\nQ: 2 + 2\nA: 4\nQ: {prompt}\nA:",
         "rollout.stop": "\nQ:",
+        "rollout.temperature": 0.5,
+        "lora.rank": 2,
     }
-    config = tiny.config(
-        "HuggingFaceTB/SmolLM2-135M",
-        tmp_path,
-        changes=changes | {"lora.rank": 2, "rollout.temperature": 0.5},
-    )
+    config = tiny.config("HuggingFaceTB/SmolLM2-135M", tmp_path, changes=changes)
     (line,) = rljax.train(config, data=[{"prompt": "3 + 4", "answer": 7}])
     samples = tiny.read_lines(tmp_path / "samples/step_000001.jsonl")
-    stopped = [x for x in samples if "\nQ:" in x["response"]]
-    assert len(stopped) > 4 and all(
-        x["response"].index("\nQ:") == len(x["response"]) - 3 for x in stopped
-    )
-    assert not any(x["truncated"] for x in stopped)
-    assert line["generated_tokens"] == sum(x["tokens"] for x in samples)
+    stopped = [sample for sample in samples if "\nQ:" in sample["response"]]
+    assert len(stopped) > 4
+    for sample in stopped:
+        assert sample["response"].index("\nQ:") == len(sample["response"]) - 3
+        assert not sample["truncated"]
+    assert line["generated_tokens"] == sum(sample["tokens"] for sample in samples)

@@ -1,1 +1,1 @@
-"""JetStream: its engines in our scheduler, and our engine in its server."""
+"""JetStream: its engines under our scheduler, and our engine in its server."""

@@ -24,10 +24,11 @@ except ImportError as error:
 
 
 class JetStreamEngine(engine_api.Engine):
-    """Gives one token per call, since JetStream drops a longer result that crosses `max_tokens`.
+    """Puts our `Engine` behind JetStream's interface, as its decode state.
 
-    A prefix is only its tokens. They go straight into the cache's pages before the next step, in
-    one batch with the other new requests.
+    `generate` gives one token per call, since JetStream drops a longer result that crosses
+    `max_tokens`. A prefix is only its tokens. They are prefilled straight into the KV cache before
+    the next step, in one batch with the other new requests.
 
     As in training, a response ends with the token that completes one of the strings in `stop`.
     Later tokens are marked as not valid, which is how an engine tells JetStream to end a request.
@@ -41,8 +42,10 @@ class JetStreamEngine(engine_api.Engine):
         seed: int = 0,
         stop: Sequence[str] = (),
     ) -> None:
-        self._capacity, self._tokenizer = capacity, tokenizer
-        self._engine, self._requests = Engine(capacity, (seed,)), itertools.count()
+        self._capacity = capacity
+        self._tokenizer = tokenizer
+        self._engine = Engine(capacity, (seed,))
+        self._request_numbers = itertools.count()
         self._generated: dict[int, list[int]] = {}  # The tokens of each slot in use.
         self._stop_strings = StopStrings(stop, tokenizer.decode) if stop else None
         self._stopped_slots: set[int] = set()
@@ -71,15 +74,17 @@ class JetStreamEngine(engine_api.Engine):
             decode_state.stop(slot)
         self._generated[slot] = []
         self._stopped_slots.discard(slot)
-        room = self._capacity.max_length - len(prefix)
-        decode_state.start(slot, (next(self._requests),), prefix, [], room)
+        max_tokens = self._capacity.max_length - len(prefix)
+        request = (next(self._request_numbers), 0)  # Each request is a group of one.
+        decode_state.start(slot, request, prefix, [], max_tokens)
         return decode_state
 
     def generate(self, params: Any, decode_state: Engine) -> tuple[Engine, Any]:
-        # This frees the last prompt's pages, if they are needed.
+        # Nothing is ever preempted, but this frees the last prompt's pages if they are needed.
         decode_state.preemption_candidates()
         decode_state.dispatch(max_steps=1)
-        decoded, data = decode_state.collect(), np.zeros((self._capacity.slots, 3), np.int32)
+        decoded = decode_state.collect()
+        data = np.zeros((self._capacity.slots, 3), np.int32)  # Token, is valid, length.
         stopping = self._slots_that_complete_a_stop_string(decoded)
         for slot, tokens in zip(decoded.slots.tolist(), decoded.token_ids, strict=True):
             if slot not in self._stopped_slots:
@@ -94,7 +99,7 @@ class JetStreamEngine(engine_api.Engine):
         if not self._stop_strings:
             return []
         slots = decoded.slots.tolist()
-        rows = self._stop_strings.cut(
+        rows = self._stop_strings.find(
             decoded.token_ids,
             decoded.counts,
             lambda row, count: self._generated[slots[row]][-count:],
@@ -102,7 +107,7 @@ class JetStreamEngine(engine_api.Engine):
         return [slots[row] for row in rows]
 
     def get_prefix_destination_sharding(self) -> None:
-        """Prefill and decode share their devices, so a prefix stays where it is."""
+        """Returns None: prefill and decode share their devices, so a prefix stays where it is."""
 
     def get_tokenizer(self) -> Any:
         return tokenizer_pb2.TokenizerParameters()
@@ -121,7 +126,8 @@ class JetStreamEngine(engine_api.Engine):
     @property
     def max_prefill_length(self) -> int:
         """The largest of JetStream's padded sizes that leaves room for a token."""
-        return min(max(1 << (self._capacity.max_length - 1).bit_length() - 1, 16), 32768)
+        exponent = (self._capacity.max_length - 1).bit_length() - 1
+        return min(max(2**exponent, 16), 32768)
 
     @property
     def mesh(self) -> Any:
@@ -133,6 +139,8 @@ class JetStreamEngine(engine_api.Engine):
 
 
 class _JetStreamTokenizer(tokenizer_api.Tokenizer):
+    """Puts our `Tokenizer` behind JetStream's interface."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 

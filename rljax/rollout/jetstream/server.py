@@ -15,7 +15,8 @@ from rljax.models.tokenizer import TextStream, Tokenizer
 from rljax.rollout.jetstream.served_engine import JetStreamEngine
 
 # Importing the orchestrator sends every library's debug log to standard output.
-_level, _handlers = logging.root.level, list(logging.root.handlers)
+_level = logging.root.level
+_handlers = list(logging.root.handlers)
 import grpc  # noqa: E402
 from jetstream.core import orchestrator, server_lib  # noqa: E402
 
@@ -25,7 +26,40 @@ logging.root.handlers[:] = _handlers
 orchestrator.delete_pytree = lambda prefix: None
 
 
+def start_server(
+    engine: JetStreamEngine,
+    tokenizer: Tokenizer,
+    *,
+    max_prompt_tokens: int,
+    max_new_tokens: int,
+    host: str,
+    port: int,
+) -> Any:
+    """Starts serving on other threads, and returns the `JetStreamServer`."""
+    server_lib._HOST = f"[{host}]" if ":" in host else host  # Its default is every interface.
+    threads = max(64, engine.max_concurrent_decodes)
+    credentials = grpc.insecure_server_credentials()
+    driver = _Driver(engine, tokenizer, max_prompt_tokens, max_new_tokens)
+    server = server_lib.JetStreamServer(driver, threads, port, credentials)
+    server.start()
+    return server
+
+
+def check_port(host: str, port: int) -> int:
+    """Returns `port` if it is free, or any free port if it is 0. gRPC would share a busy one."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as probe:
+            return probe.getsockname()[1]
+    except (OSError, OverflowError) as error:
+        raise RljaxError(
+            f"Can't listen on {host}:{port} ({error}). Change --host or --port."
+        ) from error
+
+
 class _Driver(orchestrator.Driver):
+    """JetStream's Driver, with our tokenizer and with checks on each request."""
+
     def __init__(
         self,
         engine: JetStreamEngine,
@@ -34,12 +68,13 @@ class _Driver(orchestrator.Driver):
         max_new_tokens: int,
     ) -> None:
         self._tokenizer = tokenizer
-        self._max_prompt_tokens, self._max_new_tokens = max_prompt_tokens, max_new_tokens
+        self._max_prompt_tokens = max_prompt_tokens
+        self._max_new_tokens = max_new_tokens
         params = [engine.load_params()]
         super().__init__([engine], [engine], params, params, interleaved_mode=True)
 
     def place_request_on_prefill_queue(self, request: Any) -> None:
-        """An exception here goes back to the client, as the call's status."""
+        """Checks and queues a request. An exception here reaches the client as a status."""
         if isinstance(request.prefill_content, str):
             request.prefill_content = self._tokenizer.encode([request.prefill_content])[0]
             _stream_whole_characters(request, self._tokenizer)
@@ -59,13 +94,15 @@ class _Driver(orchestrator.Driver):
         super().place_request_on_prefill_queue(request)
 
     def _process_prefill_content(self, request: Any, *_: Any) -> tuple[np.ndarray, int]:
-        """The ids as they are. JetStream's own would add a BOS."""
+        """Returns the ids unchanged, and their number. JetStream's version would add a BOS."""
         return np.array(request.prefill_content), len(request.prefill_content)
 
 
 def _stream_whole_characters(request: Any, tokenizer: Tokenizer) -> None:
-    """JetStream decodes each token alone, which breaks a character that spans several."""
-    enqueue, ids, stream = request.enqueue_samples, [], TextStream(tokenizer.decode)
+    """Makes a request stream whole characters. JetStream would decode each token alone."""
+    enqueue = request.enqueue_samples
+    stream = TextStream(tokenizer.decode)
+    ids: list[int] = []
 
     def enqueue_text(samples: list[Any]) -> None:
         ids.extend(samples[0].token_ids)
@@ -73,31 +110,3 @@ def _stream_whole_characters(request: Any, tokenizer: Tokenizer) -> None:
         enqueue(samples)
 
     request.enqueue_samples = enqueue_text
-
-
-def free_port(host: str, port: int) -> int:
-    """Checks the address, since gRPC would share a port that is in use. Port 0 picks one."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port), family=family) as probe:
-            return probe.getsockname()[1]
-    except (OSError, OverflowError) as error:
-        raise RljaxError(
-            f"Can't listen on {host}:{port} ({error}). Change --host or --port."
-        ) from error
-
-
-def start(
-    engine: JetStreamEngine, tokenizer: Tokenizer, limits: tuple[int, int], host: str, port: int
-) -> Any:
-    """`limits` are the most prompt tokens and new tokens. Returns the running JetStreamServer."""
-    server_lib._HOST = f"[{host}]" if ":" in host else host  # Its default is every interface.
-    threads, credentials = (
-        max(64, engine.max_concurrent_decodes),
-        grpc.insecure_server_credentials(),
-    )
-    server = server_lib.JetStreamServer(
-        _Driver(engine, tokenizer, *limits), threads, port, credentials
-    )
-    server.start()
-    return server
