@@ -1,4 +1,4 @@
-"""Clipping and then the optimizer plug-in. A non-finite gradient changes nothing."""
+"""The optimizer: gradient clipping, the optax plug-in, and the learning rate's schedule."""
 
 from functools import partial
 from typing import Any
@@ -19,19 +19,29 @@ State = dict[str, jax.Array]  # The leaves of optax's state, by their paths, as 
 
 
 class Optimizer:
-    """The plug-in may name `learning_rate`, and returns an optax transformation."""
+    """Clips the gradient by its global norm, and then applies the optimizer plug-in.
+
+    The plug-in may name `learning_rate`, and returns an optax transformation.
+    """
 
     def __init__(self, plugin: Plugin, max_grad_norm: float) -> None:
-        self._plugin, self._max_grad_norm = plugin, max_grad_norm
+        self._plugin = plugin
+        self._max_grad_norm = max_grad_norm
         self.reads_rate = "learning_rate" in plugin.names
 
-    def at(self, rate: Any) -> optax.GradientTransformation:
-        """The rate follows the run's steps. Optax would count updates, and some steps have none."""
+    def transformation(self, rate: Any) -> optax.GradientTransformation:
+        """Returns the optax transformation for a fixed learning rate.
+
+        An optax schedule would count updates, but the rate must follow the run's steps, and some
+        steps have no update.
+        """
         try:
             made = self._plugin(learning_rate=optax.constant_schedule(rate))
         except RljaxError as error:
-            hint = " The learning_rate is a schedule, not a number." * ("'function'" in str(error))
-            raise RljaxError(f"{error}{hint}") from error
+            message = str(error)
+            if "'function'" in message:
+                message += " The learning_rate is a schedule, not a number."
+            raise RljaxError(message) from error
         if not (hasattr(made, "init") and hasattr(made, "update")):
             raise RljaxError(
                 f"{self._plugin.label} must return an optax transformation, "
@@ -40,12 +50,16 @@ class Optimizer:
         return optax.chain(optax.clip_by_global_norm(self._max_grad_norm), made)
 
     def check(self, spec: ModelSpec) -> None:
-        label, params = self._plugin.label, abstract_params(spec.trained, spec.mesh)
-        transformation = self.at(1.0)
+        """Traces one update, so that a fault in the plug-in shows before any rollout."""
+        label = self._plugin.label
+        params = abstract_params(spec.trained, spec.mesh)
+        transformation = self.transformation(1.0)
+
+        def first_update(params: Params) -> Any:
+            return transformation.update(params, transformation.init(params), params)
+
         try:
-            updates, _ = jax.eval_shape(
-                lambda x: transformation.update(x, transformation.init(x), x), params
-            )
+            updates, _ = jax.eval_shape(first_update, params)
         except Exception as error:
             cause = describe_error(error)
             raise RljaxError(f"{label} can't take a step from gradients: {cause}") from error
@@ -53,32 +67,49 @@ class Optimizer:
             raise RljaxError(f"{label} must give an update of the same shape for each weight.")
 
     def abstract_state(self, spec: ModelSpec) -> State:
-        """What has a weight's name and shape is sharded as that is, and the rest is whole."""
-        params, state = abstract_params(spec.trained, spec.mesh), {}
-        for path, x in jax.tree.leaves_with_path(jax.eval_shape(self.at(1.0).init, params)):
-            owners = [params[key.key] for key in path if getattr(key, "key", None) in params]
-            is_alike = owners and owners[-1].shape == x.shape
-            placed = owners[-1].sharding if is_alike else sharding.replicated(spec.mesh)
-            state[_name(path)] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)
-        return state  # type: ignore[return-value]
+        """Returns the shapes and shardings of the optimizer's state.
+
+        A leaf with a weight's name and shape is sharded like that weight. The rest are replicated.
+        """
+        params = abstract_params(spec.trained, spec.mesh)
+        optax_state = jax.eval_shape(self.transformation(1.0).init, params)
+        state: dict[str, Any] = {}
+        for path, leaf in jax.tree.leaves_with_path(optax_state):
+            weights = [params[key.key] for key in path if getattr(key, "key", None) in params]
+            if weights and weights[-1].shape == leaf.shape:
+                placed = weights[-1].sharding
+            else:
+                placed = sharding.replicated(spec.mesh)
+            state[_leaf_name(path)] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
+        return state
 
 
-def learning_rate(config: OptimizerConfig, step: int, steps: int, idle: int = 0) -> float:
-    """Steps count from 1. The first already moves, and so does the last: a decay ends after it."""
-    peak, step, steps = max(config.warmup_steps, 1), max(step - idle, 0), steps - idle
-    if step <= peak or config.schedule == "constant":
-        return config.learning_rate * min(1.0, step / peak)
-    length, end = max(steps + 1 - peak, 1), config.final_share
+def learning_rate(config: OptimizerConfig, step: int, steps: int, idle_steps: int = 0) -> float:
+    """Returns the learning rate at `step` of `steps`: a linear warm-up, and then the schedule.
+
+    Steps count from 1. The rate is above 0 at the first step and at the last, since a decay ends
+    just after the run does.
+
+    Args:
+        idle_steps: the first steps, in which only the critic trains. The warm-up follows them.
+    """
+    step = max(step - idle_steps, 0)
+    steps -= idle_steps
+    peak_step = max(config.warmup_steps, 1)
+    if step <= peak_step or config.schedule == "constant":
+        return config.learning_rate * min(1.0, step / peak_step)
+    decay_steps = max(steps + 1 - peak_step, 1)
     decays = {
-        "cosine": optax.cosine_decay_schedule(1.0, length, end),
-        "linear": optax.linear_schedule(1.0, end, length),
+        "cosine": optax.cosine_decay_schedule(1.0, decay_steps, config.final_share),
+        "linear": optax.linear_schedule(1.0, config.final_share, decay_steps),
     }
-    return config.learning_rate * float(decays[config.schedule](step - peak))
+    return config.learning_rate * float(decays[config.schedule](step - peak_step))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def init(spec: ModelSpec, optimizer: Optimizer, params: Params, rate: float) -> State:
-    return _as_state(spec, optimizer, optimizer.at(rate).init(params))
+    """Returns the optimizer's first state."""
+    return _flatten_state(spec, optimizer, optimizer.transformation(rate).init(params))
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
@@ -91,28 +122,36 @@ def apply(
     loss: jax.Array,
     rate: float,
 ) -> tuple[Params, State, jax.Array, jax.Array]:
-    """Returns the new weights and state, the gradient's norm, and whether it was applied."""
-    transformation, norm = optimizer.at(rate), optax.tree.norm(grads)
-    shapes = jax.eval_shape(transformation.init, params)
-    nested = jax.tree.map_with_path(lambda path, _: state[_name(path)], shapes)
-    updates, nested = transformation.update(grads, nested, params)
-    moved = optax.apply_updates(params, updates), _as_state(spec, optimizer, nested)
-    finite = jnp.isfinite(norm) & jnp.isfinite(loss)
-    params, state = optax.tree.where(finite, moved, (params, state))
-    return constrain_params(spec, params), _placed(spec, optimizer, state), norm, finite
+    """Takes one optimizer step, unless the gradient or the loss isn't finite.
+
+    Returns:
+        The new weights, the new state, the gradient's norm, and whether the step was taken.
+    """
+    transformation = optimizer.transformation(rate)
+    norm = optax.tree.norm(grads)
+    structure = jax.eval_shape(transformation.init, params)
+    optax_state = jax.tree.map_with_path(lambda path, _: state[_leaf_name(path)], structure)
+    updates, optax_state = transformation.update(grads, optax_state, params)
+    new_params = optax.apply_updates(params, updates)
+    new_state = _flatten_state(spec, optimizer, optax_state)
+    is_finite = jnp.isfinite(norm) & jnp.isfinite(loss)
+    params, state = optax.tree.where(is_finite, (new_params, new_state), (params, state))
+    return constrain_params(spec, params), _constrain_state(spec, optimizer, state), norm, is_finite
 
 
-def _as_state(spec: ModelSpec, optimizer: Optimizer, nested: Any) -> State:
-    leaves = {_name(path): jnp.asarray(x) for path, x in jax.tree.leaves_with_path(nested)}
-    return _placed(spec, optimizer, leaves)
+def _flatten_state(spec: ModelSpec, optimizer: Optimizer, optax_state: Any) -> State:
+    leaves = jax.tree.leaves_with_path(optax_state)
+    state = {_leaf_name(path): jnp.asarray(leaf) for path, leaf in leaves}
+    return _constrain_state(spec, optimizer, state)
 
 
-def _placed(spec: ModelSpec, optimizer: Optimizer, state: State) -> State:
+def _constrain_state(spec: ModelSpec, optimizer: Optimizer, state: State) -> State:
+    """Gives each leaf the dtype and the sharding that `Optimizer.abstract_state` has for it."""
     return {
         name: jax.lax.with_sharding_constraint(state[name].astype(like.dtype), like.sharding)
         for name, like in optimizer.abstract_state(spec).items()
     }
 
 
-def _name(path: Any) -> str:
+def _leaf_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="-")

@@ -1,10 +1,20 @@
 """Packs responses into rows of a fixed length, with each prompt once per row.
 
 A row holds a prompt less its last token, and then its responses. Each response begins with that
-last token, so every input of a response has a target, and no output of the prompt is needed.
+last token, so every input of a response has a target, and no output of the prompt is needed. With
+the prompt a b c and the responses d e and f:
+
+    tokens        a b c d c
+    targets       . . d e f
+    positions     0 1 2 3 2
+    response_ids  0 0 1 1 2
+
+`pack` builds the rows on the host. `unpack_responses` runs on the devices, and gives each response
+a row to itself again, as a loss plug-in expects.
 """
 
 import bisect
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,49 +28,50 @@ import numpy as np
 from rljax import buckets
 from rljax.trajectories import Group, Response
 
-# Packs responses into rows of a fixed length, with each prompt once per row.
-#
-# A row holds a prompt less its last token, and then its responses. Each response begins with that
-# last token, so every input of a response has a target, and no output of the prompt is needed.
-
-STACK_DEPTH = 16
-_NONE: Mapping[str, Any] = MappingProxyType({})
+STACK_DEPTH = 16  # The micro-batches in one dispatch.
+# The most positions that `unpack_responses` returns for each packed token. It bounds the memory,
+# however many responses a row holds.
+PLACES_PER_TOKEN = 8
+_NO_COLUMNS: Mapping[str, Any] = MappingProxyType({})
 
 
 class Example(NamedTuple):
+    """A response to pack, with its group for the prompt."""
+
     group: Group
     response: Response
-    columns: Mapping[str, Any] = _NONE  # For each name, a value for each token or one for all.
+    columns: Mapping[str, Any] = _NO_COLUMNS  # Each has a value per token, or one for them all.
 
     @property
     def length(self) -> int:
+        """The tokens that it takes in a row, with its prompt."""
         return len(self.group.prompt.token_ids) - 1 + len(self.response)
 
 
 class Batch(NamedTuple):
-    """Each is [..., rows, T]."""
+    """Packed rows. Each array is [..., rows, T]."""
 
     tokens: Any
     targets: Any
     positions: Any
-    ends: Any  # The first place from which a token can't be seen.
-    response_ids: Any  # 0 for padding and prompts.
-    starts: Any  # At i, the first place of the response whose id is i + 1.
-    columns: dict[str, Any]  # Each at the places of its targets, and 0 elsewhere.
+    ends: Any  # The first index in the row whose token can't attend to this one.
+    response_ids: Any  # From 1 in each row, and 0 for padding and prompts.
+    starts: Any  # At i, the index at which the response with the id i + 1 begins.
+    columns: dict[str, Any]  # Each has a token's value where that token is the target, or else 0.
 
     @classmethod
-    def filled_by(cls, make: Callable[[Any], Any], columns: Mapping[str, Any]) -> "Batch":
-        """`columns` has each one's dtype, and `make` gives an array of a dtype."""
-        own = {name: make(np.int32) for name in cls._fields[:-1]}
-        return cls(**own, columns={name: make(dtype) for name, dtype in columns.items()})
+    def filled_by(cls, make_array: Callable[[Any], Any], columns: Mapping[str, Any]) -> "Batch":
+        """Returns a batch whose every array is `make_array(dtype)`. `columns` gives dtypes."""
+        arrays = {name: make_array(np.int32) for name in cls._fields if name != "columns"}
+        return cls(**arrays, columns={name: make_array(dtype) for name, dtype in columns.items()})
 
 
 class Stack(NamedTuple):
     """Up to STACK_DEPTH micro-batches, which one dispatch works through."""
 
-    batch: Batch
-    depth: int
-    places: list[tuple[Example, tuple[int, int, slice]]]
+    batch: Batch  # [STACK_DEPTH, rows, T]
+    depth: int  # The number of micro-batches that aren't padding.
+    places: list[tuple[Example, tuple[int, int, slice]]]  # Each example's index into the arrays.
 
     @property
     def row_length(self) -> int:
@@ -68,22 +79,52 @@ class Stack(NamedTuple):
 
 
 class RowShapes(NamedTuple):
-    lengths: Sequence[int]  # A new row takes the first that holds its first example.
+    """The shapes that rows may have."""
+
+    lengths: Sequence[int]  # Bucket sizes. A new row takes the first that holds its first example.
     rows_per_batch: int = 1
     short_rows: Sequence[int] = ()  # A row that isn't full may be cut down to one of these too.
-    shares_prompts: bool = True
+    shares_prompts: bool = True  # Otherwise each response has its own copy of the prompt.
     one_length: bool = False  # Every row is as long as the longest, so fewer prompts are repeated.
 
 
 @dataclass
 class Row:
-    room: int
+    """The plan for one row."""
+
+    room: int  # The tokens that are still free.
     used: int = 0
-    parts: list[list[Example]] = field(default_factory=list)  # Each has one copy of a prompt.
+    parts: list[list[Example]] = field(default_factory=list)  # Each shares one copy of a prompt.
+
+
+def pack(
+    examples: Sequence[Example], shapes: RowShapes, columns: Mapping[str, Any] = _NO_COLUMNS
+) -> list[Stack]:
+    """Packs the examples into stacks of micro-batches, with the longest rows first.
+
+    Args:
+        columns: the dtype of each of the examples' columns that is to be packed.
+    """
+    rows_by_length = defaultdict(list)
+    lengths = sorted([*shapes.short_rows, *shapes.lengths])
+    for row in plan_rows(examples, shapes):
+        rows_by_length[buckets.bucket_for(lengths, row.used)].append(row)
+    rows_per_stack = STACK_DEPTH * shapes.rows_per_batch
+    stacks = []
+    for length in sorted(rows_by_length, reverse=True):
+        rows = rows_by_length[length]
+        for start in range(0, len(rows), rows_per_stack):
+            stack_rows = rows[start : start + rows_per_stack]
+            stacks.append(write_stack(stack_rows, length, shapes.rows_per_batch, columns))
+    return stacks
 
 
 def row_lengths(shortest: int, longest_example: int, unit: int) -> list[int]:
-    """They double, but the last is no longer than it must be: it sets the peak of memory."""
+    """Returns the bucket sizes for rows.
+
+    They double from `shortest`. The last sets the peak of memory, so it is only the next multiple
+    of `unit` that holds the longest example, if that is less.
+    """
     needed = min(
         buckets.round_up(longest_example, unit),
         buckets.round_up_by_doubling(shortest, longest_example),
@@ -91,49 +132,44 @@ def row_lengths(shortest: int, longest_example: int, unit: int) -> list[int]:
     return buckets.bucket_sizes(shortest, max(shortest, needed))
 
 
-def pack(
-    examples: Sequence[Example], shapes: RowShapes, columns: Mapping[str, Any] = _NONE
-) -> list[Stack]:
-    by_length = defaultdict(list)
-    lengths = sorted([*shapes.short_rows, *shapes.lengths])
-    for row in plan_rows(examples, shapes):
-        by_length[buckets.bucket_for(lengths, row.used)].append(row)
-    step = STACK_DEPTH * shapes.rows_per_batch
-    return [
-        write_stack(rows[start : start + step], length, shapes.rows_per_batch, columns)
-        for length, rows in sorted(by_length.items(), key=lambda item: -item[0])
-        for start in range(0, len(rows), step)
-    ]
-
-
 def plan_rows(examples: Sequence[Example], shapes: RowShapes) -> list[Row]:
-    """Best fit, a group at a time and the longest first. A row that has the prompt is preferred."""
-    families = defaultdict(list)
+    """Assigns the examples to rows by best fit, a group at a time and the longest first.
+
+    A row that already has the example's prompt is preferred.
+    """
+    by_prompt = defaultdict(list)
     for example in sorted(examples, key=lambda example: -example.length):
-        families[example.group if shapes.shares_prompts else example.response].append(example)
-    longest = max((family[0].length for family in families.values()), default=0)
+        by_prompt[example.group if shapes.shares_prompts else example.response].append(example)
+    longest = max((siblings[0].length for siblings in by_prompt.values()), default=0)
     rows: list[Row] = []
-    by_room: list[tuple[int, int]] = []  # Sorted: each row's room and index.
-    for family in families.values():
-        own: dict[int, list[Example]] = {}  # Its rows, which are out of `by_room` meanwhile.
-        for example in family:
-            cost = len(example.response)
-            fitting = [index for index in own if rows[index].room >= cost]
+    by_room: list[tuple[int, int]] = []  # Each row's room and index, sorted.
+
+    def pop_best_row(tokens: int) -> int:
+        """Returns the index of the fullest row that has room, or else of a new row."""
+        position = bisect.bisect_left(by_room, (tokens, 0))
+        if position < len(by_room):
+            return by_room.pop(position)[1]
+        needed = longest if shapes.one_length else tokens
+        rows.append(Row(buckets.bucket_for(shapes.lengths, needed)))
+        return len(rows) - 1
+
+    for siblings in by_prompt.values():
+        # The rows that have this prompt. They are out of `by_room` until the group is placed.
+        part_by_row: dict[int, list[Example]] = {}
+        for example in siblings:
+            tokens = len(example.response)
+            fitting = [index for index in part_by_row if rows[index].room >= tokens]
             if fitting and shapes.shares_prompts:
                 index = min(fitting, key=lambda index: rows[index].room)
             else:
-                cost = example.length
-                place = bisect.bisect_left(by_room, (cost, 0))
-                index = by_room.pop(place)[1] if place < len(by_room) else len(rows)
-                if index == len(rows):
-                    needed = longest if shapes.one_length else cost
-                    rows.append(Row(buckets.bucket_for(shapes.lengths, needed)))
-                own[index] = []
-                rows[index].parts.append(own[index])
-            own[index].append(example)
-            rows[index].room -= cost
-            rows[index].used += cost
-        for index in own:
+                tokens = example.length
+                index = pop_best_row(tokens)
+                part_by_row[index] = []
+                rows[index].parts.append(part_by_row[index])
+            part_by_row[index].append(example)
+            rows[index].room -= tokens
+            rows[index].used += tokens
+        for index in part_by_row:
             bisect.insort(by_room, (rows[index].room, index))
     return rows
 
@@ -141,64 +177,83 @@ def plan_rows(examples: Sequence[Example], shapes: RowShapes) -> list[Row]:
 def write_stack(
     rows: Sequence[Row], length: int, rows_per_batch: int, columns: Mapping[str, Any]
 ) -> Stack:
-    batch = Batch.filled_by(
-        lambda dtype: np.zeros((STACK_DEPTH, rows_per_batch, length), dtype), columns
-    )
-    batch.ends[:] = np.arange(length) + 1
+    """Writes planned rows into the arrays of one stack, whose other rows are padding."""
+    shape = (STACK_DEPTH, rows_per_batch, length)
+    batch = Batch.filled_by(lambda dtype: np.zeros(shape, dtype), columns)
+    batch.ends[:] = np.arange(length) + 1  # Only a padding token itself attends to it.
     places = []
-    for index, planned in enumerate(rows):
-        where, end, response_id = divmod(index, rows_per_batch), 0, 0
-        row = Batch._make([*(x[where] for x in batch[:-1]), {}])
-        for examples in planned.parts:
-            prompt = np.asarray(examples[0].group.prompt.token_ids)
-            shared = slice(end, end := end + len(prompt) - 1)
-            row.tokens[shared], row.positions[shared] = prompt[:-1], np.arange(len(prompt) - 1)
-            for example in examples:
-                response, response_id = example.response, response_id + 1
-                span = slice(end, end := end + len(response))
-                row.tokens[span] = np.concatenate([prompt[-1:], response.token_ids[:-1]])
-                row.targets[span] = response.token_ids
-                row.positions[span] = len(prompt) - 1 + np.arange(len(response))
-                row.ends[span], row.response_ids[span] = end, response_id
-                row.starts[response_id - 1] = span.start
-                for name, column in batch.columns.items():
-                    column[*where, span] = example.columns[name]
-                places.append((example, (*where, span)))
-            row.ends[shared] = end
+    for index, row in enumerate(rows):
+        micro_batch, row_index = divmod(index, rows_per_batch)
+        views = jax.tree.map(operator.itemgetter((micro_batch, row_index)), batch)
+        for example, span in _write_row(row, views):
+            places.append((example, (micro_batch, row_index, span)))
     return Stack(batch, buckets.ceil_div(len(rows), rows_per_batch), places)
 
 
-# Takes the responses out of packed rows, a few at a time, each into a row of its own.
-
-
-PLACES_PER_TOKEN = 8  # It bounds the memory, however many responses a row holds.
-
-
-def responses_per_chunk(batch: Batch, width: int) -> int:
-    """How many of each packed row's responses are taken out at once."""
-    length = batch.tokens.shape[-1]
-    return min(max(PLACES_PER_TOKEN * length // width, 1), length)
-
-
-def response_chunks(batch: Batch, width: int) -> jax.Array:
-    return -(-batch.response_ids.max() // responses_per_chunk(batch, width))
+def _write_row(row: Row, arrays: Batch) -> list[tuple[Example, slice]]:
+    """Fills in one row's [T] arrays, and returns where each example's response lies."""
+    spans: list[tuple[Example, slice]] = []
+    end = 0
+    for examples in row.parts:
+        prompt = np.asarray(examples[0].group.prompt.token_ids)
+        shared_tokens = len(prompt) - 1
+        prompt_span = slice(end, end + shared_tokens)
+        end = prompt_span.stop
+        arrays.tokens[prompt_span] = prompt[:-1]
+        arrays.positions[prompt_span] = np.arange(shared_tokens)
+        for example in examples:
+            response = example.response
+            response_id = len(spans) + 1
+            span = slice(end, end + len(response))
+            end = span.stop
+            arrays.tokens[span] = np.concatenate([prompt[-1:], response.token_ids[:-1]])
+            arrays.targets[span] = response.token_ids
+            arrays.positions[span] = shared_tokens + np.arange(len(response))
+            arrays.ends[span] = end
+            arrays.response_ids[span] = response_id
+            arrays.starts[response_id - 1] = span.start
+            for name, column in arrays.columns.items():
+                column[span] = example.columns[name]
+            spans.append((example, span))
+        arrays.ends[prompt_span] = end
+    return spans
 
 
 def unpack_responses(
-    batch: Batch, arrays: dict[str, jax.Array], turn: jax.Array, width: int
+    batch: Batch, arrays: dict[str, jax.Array], chunk: jax.Array, width: int
 ) -> dict[str, jax.Array]:
-    """[rows, T] → [rows × per_turn, width]. Each response starts at 0, and zeros follow it."""
-    count, rows = responses_per_chunk(batch, width), len(batch.tokens)
-    indices = turn * count + jnp.arange(count)
-    places = jnp.take(batch.starts, indices, axis=1, mode="clip")[..., None] + jnp.arange(width)
+    """Takes one chunk of responses out of each packed row, and gives each response a row.
 
-    def gathered(x: jax.Array) -> jax.Array:
-        flat = jnp.take_along_axis(x, places.reshape(rows, -1), axis=1, mode="clip")
-        return flat.reshape(places.shape)
+    Args:
+        arrays: each is [rows, T], packed as `batch` is.
+        chunk: which chunk to take, from 0 to below `response_chunks(batch, width)`.
+        width: the most tokens in a response.
 
-    is_own = gathered(batch.response_ids) == indices[:, None] + 1
-    is_own &= places < batch.tokens.shape[-1]
+    Returns:
+        Arrays of [rows × responses per chunk, width]. A response starts at 0, and zeros follow it.
+    """
+    count = _responses_per_chunk(batch, width)
+    rows = len(batch.tokens)
+    responses = chunk * count + jnp.arange(count)
+    indices = jnp.take(batch.starts, responses, axis=1, mode="clip")[..., None] + jnp.arange(width)
+
+    def gather(packed: jax.Array) -> jax.Array:
+        flat = jnp.take_along_axis(packed, indices.reshape(rows, -1), axis=1, mode="clip")
+        return flat.reshape(indices.shape)
+
+    in_response = gather(batch.response_ids) == responses[:, None] + 1
+    in_response &= indices < batch.tokens.shape[-1]
     return {
-        name: jnp.where(is_own, gathered(x), jnp.zeros((), x.dtype)).reshape(-1, width)
-        for name, x in arrays.items()
+        name: jnp.where(in_response, gather(array), jnp.zeros((), array.dtype)).reshape(-1, width)
+        for name, array in arrays.items()
     }
+
+
+def response_chunks(batch: Batch, width: int) -> jax.Array:
+    """Returns the number of chunks in which `unpack_responses` covers every response."""
+    return -(-batch.response_ids.max() // _responses_per_chunk(batch, width))
+
+
+def _responses_per_chunk(batch: Batch, width: int) -> int:
+    length = batch.tokens.shape[-1]
+    return min(max(PLACES_PER_TOKEN * length // width, 1), length)

@@ -30,13 +30,13 @@ def trainer(model, workdir, changes=None, **given):
     return rljax.Trainer(tiny.config(model, workdir, "ppo", changes), **given)
 
 
-def critics(policy):
+def critic_of(policy):
     policy.storage.load()
     return policy.learners.critic
 
 
 def torch_update(model, scorer, groups, *, rate, temperature, gamma, lam, clip, epochs):
-    """PPO as a textbook has it, on one padded row for each response."""
+    """Takes a textbook PPO step on padded rows. Returns both models' weights, and metrics."""
     import torch
 
     policy = hub.transformers().AutoModelForCausalLM.from_pretrained(model)
@@ -49,25 +49,33 @@ def torch_update(model, scorer, groups, *, rate, temperature, gamma, lam, clip, 
         for response, reward in zip(group.responses, group.rewards["low_ids"], strict=True)
     ]
     width = max(len(prompt) + len(response) for prompt, response, _ in rows)
-    ids = torch.tensor([p + r + [0] * (width - len(p) - len(r)) for p, r, _ in rows])
-    mask = torch.tensor(
-        [[len(p) <= i < len(p) + len(r) for i in range(1, width)] for p, r, _ in rows]
-    )
+    ids = torch.zeros((len(rows), width), dtype=torch.long)
+    mask = torch.zeros((len(rows), width - 1), dtype=torch.bool)
+    for row, (prompt, response, _) in enumerate(rows):
+        length = len(prompt) + len(response)
+        ids[row, :length] = torch.tensor(prompt + response)
+        mask[row, len(prompt) - 1 : length - 1] = True
 
     def forward():
         logits = policy(ids).logits[:, :-1, : tiny.KNOWN_TOKENS] / temperature
         logprobs = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
         return logprobs, critic.score(critic.model(ids).last_hidden_state)[:, :-1, 0]
 
-    old_logprobs, old_values = (x.detach() for x in forward())
-    gains = torch.zeros_like(old_values)
+    with torch.no_grad():
+        old_logprobs, old_values = forward()
+    advantages = torch.zeros_like(old_values)
     for row, (*_, reward) in enumerate(rows):
-        following, gain = 0.0, 0.0
-        for place in reversed(mask[row].nonzero()[:, 0].tolist()):
-            gain = reward + gamma * following - old_values[row, place] + gamma * lam * gain
-            gains[row, place], following, reward = gain, old_values[row, place], 0.0
-    returns = gains + old_values
-    gains = (gains - gains[mask].mean()) / (gains[mask].std() + 1e-6)
+        next_value = 0.0
+        advantage = 0.0
+        for position in reversed(mask[row].nonzero()[:, 0].tolist()):
+            advantage = (
+                reward + gamma * next_value - old_values[row, position] + gamma * lam * advantage
+            )
+            advantages[row, position] = advantage
+            next_value = old_values[row, position]
+            reward = 0.0  # Only the last token has the reward.
+    returns = advantages + old_values
+    advantages = (advantages - advantages[mask].mean()) / (advantages[mask].std() + 1e-6)
     optimizer = torch.optim.SGD(
         [{"params": policy.parameters()}, {"params": critic.parameters(), "lr": rate / 2}], rate
     )
@@ -75,9 +83,9 @@ def torch_update(model, scorer, groups, *, rate, temperature, gamma, lam, clip, 
     for _ in range(epochs):
         logprobs, values = forward()
         ratio = (logprobs - old_logprobs).exp()
-        loss = -torch.minimum(ratio * gains, ratio.clamp(0.8, 1.2) * gains)[mask].mean()
-        held = old_values + (values - old_values).clamp(-clip, clip)
-        errors = torch.maximum((values - returns) ** 2, (held - returns) ** 2)
+        loss = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)[mask].mean()
+        clipped_values = old_values + (values - old_values).clamp(-clip, clip)
+        errors = torch.maximum((values - returns) ** 2, (clipped_values - returns) ** 2)
         value_losses.append(errors[mask].mean() / 2)
         optimizer.zero_grad()
         (loss + value_losses[-1]).backward()
@@ -104,8 +112,9 @@ def test_a_step_equals_a_plain_one_in_torch(model, scorer, tmp_path, changes):
     changes = SGD | changes | {"steps": 1, "critic.name": str(scorer), "optimizer.epochs": 2}
     changes |= {"optimizer.learning_rate": 0.1, "critic.learning_rate": 0.05, "critic.clip": 0.1}
     changes |= {"rollout.temperature": 0.7, "critic.gamma": 0.95, "critic.lam": 0.8}
-    (line,) = run = trainer(model, tmp_path / "run", changes)
-    *expected, metrics = torch_update(
+    run = trainer(model, tmp_path / "run", changes)
+    (line,) = run
+    expected_policy, expected_critic, metrics = torch_update(
         model,
         scorer,
         run.groups,
@@ -119,21 +128,24 @@ def test_a_step_equals_a_plain_one_in_torch(model, scorer, tmp_path, changes):
     assert line["clip_high_fraction"] > 0
     assert {name: line[name] for name in metrics} == pytest.approx(metrics, abs=1e-4)
     arch = read_architecture(model)
-    ours = (arch, run.policy.params), (arch.with_scalar_head(), critics(run.policy).params)
-    for (own_arch, params), theirs, start in zip(ours, expected, (model, scorer), strict=True):
-        write_params(tmp_path, own_arch, params)
+    for trained_arch, params, expected, start in (
+        (arch, run.policy.params, expected_policy, model),
+        (arch.with_scalar_head(), critic_of(run.policy).params, expected_critic, scorer),
+    ):
+        write_params(tmp_path, trained_arch, params)
         before = safetensors.numpy.load_file(start / "model.safetensors")
         after = safetensors.numpy.load_file(tmp_path / "model.safetensors")
         assert after.keys() == before.keys()
-        for name, x in after.items():
-            assert np.abs(x - before[name]).max() > 2e-4
-            assert_allclose(x, theirs[name].numpy(), atol=5e-6, err_msg=name)
+        for name, tensor in after.items():
+            assert np.abs(tensor - before[name]).max() > 2e-4
+            assert_allclose(tensor, expected[name].numpy(), atol=5e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_value_is_read_before_its_token_at_any_temperature(model, scorer, tmp_path, rank):
     changes = {"critic.name": str(scorer), "lora.rank": rank}
-    policy, plain = rljax.Policy(tiny.config(model, tmp_path, "ppo", changes)), PlainModel(scorer)
+    policy = rljax.Policy(tiny.config(model, tmp_path, "ppo", changes))
+    plain = PlainModel(scorer)
     plain.tensors["lm_head.weight"] = plain.tensors["score.weight"]
     (group,) = policy.sample(["1 + 2"], temperature=0.5)
     policy.assess([group])
@@ -147,48 +159,50 @@ def test_a_value_is_read_before_its_token_at_any_temperature(model, scorer, tmp_
 def test_the_reward_is_on_the_last_written_token_and_others_are_skipped():
     values = np.array([[[0.4, np.nan, 0.2, 0.6, np.nan, np.nan]]])
     mask = np.array([[[1, 0, 1, 1, 0, 0]]], bool)
-    gains, found = estimators.gae(np.ones((1, 1)), values, mask, 1.0, 0.5)
+    advantages, columns = estimators.gae(np.ones((1, 1)), values, mask, 1.0, 0.5)
     raw = np.array([0.1, 0.6, 0.4])
-    assert_allclose(gains[mask], (raw - raw.mean()) / raw.std(ddof=1), atol=1e-4)
-    assert_allclose(found["returns"], [[[0.5, 0, 0.8, 1, 0, 0]]], atol=1e-6)
-    assert not gains[~mask].any()
+    assert_allclose(advantages[mask], (raw - raw.mean()) / raw.std(ddof=1), atol=1e-4)
+    assert_allclose(columns["returns"], [[[0.5, 0, 0.8, 1, 0, 0]]], atol=1e-6)
+    assert not advantages[~mask].any()
 
 
 def test_the_policys_lambda_follows_the_length_and_the_critics_does_not():
     mask = np.arange(4) < np.array([[[4], [1]]])
     values = np.array([[[0.5, 0.1, 0.3, 0.6], [0.2, 0, 0, 0]]])
     # λ = 1 − 1 / (0.5 · 4) = 0.5, and the second's would be negative.
-    gains, found = estimators.gae(np.array([[1.0, 0.0]]), values, mask, 1.0, 1.0, 0.5)
+    advantages, columns = estimators.gae(np.array([[1.0, 0.0]]), values, mask, 1.0, 1.0, 0.5)
     raw = np.array([-0.175, 0.45, 0.5, 0.4, -0.2])
-    assert_allclose(gains[mask], (raw - raw.mean()) / raw.std(ddof=1), atol=1e-4)
-    assert_allclose(found["returns"], [[[1, 1, 1, 1], [0, 0, 0, 0]]], atol=1e-6)
+    assert_allclose(advantages[mask], (raw - raw.mean()) / raw.std(ddof=1), atol=1e-4)
+    assert_allclose(columns["returns"], [[[1, 1, 1, 1], [0, 0, 0, 0]]], atol=1e-6)
 
 
 def test_only_the_critic_learns_in_its_warm_up_and_only_the_policy_is_exported(model, tmp_path):
     changes = {"steps": 4, "critic.warmup_steps": 2, "critic.learning_rate": 1e-2}
-    start, moved = jax.device_get(tiny.load(model)[1]), []
-    for _ in (run := trainer(model, tmp_path / "run", changes)):
-        both = run.policy.params, critics(run.policy).params
+    start = jax.device_get(tiny.load(model)[1])
+    run = trainer(model, tmp_path / "run", changes)
+    moved = []
+    for _ in run:
+        both = run.policy.params, critic_of(run.policy).params
         moved.append([bool(np.any(params["up"] != start["up"])) for params in both])
     assert moved == [[False, True]] * 2 + [[True, True]] * 2
     assert [line["learning_rate"] for line in run.history] == [0, 0, 5e-3, 1e-2]
     rljax.export(tmp_path / "run", tmp_path / "out")
-    exported, published = (
-        safetensors.numpy.load_file(x / "model.safetensors") for x in (tmp_path / "out", model)
-    )
+    exported = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    published = safetensors.numpy.load_file(model / "model.safetensors")
     assert exported.keys() == published.keys()
     assert_allclose(tiny.load(tmp_path / "out")[1]["up"], run.policy.params["up"])
 
 
-def test_under_lora_it_is_a_second_adapter_on_the_one_base(model, tmp_path):
-    for _ in (run := trainer(model, tmp_path, {"lora.rank": 2, "critic.learning_rate": 1e-2})):
-        own, critic = run.policy.learner, critics(run.policy)
-        assert critic.frozen_params is own.frozen_params and critic.params.keys() == {
-            *own.params,
-            "head",
-        }
-        assert np.any(critic.params["up_lora_b"]) and np.any(own.params["up_lora_b"])
-        assert np.any(critic.params["up_lora_b"] != own.params["up_lora_b"])
+def test_under_lora_the_critic_is_a_second_adapter_on_the_one_base(model, tmp_path):
+    run = trainer(model, tmp_path, {"lora.rank": 2, "critic.learning_rate": 1e-2})
+    for _ in run:
+        learner = run.policy.learner
+        critic = critic_of(run.policy)
+        assert critic.frozen_params is learner.frozen_params
+        assert critic.params.keys() == {*learner.params, "head"}
+        assert np.any(critic.params["up_lora_b"])
+        assert np.any(learner.params["up_lora_b"])
+        assert np.any(critic.params["up_lora_b"] != learner.params["up_lora_b"])
 
 
 def test_a_model_of_another_size_and_family_learns_the_returns(model, tmp_path):
@@ -200,25 +214,27 @@ def test_a_model_of_another_size_and_family_learns_the_returns(model, tmp_path):
     assert last["value_loss"] < 0.01
 
 
-def test_responses_with_no_reward_teach_neither(model, tmp_path):
-    def run(name, counted):
-        policy = rljax.Policy(tiny.config(model, tmp_path / name, "ppo", SGD))
+def test_a_response_with_no_return_does_not_train_the_critic(model, tmp_path):
+    def update(returns):
+        count = len(returns)
+        policy = rljax.Policy(tiny.config(model, tmp_path / str(count), "ppo", SGD))
         (group,) = policy.sample(["1 + 2"])
         policy.assess([group])
-        group.responses = group.responses[: len(counted)]
-        returns = [[1.0, 0.0, np.nan][: len(counted)]]
-        return policy.update([group], [[1.0] * len(counted)], counted=[counted], returns=returns)
+        group.responses = group.responses[:count]
+        return policy.update([group], [[1.0] * count], counted=[[True] * count], returns=[returns])
 
-    two, three = run("two", [True] * 2), run("three", [True] * 3)
+    two = update([1.0, 0.0])
+    three = update([1.0, 0.0, np.nan])
     for name in ("value_loss", "explained_variance", "critic_grad_norm"):
         assert three[name] == pytest.approx(two[name], rel=1e-4)
 
 
 def test_a_users_estimator_gets_the_values_and_gives_the_returns(model, tmp_path):
-    def mine(rewards, values, mask):
+    def estimator(rewards, values, mask):
         return (rewards[..., None] - values) / mask, {"returns": 2 * rewards}
 
-    for _ in (run := trainer(model, tmp_path, {"steps": 1}, advantage=mine)):
+    run = trainer(model, tmp_path, {"steps": 1}, advantage=estimator)
+    for _ in run:
         for group in run.groups:
             for response, reward, mean in zip(
                 group.responses, group.rewards["low_ids"], group.advantages, strict=True
@@ -245,21 +261,25 @@ def test_settings_with_no_effect_are_named(model, tmp_path, capsys):
     trainer(model, tmp_path, {"advantage.estimator": "grpo", "critic.lam": 0.9})
     changes = {"critic.learning_rate": 1e-3, "teacher.weight": 0.5}
     rljax.Trainer(tiny.config(model, tmp_path, "grpo", changes), data=tiny.ROWS)
-    said = capsys.readouterr().out
-    assert "no use of the critic" in said and "critic.lam has no effect" in said
-    assert "critic.learning_rate has no effect" in said and "teacher.weight has no effect" in said
+    printed = capsys.readouterr().out
+    assert "no use of the critic" in printed
+    assert "critic.lam has no effect" in printed
+    assert "critic.learning_rate has no effect" in printed
+    assert "teacher.weight has no effect" in printed
 
 
 def test_a_policy_is_told_what_its_critic_needs(model, tmp_path):
-    with_one, without = (rljax.Policy(tiny.config(model, tmp_path, x)) for x in ("ppo", "rloo"))
-    groups, ones = with_one.sample(["1 + 2"]), np.ones((1, 4))
+    with_critic = rljax.Policy(tiny.config(model, tmp_path, "ppo"))
+    without_critic = rljax.Policy(tiny.config(model, tmp_path, "rloo"))
+    groups = with_critic.sample(["1 + 2"])
+    ones = np.ones((1, 4))
     with pytest.raises(rljax.RljaxError, match=r"policy\.assess"):
-        with_one.update(groups, ones, returns=ones)
+        with_critic.update(groups, ones, returns=ones)
     with pytest.raises(rljax.RljaxError, match="there is none"):
-        without.update(groups, ones, returns=ones)
-    without.save(tmp_path / "saved")
+        without_critic.update(groups, ones, returns=ones)
+    without_critic.save(tmp_path / "saved")
     with pytest.raises(rljax.RljaxError, match=r"critic\.enabled = False"):
-        with_one.restore(tmp_path / "saved")
+        with_critic.restore(tmp_path / "saved")
 
 
 def test_the_plan_counts_what_a_run_holds(model, tmp_path):
@@ -268,13 +288,14 @@ def test_the_plan_counts_what_a_run_holds(model, tmp_path):
         config = tiny.config(model, tmp_path, "ppo", changes | {"teacher.name": str(teacher)})
         policy = rljax.Policy(config)
         policy.storage.load()
-        held = policy.learners.all
+        learners = policy.learners.all
         needs = memory_needs(policy.sampler, policy.learners).update
         for part, trees in (
-            ("weights", [(x.params, x.frozen_params) for x in held]),
-            ("optimizer", [x.optimizer_state for x in held]),
+            ("weights", [(learner.params, learner.frozen_params) for learner in learners]),
+            ("optimizer", [learner.optimizer_state for learner in learners]),
         ):
-            sizes = {id(x): x.nbytes for x in jax.tree.leaves(trees)}
+            # An array that two learners share counts once.
+            sizes = {id(array): array.nbytes for array in jax.tree.leaves(trees)}
             assert needs[part] == pytest.approx(sum(sizes.values()), rel=0.002)
     planned = "\n".join(plan.plan(validate(config), None, 1, compiles=True))
     assert all(name in planned for name in ("critic gradient", "teacher scores", "and fits"))
@@ -284,12 +305,13 @@ def test_the_report_charts_the_critic_and_the_teacher(model, tmp_path):
     list(trainer(model, tmp_path / "run", {"teacher.name": str(model)}))
     assert cli.main(["report", str(tmp_path / "run"), f"--output={tmp_path}/report.html"]) == 0
     page = (tmp_path / "report.html").read_text()
-    assert all(x in page for x in ("Value loss", "Explained variance", "KL to the teacher"))
+    assert all(title in page for title in ("Value loss", "Explained variance", "KL to the teacher"))
 
 
 def test_equal_rewards_are_no_signal_whatever_the_critic_makes_of_them(model, tmp_path, capsys):
     config = tiny.config(model, tmp_path, "ppo", {"steps": 3})
     nothing = rljax.rewards.in_process(lambda completions: [0] * len(completions))
     lines = rljax.train(config, data=tiny.ROWS, rewards=nothing)
-    assert all(line["grad_norm"] > 0 == line["signal_fraction"] for line in lines)
+    assert all(line["grad_norm"] > 0 for line in lines)
+    assert all(line["signal_fraction"] == 0 for line in lines)
     assert "No learning signal for 3 steps: all responses are wrong" in capsys.readouterr().out
