@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= -c constraints.txt
+# One more than two cores, since many tests wait for a subprocess or a time-out.
+WORKERS ?= 3
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(FLAGS)
 
 # The quick tests that depend most on the versions of Python, JAX, Orbax and transformers.
 VERSION_TESTS := tests/advantages/test_advantages.py tests/test_losses.py tests/test_pure_function_traps.py \

@@ -287,7 +287,9 @@ class PolicyStorage:
             "models": pins.as_json(self._pins),
         }
         self.describe_in(
-            folder, self._plugins.recorded(saved_config.config_as_json(self.config)), record
+            folder,
+            self._plugins.with_plugin_values(saved_config.config_as_json(self.config)),
+            record,
         )
 
     def _check_continues(self, folder: RunFolder) -> None:

@@ -37,9 +37,9 @@ def report(max_new_tokens: int, factor: int = 10) -> None:
         with meter.running():
             for _ in range(1 if baseline else 2):  # The first step of all also pages its memory in.
                 meter.reset()
-                groups = rollouts.take(learner.params)
+                groups = rollouts.next_batch(learner.params)
                 rollout_seconds = meter.elapsed
-                synthetic.update(learner, groups)
+                synthetic.update_with_random_advantages(learner, groups)
             step_seconds = meter.elapsed
         gigaflops = meter.total().flops / 1e9
         figures = [rollout_seconds, step_seconds - rollout_seconds, step_seconds, gigaflops]

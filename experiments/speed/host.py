@@ -182,7 +182,7 @@ def _spec() -> ModelSpec:
         tied_head=True,
     )
     mesh = sharding.abstract_mesh((1, _DEVICES, 1))
-    return make_spec(arch, _VOCAB, mesh, devices=accelerators.named("h100"))
+    return make_spec(arch, _VOCAB, mesh, devices=accelerators.hardware_for("h100"))
 
 
 def _prompts() -> Iterator[Prompt]:

@@ -28,10 +28,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 def report_phases(work: Workload, steps: int) -> None:
     """Prints each phase's time, and how near it comes to the machine's limits."""
     process.reuse_freed_memory()
-    before = speed.measure("float32")
+    before = speed.measure_machine("float32")
     with _metered(work, steps, {}) as (meter, _):
         seconds = {**meter.seconds, "host": meter.elapsed - sum(meter.seconds.values())}
-    after = speed.measure("float32")
+    after = speed.measure_machine("float32")
     machine = speed.Machine(*map(statistics.mean, zip(before, after, strict=True)))
     total_seconds = sum(seconds.values())
 

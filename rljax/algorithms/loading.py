@@ -160,7 +160,7 @@ class PluginLoader:
         self._warn_all(plugin_warnings(settings, plugin))
         return Optimizer(plugin, max_grad_norm)
 
-    def recorded(self, config_json: dict[str, Any]) -> dict[str, Any]:
+    def with_plugin_values(self, config_json: dict[str, Any]) -> dict[str, Any]:
         """Returns the config's JSON, with the values that the user's plug-ins keep in its place."""
         for field, value in _values_kept_by_plugins(self.config, self.assigned, self.given).items():
             section, name = field.split(".")
@@ -208,7 +208,7 @@ def user_plugins(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     return definitions
 
 
-def overriding_defaults(
+def fields_overriding_plugin_defaults(
     config: Config, assigned: Collection[str], given: Mapping[str, Any]
 ) -> list[str]:
     """Returns the fields that were assigned the config's default, where a plug-in has another."""

@@ -74,7 +74,7 @@ TPUS = {
 }
 
 
-def split_name(name: str) -> tuple[str, int | None]:
+def parse_accelerator_name(name: str) -> tuple[str, int | None]:
     """Returns an accelerator's kind, and the device count if it names a TPU slice like v5e-8."""
     name = name.lower().replace("v5litepod", "v5e")
     kind, _, size = name.partition("-")
@@ -89,7 +89,7 @@ def split_name(name: str) -> tuple[str, int | None]:
     return name, None
 
 
-def named(kind: str) -> hardware.Hardware:
+def hardware_for(kind: str) -> hardware.Hardware:
     """Returns the description of one such device, with the memory that a run would get on it."""
     if kind in TPUS:
         return replace(hardware.TPU, memory_bytes=int(TPUS[kind].gib * 2**30))

@@ -41,7 +41,7 @@ def plan(
         raise RljaxError("--hlo writes the compiled programs. Add --compile.")
     process.ask_for_gpu_share()
     kind, count = _kind_and_count(accelerator, count)
-    devices = accelerators.named(kind) if kind else hardware.detect()
+    devices = accelerators.hardware_for(kind) if kind else hardware.detect()
     warnings: list[str] = []
     model, _ = open_for_training(config, None, warnings.append)
     arch = model.arch
@@ -50,7 +50,7 @@ def plan(
     prompt_limit(arch, prompt_tokens, config.rollout.max_new_tokens)
 
     spec = abstract_spec(config, arch, devices, count)
-    target_spec = plan_compile.on_target(spec, kind) if compiles else None
+    target_spec = plan_compile.spec_on_target_mesh(spec, kind) if compiles else None
     plugins = PluginLoader(config, warnings.append)
     auxiliary_models = open_auxiliary_models(
         config, model, lambda other_arch: abstract_spec(config, other_arch, devices, count), {}
@@ -96,7 +96,9 @@ def abstract_spec(
 
 def _kind_and_count(accelerator: str | None, count: int | None) -> tuple[str | None, int]:
     """Reads --accelerator and --count. A TPU slice's name, such as v5e-8, has a count in it."""
-    kind, count_in_name = accelerators.split_name(accelerator) if accelerator else (None, None)
+    kind, count_in_name = (
+        accelerators.parse_accelerator_name(accelerator) if accelerator else (None, None)
+    )
     if count is None:
         return kind, count_in_name or (1 if kind else jax.device_count())
     if count < 1:

@@ -68,7 +68,7 @@ def report(sampler: Sampler, learners: Learners, hlo: Path | None) -> Iterator[s
         raise RljaxError(f"The run doesn't compile: {str(error)[:600]}") from error
 
 
-def on_target(spec: ModelSpec, kind: str | None) -> ModelSpec:
+def spec_on_target_mesh(spec: ModelSpec, kind: str | None) -> ModelSpec:
     """Returns the spec on a mesh of that kind of accelerator, or of the devices that are here."""
     sizes = tuple(spec.mesh.axis_sizes)
     if kind:
@@ -108,11 +108,11 @@ def _rollout_programs(sampler: Sampler, needs: dict[str, int]) -> dict[str, Prog
     capacity = sampler.capacity()
     placement = capacity.placement
     mesh = capacity.spec.mesh
-    weights = placement.abstract()
-    cache = kv_cache.abstract(placement, capacity.pages, capacity.cells)
+    weights = placement.abstract_weights()
+    cache = kv_cache.abstract_cache(placement, capacity.pages, capacity.state_slots)
     newest_tokens = sharding.abstract_array(mesh, (capacity.slots,), "int32")
-    rows = capacity.idle_rows(capacity.row_rungs[-1])
-    blocks = capacity.idle_blocks(capacity.block_rungs[-1])
+    rows = capacity.idle_rows(capacity.row_buckets[-1])
+    blocks = capacity.idle_blocks(capacity.block_buckets[-1])
     held_bytes = needs["weights"] + needs["optimizer"] + needs["cache"]
     other_bytes = held_bytes - sharding.device_bytes((weights, cache))
     traces = {

@@ -61,7 +61,7 @@ def _model_bytes(learner: Learner) -> dict[str, int]:
     tokens = learner.row_shapes_for([]).lengths[-1]
     kept = _kept_bytes(spec, tokens, learner.remats(tokens)) if learner.trains else 0
     working = max(_layer_bytes(spec, tokens), _head_bytes(spec, tokens, learner.trains))
-    in_loss = 40 * packing.PLACES_PER_TOKEN * tokens  # Some ten float32 columns.
+    in_loss = 40 * packing.UNPACKED_PER_TOKEN * tokens  # Some ten float32 columns.
     return {
         "weights": trained_bytes + frozen_bytes,
         "optimizer": optimizer_bytes,

@@ -176,7 +176,7 @@ class Objective:
             return jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(scores))
 
         zeros = jax.tree.map(jnp.zeros_like, scores), Stats.filled(self.metrics, jnp.float32(0))
-        chunk_count = packing.response_chunks(batch, self.width)
+        chunk_count = packing.count_response_chunks(batch, self.width)
         score_gradients, stats = jax.lax.fori_loop(0, chunk_count, add_chunk, zeros)
         is_on_policy = constants["mask"] & (constants["versions"] == context.step - 1)
         gap = jnp.max(jnp.abs(old_logprobs - sampler_logprobs), where=is_on_policy, initial=0.0)

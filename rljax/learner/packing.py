@@ -31,7 +31,7 @@ from rljax.trajectories import Group, Response
 STACK_DEPTH = 16  # The micro-batches in one dispatch.
 # The most positions that `unpack_responses` returns for each packed token. It bounds the memory,
 # however many responses a row holds.
-PLACES_PER_TOKEN = 8
+UNPACKED_PER_TOKEN = 8
 _NO_COLUMNS: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -249,11 +249,11 @@ def unpack_responses(
     }
 
 
-def response_chunks(batch: Batch, width: int) -> jax.Array:
+def count_response_chunks(batch: Batch, width: int) -> jax.Array:
     """Returns the number of chunks in which `unpack_responses` covers every response."""
     return -(-batch.response_ids.max() // _responses_per_chunk(batch, width))
 
 
 def _responses_per_chunk(batch: Batch, width: int) -> int:
     length = batch.tokens.shape[-1]
-    return min(max(PLACES_PER_TOKEN * length // width, 1), length)
+    return min(max(UNPACKED_PER_TOKEN * length // width, 1), length)

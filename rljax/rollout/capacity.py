@@ -42,9 +42,9 @@ class Capacity:
     These attributes count for one replica:
         most_rows: the sequences that can decode at once.
         pages: the KV cache's full size.
-        cells: the slots for recurrent states.
-        row_rungs: the bucket sizes for a decode call's rows.
-        block_rungs: the bucket sizes for a prefill's blocks.
+        state_slots: the slots for recurrent states.
+        row_buckets: the bucket sizes for a decode call's rows.
+        block_buckets: the bucket sizes for a prefill's blocks.
         page_buckets: the sizes that the KV cache grows through. The last is `pages`.
     """
 
@@ -85,7 +85,7 @@ class Capacity:
 
         # Experts see the tokens of every device that shares them, so each device prefills fewer.
         expert_shards = self.spec.mesh.shape["fsdp"] if spec.arch.experts else 1
-        self.block_rungs = sorted(
+        self.block_buckets = sorted(
             {max(pages // expert_shards, 1) for pages in devices.prefill_pages}
         )
         slots_per_replica = buckets.ceil_div(slots, self.replicas)
@@ -100,16 +100,16 @@ class Capacity:
         cache_budget = min(cache_budget, most_cache_bytes)
 
         # Each row has a state slot, and so has each prompt that is being prefilled.
-        state_bytes = sharding.device_bytes(kv_cache.abstract(self.placement, 0, 1))
+        state_bytes = sharding.device_bytes(kv_cache.abstract_cache(self.placement, 0, 1))
         self.has_recurrent_states = state_bytes > 0
         if self.has_recurrent_states:
             wanted = self.most_rows + parked_per_replica + buckets.ceil_div(self.most_rows, 8)
             affordable = int(_STATES_SHARE * cache_budget / state_bytes)
-            self.cells = max(min(wanted, affordable), 2)
-            self.most_rows = min(self.most_rows, self.cells - 1)
+            self.state_slots = max(min(wanted, affordable), 2)
+            self.most_rows = min(self.most_rows, self.state_slots - 1)
         else:  # They take no memory, so there can be plenty.
-            self.cells = 2 * self.most_rows + parked_per_replica + 1
-        self.row_rungs = _row_buckets(min(slots_per_replica, self.most_rows), self.most_rows)
+            self.state_slots = 2 * self.most_rows + parked_per_replica + 1
+        self.row_buckets = _row_buckets(min(slots_per_replica, self.most_rows), self.most_rows)
 
         # One page more than its length: a prompt's last page is kept until it has been copied.
         pages_per_sequence = self.table_width + 1
@@ -154,10 +154,12 @@ class Capacity:
 
     def cache_bytes(self, pages: int) -> int:
         """Returns the bytes on each device of a KV cache with `pages` pages for each replica."""
-        return sharding.device_bytes(kv_cache.abstract(self.placement, pages, self.cells))
+        return sharding.device_bytes(
+            kv_cache.abstract_cache(self.placement, pages, self.state_slots)
+        )
 
     @property
-    def own_bytes(self) -> int:
+    def total_bytes(self) -> int:
         """The most that the engine takes on each device, beside the weights as they are given."""
         return self.placement.copied_bytes + self.cache_bytes(self.pages) + self.working_bytes
 
@@ -178,11 +180,11 @@ class Capacity:
             widths = sizes.key_dim + sizes.value_dim + self.page_tokens
             per_prefilled_token += 4 * heads * 10 * widths
             per_decoded_row += 4 * heads * sizes.key_dim * sizes.value_dim
-        prefilled_tokens = self.block_rungs[-1] * self.page_tokens
+        prefilled_tokens = self.block_buckets[-1] * self.page_tokens
         working = max(prefilled_tokens * per_prefilled_token, self.most_rows * per_decoded_row)
         if not self.placement.unstacked:
             # A layer is copied out of its stack, or gathered.
-            weight_bytes = sharding.device_bytes(self.placement.abstract()) * fsdp
+            weight_bytes = sharding.device_bytes(self.placement.abstract_weights()) * fsdp
             working += 2 * weight_bytes // arch.layers
         return working
 

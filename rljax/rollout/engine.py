@@ -107,7 +107,7 @@ class Engine:
         """Frees the weights, and the KV cache unless a running or parked request has pages."""
         self._retire_shared_prompt()
         is_in_use = any(self._allocator.running) or bool(self._parked)
-        self.device.unload(keep_pool=is_in_use)
+        self.device.unload(keep_cache=is_in_use)
         if not is_in_use:
             self._allocator = self._new_allocator()
 
@@ -123,9 +123,9 @@ class Engine:
             process.compile_in_parallel(device.lowered_programs(pages))
             device.reserve(pages)
             device.copy(capacity.idle_copies())
-            for count in capacity.block_rungs:
+            for count in capacity.block_buckets:
                 device.prefill(capacity.idle_blocks(count))
-            for count in capacity.row_rungs:
+            for count in capacity.row_buckets:
                 device.decode(capacity.idle_rows(count))
             if pages >= capacity.most_rows * pages_per_row:
                 break
@@ -246,7 +246,7 @@ class Engine:
         slots = slots[np.lexsort((-self._positions[slots], allocator.replica_of_slot[slots]))]
         replicas = allocator.replica_of_slot[slots]
         index_in_replica = np.arange(len(slots)) - np.searchsorted(replicas, replicas)
-        bucket = buckets.bucket_for(self.capacity.row_rungs, index_in_replica.max(initial=0) + 1)
+        bucket = buckets.bucket_for(self.capacity.row_buckets, index_in_replica.max(initial=0) + 1)
         row_indices = replicas * bucket + index_in_replica
 
         rows = self.capacity.idle_rows(bucket)
@@ -409,7 +409,7 @@ class Engine:
             table_width=capacity.table_width,
             replicas=capacity.replicas,
             pages=capacity.pages,
-            state_slots=capacity.cells,
+            state_slots=capacity.state_slots,
         )
 
     def _pages_for(self, tokens: int) -> int:
@@ -420,7 +420,7 @@ class DeviceState:
     """An engine's arrays on the devices. Running a program only queues it there.
 
     Attributes:
-        pool: the KV cache. It is empty until `reserve` is called.
+        cache: the KV cache. It is empty until `reserve` is called.
         pages: the number that each replica's KV cache has at present.
     """
 
@@ -431,53 +431,55 @@ class DeviceState:
             sharding.abstract_array(capacity.spec.mesh, (capacity.slots,), "int32")
         )
         self.weights = RolloutWeights({})
-        self.pool: KVCache = ()
+        self.cache: KVCache = ()
         self.pages = 0
 
     def load(self, params: Params) -> None:
         self.weights = self._placement.lay_out(params)
 
-    def unload(self, *, keep_pool: bool) -> None:
+    def unload(self, *, keep_cache: bool) -> None:
         self.weights = RolloutWeights({})
-        if not keep_pool:
-            self.pool = ()
+        if not keep_cache:
+            self.cache = ()
             self.pages = 0
 
     def reserve(self, pages: int) -> None:
         """Allocates or grows the KV cache, so that each replica has at least `pages` pages."""
         page_buckets = self._capacity.page_buckets
-        if not self.pool:
-            shapes = kv_cache.abstract(self._placement, page_buckets[0], self._capacity.cells)
-            self.pool = sharding.zeros(shapes)
+        if not self.cache:
+            shapes = kv_cache.abstract_cache(
+                self._placement, page_buckets[0], self._capacity.state_slots
+            )
+            self.cache = sharding.zeros(shapes)
             self.pages = page_buckets[0]
         while self.pages < pages:
             self.pages = buckets.bucket_for(page_buckets, self.pages + 1)
-            self.pool = kv_cache.grow(self._placement, self.pool, self.pages)
+            self.cache = kv_cache.grow(self._placement, self.cache, self.pages)
             process.return_freed_memory()
 
     def lowered_programs(self, pages: int) -> Iterator[jax.stages.Lowered]:
         """Yields every decode and prefill program for a KV cache of that many pages."""
         capacity = self._capacity
-        cache = kv_cache.abstract(self._placement, pages, capacity.cells)
-        for count in capacity.row_rungs:
+        cache = kv_cache.abstract_cache(self._placement, pages, capacity.state_slots)
+        for count in capacity.row_buckets:
             rows = capacity.idle_rows(count)
             yield forward_passes.decode.lower(
                 self._placement, capacity.decoding, self.weights, cache, self._last_tokens, rows
             )
-        for count in capacity.block_rungs:
+        for count in capacity.block_buckets:
             blocks = capacity.idle_blocks(count)
             yield forward_passes.prefill.lower(self._placement, self.weights, cache, blocks)
 
     def prefill(self, blocks: Blocks) -> None:
-        self.pool = forward_passes.prefill(self._placement, self.weights, self.pool, blocks)
+        self.cache = forward_passes.prefill(self._placement, self.weights, self.cache, blocks)
 
     def copy(self, copies: np.ndarray) -> None:
-        self.pool = kv_cache.copy(self._placement, self.pool, copies)
+        self.cache = kv_cache.copy(self._placement, self.cache, copies)
 
     def decode(self, rows: Rows) -> DecodeOutput:
         decoding = self._capacity.decoding
-        self.pool, self._last_tokens, output = forward_passes.decode(
-            self._placement, decoding, self.weights, self.pool, self._last_tokens, rows
+        self.cache, self._last_tokens, output = forward_passes.decode(
+            self._placement, decoding, self.weights, self.cache, self._last_tokens, rows
         )
         return jax.copy_to_host_async(output)
 
@@ -529,7 +531,7 @@ class PrefillQueue:
 
     def _prefill(self, device: DeviceState, by_replica: list[list[_Prefill]]) -> None:
         """Runs batches that each have one chunk from every replica, padded to the same bucket."""
-        block_buckets = self._capacity.block_rungs
+        block_buckets = self._capacity.block_buckets
         chunks_by_replica = [self._chunks(prefills, block_buckets[-1]) for prefills in by_replica]
         for chunks in itertools.zip_longest(*chunks_by_replica):
             most_blocks = max(len(chunk.starts) for chunk in chunks if chunk)

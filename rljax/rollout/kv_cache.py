@@ -132,7 +132,7 @@ class PageAllocator:
                 self._free_pages[replica].append(page)
 
 
-def abstract(placement: Placement, pages: int, state_slots: int) -> KVCache:
+def abstract_cache(placement: Placement, pages: int, state_slots: int) -> KVCache:
     """Returns the shapes and shardings of a cache with that many pages and slots per replica."""
     spec = placement.spec
     arch = spec.arch

@@ -41,7 +41,7 @@ class Placement:
     unstacked: bool  # Otherwise each layer is copied out of its stack, at every token.
     is_copy: bool = True  # Otherwise the weights are used as they are given.
 
-    def abstract(self) -> RolloutWeights:
+    def abstract_weights(self) -> RolloutWeights:
         """Returns the shapes, dtypes and shardings of the laid-out weights."""
         spec = self.spec
         if not self.unstacked:
@@ -54,7 +54,7 @@ class Placement:
     @property
     def copied_bytes(self) -> int:
         """What each device needs beside the weights that it was given."""
-        return sharding.device_bytes(self.abstract()) if self.is_copy else 0
+        return sharding.device_bytes(self.abstract_weights()) if self.is_copy else 0
 
     @property
     def unrolled(self) -> bool:
@@ -71,7 +71,7 @@ class Placement:
 
         It works one layer at a time, so that there is never a third copy of the model.
         """
-        wanted = self.abstract()
+        wanted = self.abstract_weights()
         shared = _cast_and_reshard(params, wanted.shared)
         stacked = {name: array for name, array in params.items() if name not in UNSTACKED}
         layers = []

@@ -70,7 +70,7 @@ class LocalJudge:
         self._samplers: dict[Architecture, Sampler] = {}
         spec = self._spec
         weight_bytes = sharding.device_bytes(abstract_params(spec.weights, spec.mesh, spec.dtype))
-        engine_bytes = self._new_sampler(spec.arch).capacity().own_bytes
+        engine_bytes = self._new_sampler(spec.arch).capacity().total_bytes
         allowed_bytes = int(_MEMORY_SHARE * spec.hardware.memory_bytes)
         hardware.reserved_bytes[self] = weight_bytes + min(engine_bytes, allowed_bytes)
 

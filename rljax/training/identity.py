@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rljax.algorithms.loading import PluginLoader, overriding_defaults, user_plugins
+from rljax.algorithms.loading import PluginLoader, fields_overriding_plugin_defaults, user_plugins
 from rljax.checkpoints import migration, pins, resumed_models, retention, saved_config
 from rljax.checkpoints.model_source import ModelSource
 from rljax.checkpoints.pins import Pin
@@ -66,7 +66,7 @@ class RunIdentity:
         self._folder = folder
         self._config = model.settings
         self._inputs = inputs
-        self._settings = plugins.recorded(settings)
+        self._settings = plugins.with_plugin_values(settings)
         self._record = _fingerprints(self._config, inputs.tasks, plugins.given)
         self._pins = {**pinned, **inputs.resumed_pins}
         self._verified_fields = resumed_models.fields_naming(self._pins)
@@ -79,7 +79,9 @@ class RunIdentity:
                 folder.record(),
                 self._settings,
                 settings,
-                lambda: overriding_defaults(self._config, plugins.assigned, plugins.given),
+                lambda: fields_overriding_plugin_defaults(
+                    self._config, plugins.assigned, plugins.given
+                ),
             )
         hosts.run_on_all(
             lambda: folder.check_can_resume(self._compared_settings, self._verified_fields)

@@ -64,7 +64,7 @@ def test_a_local_judge_uses_the_same_rope_factors_as_generate(tmp_path):
 
 def test_yarns_original_length_can_be_given(tmp_path):
     config = validate(flags.parse([f"--config={ROOT}/configs/ulorl_qwen3_30b.py"]))
-    folder = shapes.describe(config.model.name, tmp_path)
+    folder = shapes.write_config(config.model.name, tmp_path)
     arch = read_architecture(folder, config.model.yarn_factor, config.model.yarn_original)
     assert arch.context == 4 * 32768
     assert arch.context == config.data.max_prompt_tokens + config.rollout.max_new_tokens

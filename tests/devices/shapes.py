@@ -55,7 +55,7 @@ MODELS = {
 OTHER_FAMILIES = ["gemma-3-1b-it", "Qwen3.5-4B", "SmolLM3-3B", "h2o-danube-1.8b-base"]
 
 
-def describe(name, folder):
+def write_config(name, folder):
     """Writes the model's config.json into the folder, and returns the folder."""
     family, sizes, others = MODELS[name.rpartition("/")[2]]
     config = {"model_type": family, **dict(zip(SIZE_KEYS, sizes, strict=True)), **others}

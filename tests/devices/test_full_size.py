@@ -37,7 +37,7 @@ FULL_SIZE = {
 def full_size_config(name, folder):
     """Returns a config of configs/, whose model is a config.json in the folder."""
     values = flags.parse([f"--config={CONFIGS / name}.py"])
-    values.model.name = str(shapes.describe(values.model.name, folder))
+    values.model.name = str(shapes.write_config(values.model.name, folder))
     return validate(values)
 
 
@@ -78,7 +78,7 @@ def test_the_programs_lower_for_tpus_with_their_kernels(tmp_path, name, tpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", shapes.OTHER_FAMILIES)
 def test_each_family_lowers_for_a_tpu(tmp_path, capsys, name):
-    model = f"--config.model.name={shapes.describe(name, tmp_path)}"
+    model = f"--config.model.name={shapes.write_config(name, tmp_path)}"
     options = "--config.rollout.max_new_tokens=8192", "--accelerator=v5p-8", f"--hlo={tmp_path}"
     assert cli.main(["plan", "--config=lite_ppo", model, *options, "--compile"]) == 0
     assert "Lowered, not compiled" in capsys.readouterr().out
@@ -202,7 +202,7 @@ def test_the_small_variants_run(model, tmp_path, name):
 def test_a_plan_that_does_not_fit_gives_flags_that_do(tmp_path, capsys):
     command = [
         "plan",
-        f"--config.model.name={shapes.describe('Qwen3-4B-Base', tmp_path)}",
+        f"--config.model.name={shapes.write_config('Qwen3-4B-Base', tmp_path)}",
         "--accelerator=l4",
     ]
     assert cli.main(command) == 0
@@ -240,7 +240,7 @@ def on_cpu_mesh(folder, changes, prompt_tokens):
     values.update_from_flattened_dict({"mesh.data": 1, "mesh.fsdp": 1} | changes)
     config = validate(values)
     spec = plan.abstract_spec(config, read_architecture(folder), hardware.detect(), 4)
-    return sampler_and_learners(plan_compile.on_target(spec, None), config, prompt_tokens)
+    return sampler_and_learners(plan_compile.spec_on_target_mesh(spec, None), config, prompt_tokens)
 
 
 ESTIMATED = [
@@ -258,7 +258,7 @@ ESTIMATED = [
 @pytest.mark.parametrize(("name", "changes"), ESTIMATED)
 def test_the_plan_is_within_a_fifth_of_xlas_analysis(tmp_path, name, changes):
     changes = changes | {"rollout.cache_tokens": 2**17}
-    sampler, learners = on_cpu_mesh(shapes.describe(name, tmp_path), changes, prompt_tokens=100)
+    sampler, learners = on_cpu_mesh(shapes.write_config(name, tmp_path), changes, prompt_tokens=100)
     needs = assembly.memory_needs(sampler, learners)
     for phase, program in (("update", "gradient"), ("rollout", "decode")):
         parts = getattr(needs, phase)

@@ -29,7 +29,7 @@ def compile_kernels(gpu, head_dim, dtype, tiles_override=None):
         grouped="gpu",
         recurrent="gpu",
         on_cpu=False,
-        generation=accelerators.named(gpu).generation,
+        generation=accelerators.hardware_for(gpu).generation,
         tiles_override=tiles_override,
     )
 

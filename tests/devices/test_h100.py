@@ -40,15 +40,17 @@ class PlannedRun:
 
     def __init__(self, folder, count, *config_flags, gpu="h100", layers=None, **sizes):
         values = flags.parse(list(config_flags))
-        shapes.describe(values.model.name, folder)
+        shapes.write_config(values.model.name, folder)
         config = validate(values)
         full_arch = read_architecture(folder)
         arch = dataclasses.replace(full_arch, layers=layers or full_arch.layers, **sizes)
-        devices = accelerators.named(gpu)
+        devices = accelerators.hardware_for(gpu)
         if layers:  # The memory shrinks too, so that the weights are placed as at full size.
             share = weight_count(arch) / weight_count(full_arch)
             devices = dataclasses.replace(devices, memory_bytes=int(devices.memory_bytes * share))
-        self.spec = plan_compile.on_target(plan.abstract_spec(config, arch, devices, count), gpu)
+        self.spec = plan_compile.spec_on_target_mesh(
+            plan.abstract_spec(config, arch, devices, count), gpu
+        )
         prompt_tokens = config.data.max_prompt_tokens or 512
         plugins = PluginLoader(config, print)
         self.learners = assembly.build_learners(self.spec, config, plugins, prompt_tokens)
@@ -201,14 +203,14 @@ def test_the_configs_for_h100s_are_found():
 @pytest.mark.parametrize("name", H100_COUNTS)
 def test_each_config_compiles_and_fits_as_estimated(tmp_path, capsys, name):
     config = f"--config={CONFIGS / name}.py"
-    model = shapes.describe(flags.parse([config]).model.name, tmp_path)
+    model = shapes.write_config(flags.parse([config]).model.name, tmp_path)
     config_flags = config, f"--config.model.name={model}"
     assert_compiles_and_fits(tmp_path, capsys, H100_COUNTS[name], config_flags)
 
 
 @pytest.mark.parametrize("name", shapes.OTHER_FAMILIES)
 def test_each_family_compiles_and_fits_as_estimated(tmp_path, capsys, name):
-    config_flags = lite_ppo_flags(shapes.describe(name, tmp_path), 64, 8192)
+    config_flags = lite_ppo_flags(shapes.write_config(name, tmp_path), 64, 8192)
     assert_compiles_and_fits(tmp_path, capsys, 4, config_flags)
 
 
@@ -238,7 +240,7 @@ def assert_compiles_and_fits(tmp_path, capsys, count, config_flags):
 )
 def test_the_kernels_compile_for_other_gpus_and_head_sizes(tmp_path, gpu, head_dim, dtype):
     config_flags = *lite_ppo_flags("Qwen3-30B-A3B", 4, 512), f"--config.model.dtype={dtype}"
-    rope = read_architecture(shapes.describe("SmolLM2-135M-Instruct", tmp_path)).rope
+    rope = read_architecture(shapes.write_config("SmolLM2-135M-Instruct", tmp_path)).rope
     run = PlannedRun(tmp_path, 1, *config_flags, gpu=gpu, layers=2, head_dim=head_dim, rope=rope)
     for name, kernel in (("prefill", "paged"), ("decode", "paged"), ("gradient", "flash")):
         assert f"{kernel}_attention" in run.compile(name).text

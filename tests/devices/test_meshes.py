@@ -116,7 +116,7 @@ def test_a_mesh_gives_the_one_device_step_from_shares_of_its_state(
         matrices = [array for name, array in tree.items() if array.ndim > 2 and name != "router"]
         matrices.append(tree["embedding"])
         assert set(map(shard_count, matrices)) == {fsdp * tensor}
-    kv_cache = jax.tree.leaves(sharded.engine.device.pool)
+    kv_cache = jax.tree.leaves(sharded.engine.device.cache)
     assert set(map(shard_count, kv_cache)) == {jax.device_count()}
 
     # No collective may move the KV cache. It alone ends in [head_dim, page_tokens], or the reverse.

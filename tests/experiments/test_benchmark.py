@@ -48,7 +48,7 @@ def test_the_meter_counts_the_work_of_a_step(spec, meter):
     rollouts = synthetic.Rollouts(spec, RolloutConfig(2, 4, 48), 8, lambda _: 5)
     learner = synthetic.learner_for(spec, synthetic.random_params(spec), 8, 48)
     with meter.running():
-        synthetic.update(learner, rollouts.take(learner.params))
+        synthetic.update_with_random_advantages(learner, rollouts.next_batch(learner.params))
     # A prompt's 7 shared tokens see 28 keys in all, and a response's 5 see 8 + ... + 12.
     prompt = 2 * 7 * LAYER + 128 * 28
     response = 2 * 5 * (LAYER + HEAD) + 128 * 50

@@ -192,12 +192,12 @@ def test_a_cpus_cache_takes_only_what_the_work_needs(model):
         engine.start(slot, (slot, 0), [7] * length, [], 2**16)
         engine.dispatch(1)
         engine.collect()
-        (both_layers,) = engine.device.pool
+        (both_layers,) = engine.device.cache
         assert both_layers.values[:, 0, :, 0].size == 2 * tokens
     for slot in range(3):
         engine.stop(slot)
     engine.unload()
-    assert not engine.device.pool
+    assert not engine.device.cache
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -230,7 +230,7 @@ def test_no_page_or_state_slot_is_lost_or_has_two_writers(model, hybrid, monkeyp
     engine._retire_shared_prompt()
     for replica in range(engine.capacity.replicas):
         assert allocator.free_page_count(replica) == engine.capacity.pages
-        assert allocator.free_state_slot_count(replica) == engine.capacity.cells
+        assert allocator.free_state_slot_count(replica) == engine.capacity.state_slots
 
 
 class TokenCache:
@@ -238,7 +238,7 @@ class TokenCache:
 
     def __init__(self, capacity):
         self.pages = np.full((capacity.replicas, capacity.pages, PAGE), -1)
-        self.states = [[[] for _ in range(capacity.cells)] for _ in range(capacity.replicas)]
+        self.states = [[[] for _ in range(capacity.state_slots)] for _ in range(capacity.replicas)]
         self.last_tokens = {}
 
     @staticmethod

@@ -43,7 +43,7 @@ _QWEN3_VOCAB = 151_936
 def measure_decode() -> Finding:
     """Measures decoding's share of the memory bandwidth, halfway through a full batch."""
     workload = _largest_workload()
-    machine = measure(workload.spec.dtype)
+    machine = measure_machine(workload.spec.dtype)
     device, rows = _prepare_decoding(workload, synthetic.random_params(workload.spec))
     dispatches = 4  # Queued one behind the other, as in a run.
     seconds = median_seconds(lambda: [device.decode(rows) for _ in range(dispatches)])
@@ -69,10 +69,12 @@ def measure_decode() -> Finding:
 def measure_training() -> Finding:
     """Measures the share of the device's FLOP/s in a whole update: packing, gradient, optimizer."""
     workload = _largest_workload()
-    machine = measure(workload.spec.dtype)
+    machine = measure_machine(workload.spec.dtype)
     learner = _loaded_learner(workload)
     groups = _random_groups(workload, workload.length_of)
-    seconds = median_seconds(lambda: synthetic.update(learner, groups), repeats=3)
+    seconds = median_seconds(
+        lambda: synthetic.update_with_random_advantages(learner, groups), repeats=3
+    )
     responses = [(group, response) for group in groups for response in group.responses]
     share = workload.costs.training(responses).flops / seconds / machine.flops_per_second
     tokens_per_second = int(sum(group.token_count for group in groups) / seconds)
@@ -94,9 +96,9 @@ def measure_memory() -> Finding:
     learner = _loaded_learner(workload)
     device, rows = _prepare_decoding(workload, learner.params)
     jax.block_until_ready(device.decode(rows))
-    device.unload(keep_pool=False)
+    device.unload(keep_cache=False)
     longest_groups = _random_groups(workload, lambda _: workload.rollout.max_new_tokens)
-    synthetic.update(learner, longest_groups[:1])
+    synthetic.update_with_random_advantages(learner, longest_groups[:1])
     estimate = workload.planned_peak_bytes
     peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     measured = f"{peak / 2**30:.2f} GiB" if peak else "JAX reports no peak for this device"
@@ -120,7 +122,7 @@ def measure_schedules() -> Finding:
         )
         rollouts.warm_up(params)
         started = time.perf_counter()
-        groups = [group for _ in range(workload.steps) for group in rollouts.take(params)]
+        groups = [group for _ in range(workload.steps) for group in rollouts.next_batch(params)]
         seconds = time.perf_counter() - started
         rates[schedule] = sum(group.token_count for group in groups) / seconds
         del rollouts  # The next schedule's KV cache needs this one's memory.
@@ -159,7 +161,7 @@ def median_seconds(function: Callable[[], Any], repeats: int = 7) -> float:
     return float(np.median(times[1:]))
 
 
-def measure(dtype: str) -> Machine:
+def measure_machine(dtype: str) -> Machine:
     """Measures the device's rates, on a large matrix product and on an array too big to cache."""
     is_cpu = jax.default_backend() == "cpu"
     side = 2048 if is_cpu else 8192

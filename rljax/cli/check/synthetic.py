@@ -189,7 +189,7 @@ class Rollouts:
         self._engine.warm_up(self._engine.capacity.max_length)
         self._engine.unload()
 
-    def take(self, params: Params) -> list[Group]:
+    def next_batch(self, params: Params) -> list[Group]:
         """Samples one step's groups. It loads and unloads the weights, as a training step does."""
         self._engine.load(params)
         groups = self._scheduler.next_batch(self._groups_per_step)
@@ -206,7 +206,7 @@ def learner_for(spec: ModelSpec, params: Params, prompt_tokens: int, new_tokens:
     return learner
 
 
-def update(learner: Learner, groups: list[Group]) -> None:
+def update_with_random_advantages(learner: Learner, groups: list[Group]) -> None:
     """Trains on the groups with random advantages, so that no response is skipped."""
     advantages = np.random.default_rng(0).normal(size=(len(groups), len(groups[0].responses)))
     all_responses = np.ones(advantages.shape, bool)
