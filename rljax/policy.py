@@ -1,8 +1,9 @@
 """Policy: a Sampler and a Learner behind one interface, for the trainer's loop or a user's own.
 
-Neither of the two knows the other. `Policy._send_weights` hands the learner's weights to
-`Sampler.update_params`, before sampling and after each update. They share the devices, so the
-policy also tells the sampler to release its memory before the learner computes.
+Neither of the two knows the other, so the weight sync (verl's `update_weights`) is here: the policy
+passes the learner's weights to `Sampler.update_params` at the end of `update`, and again before
+each sampling. The two share the devices, so the policy also tells the sampler to release its
+memory before the learner computes.
 """
 
 import copy
@@ -29,6 +30,7 @@ from rljax.data.rows import Columns, Row
 from rljax.devices import hosts, process
 from rljax.errors import RljaxError, python_placeholder
 from rljax.learner.critic_and_teacher import open_auxiliary_models
+from rljax.learner.learner import longest_lengths
 from rljax.learner.objective import Objective
 from rljax.learner.surrogate import Surrogate
 from rljax.learner.targets import (
@@ -242,7 +244,7 @@ class Policy:
             advantages: [P, G], or for each response an array with a value for each token.
             loss: a plug-in, in place of the policy's. It may name any column of the responses.
             counted: [P, G]. A response that isn't counted leaves the loss and its denominator.
-            positive: [P, G], for `loss.mask_mastered`. By default, where the advantage is.
+            positive: [P, G], for `loss.mask_mastered`. By default, those with an advantage above 0.
             returns: what the critic is to predict, shaped as advantages may be. NaN leaves a
                 response out of the critic's update.
         """
@@ -250,6 +252,8 @@ class Policy:
         targets = checked_targets(groups, advantages, counted, positive, returns)
         self._check_critic_inputs(groups, targets)
         objective = self._objective_with(loss, added_column_dtypes(groups))
+        prompt_tokens, response_tokens = longest_lengths(groups)
+        self.check_fits(prompt_tokens, max(response_tokens, self.config.rollout.max_new_tokens))
         self._warn_of_unused_schedules()
         self._hand_devices_to_learners()
         if objective.needs_reference:
@@ -302,6 +306,9 @@ class Policy:
         self.sampler.release_memory()
         sampler = self._new_sampler()
         state = self.storage.restore(folder, step, sampler, like)
+        for learner in self.learners.all:
+            learner.reset_room(self._longest_prompt)
+        sampler.reserved = assembly.reserved_memory(self.learners, self._grader_bytes)
         self.sampler.close()
         self.sampler = sampler
         self._cycled = None
@@ -488,7 +495,7 @@ class Policy:
             )
 
     def _warn_of_unused_schedules(self) -> None:
-        """Warns if the rollout schedule isn't being followed, or the rate's has run out."""
+        """Warns if `rollout.schedule` has no effect, or the learning rate's decay has ended."""
         if self.config.rollout.schedule != "sync" and not self.sampler.follows_schedule:
             warnings.warn(
                 "`sample` waits for all its prompts. For rollout.schedule to apply, use `take`.",

@@ -6,7 +6,7 @@ and the sampler, and hands it back to them.
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +72,11 @@ class PolicyStorage:
             params = lora.init_adapters(spec.arch, spec.mesh, spec.lora.rank, self.config.seed)
         else:
             params = start.params(spec.arch, spec.mesh)
-        self._learners.policy.load(params, self._frozen_params_if_needed())
-        for learner in self._learners.auxiliary:
-            with naming_the_model(learner.role):
-                learner.load_initial_weights(self._learners.policy)
-        self._is_loaded = True
+        with self._loading_all_or_none():
+            self._learners.policy.load(params, self._frozen_params_if_needed())
+            for learner in self._learners.auxiliary:
+                with naming_the_model(learner.role):
+                    learner.load_initial_weights(self._learners.policy)
 
     def load_reference_model(self) -> None:
         """Reads the starting model, if a loss needs it as a reference and it isn't loaded."""
@@ -116,7 +116,12 @@ class PolicyStorage:
     def write_checkpoint(
         self, checkpoints: Checkpoints, sampler: Sampler, *, background: bool = False, **states: Any
     ) -> None:
-        """Saves the present step. `states` are more JSON, under the names of their owners."""
+        """Saves the present step.
+
+        Args:
+            background: return once the arrays are copied, without waiting for the disk.
+            **states: more JSON to save with it: a trainer's as `run`, or a user's as `user`.
+        """
         self.load()
         if any(learner.is_mid_step for learner in self._learners.all):
             raise RljaxError("The last update was cut short, so these weights belong to no step.")
@@ -159,18 +164,18 @@ class PolicyStorage:
         if start.pin and Path(start.pin.name).is_dir():
             start.check_unchanged(spec.arch)
 
-        # The old weights go first, since the devices may not have room for both.
+        # The old weights are freed before the frozen ones and the critic's are read.
         self._restore_failed = True
         for learner in self._learners.all:
             learner.unload()
         self._start = start
         self._pins = pinned
-        policy.load(saved.params, self._frozen_params_if_needed(), saved.optimizer, step)
         fingerprints = saved.state.get(_FINGERPRINTS_KEY, {})
-        for auxiliary in self._learners.auxiliary:
-            self._restore_auxiliary(auxiliary, folder, step, fingerprints.get(auxiliary.role))
+        with self._loading_all_or_none():
+            policy.load(saved.params, self._frozen_params_if_needed(), saved.optimizer, step)
+            for auxiliary in self._learners.auxiliary:
+                self._restore_auxiliary(auxiliary, folder, step, fingerprints.get(auxiliary.role))
         self._restore_failed = False
-        self._is_loaded = True
         sampler.saved_state = saved.in_flight
         sampler.groups_sampled = saved.state["sampled"]
         return saved.state
@@ -218,6 +223,19 @@ class PolicyStorage:
             model.tokenizer.custom_template,
             model.other_weights,
         )
+
+    @contextlib.contextmanager
+    def _loading_all_or_none(self) -> Iterator[None]:
+        """Frees every learner's weights if one fails to load, so that another attempt has room."""
+        steps = [learner.step for learner in self._learners.all]
+        try:
+            yield
+        except BaseException:
+            for learner, step in zip(self._learners.all, steps, strict=True):
+                learner.unload()
+                learner.step = step
+            raise
+        self._is_loaded = True
 
     def _restore_auxiliary(
         self, learner: AuxiliaryLearner, folder: RunFolder, step: int, fingerprint: str | None

@@ -233,6 +233,16 @@ def test_a_failed_restore_keeps_the_weights_or_blocks_the_policy(
     assert policy.step == 0
 
 
+def test_a_restore_forgets_the_room_that_earlier_prompts_needed(make_policy, tmp_path):
+    policy = make_policy()
+    policy.save(tmp_path)
+    fresh = policy.learner.longest_prompt, policy.sampler.reserved
+    policy.take(PROMPTS)
+    assert policy.learner.longest_prompt > fresh[0]
+    policy.restore(tmp_path)
+    assert (policy.learner.longest_prompt, policy.sampler.reserved) == fresh
+
+
 @pytest.fixture(scope="module")
 def untrained(model):
     """A policy at step 0 and its groups, shared by calls that must leave both as they are."""

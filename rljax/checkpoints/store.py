@@ -13,7 +13,8 @@ trees of arrays, unless the tree is empty:
                       and their responses' per-token columns (token ids, the sampler's log-probs,
                       entropy, the weights' version, and so on), each joined into one array
 
-Its file `_CHECKPOINT_METADATA` has a checksum of every array and of the state. The state is JSON:
+Its file `_CHECKPOINT_METADATA` has a checksum of every array and of the state. The state is JSON,
+and two of its keys describe the trees of the same names:
 
     in_flight         the step, the next group's number, and each group's task and row; for each
                       response, its length, whether it has finished, and its episode (messages, tool

@@ -1,9 +1,10 @@
 """Training: from responses and their advantages to new weights.
 
 learner.py             Start here. `Learner` owns the weights, the optimizer and the step count.
+                       `Learner.prepare` computes the loss's denominator.
 targets.py             The advantages and other columns that an update trains on.
 packing.py             Packs responses into rows, with each prompt once per row.
-objective.py           The loss of a packed row, its denominator, and its gradient.
+objective.py           The loss of a packed row, and its gradient.
 surrogate.py           Calls and checks a loss plug-in.
 optimizer.py           Gradient clipping, the optimizer plug-in and the learning rate.
 critic_and_teacher.py  The critic and the teacher, which are learners too.

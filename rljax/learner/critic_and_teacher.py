@@ -262,7 +262,7 @@ def _check_same_vocabulary(policy: Mapping[int, str], other: Mapping[int, str], 
         return repr(vocabulary[token_id][:_LONGEST_TOKEN_SHOWN])
 
     raise RljaxError(
-        f"It reads the policy's token ids, but {name} has another tokenizer. The first "
+        f"{name} must read the policy's token ids, but has another tokenizer. The first "
         f"token that differs is {token_id}: {shown(policy)} for the policy, and "
         f"{shown(other)} there."
     )

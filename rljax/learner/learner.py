@@ -1,6 +1,7 @@
 """The Learner: it owns the trained weights, the optimizer's state and the step count.
 
 One step goes `update` → `prepare` (packing, and the loss's denominator) → `gradient` → `apply`.
+A minibatch is packed into micro-batches, and a "stack" of them runs in one compiled call.
 The learner knows nothing of sampling: `Policy` passes its weights to the sampler.
 """
 
@@ -76,8 +77,7 @@ class Learner:
         self.objective = objective
         self.optimizer = optimizer
         self.config = config
-        self.longest_prompt = longest_prompt
-        self._longest_sequence = longest_prompt + config.rollout.max_new_tokens
+        self.reset_room(longest_prompt)
 
         self.params: Params = {}
         self.optimizer_state: dict[str, jax.Array] = {}
@@ -145,6 +145,11 @@ class Learner:
         self.params = {}
         self.frozen_params = None
         self.optimizer_state = {}
+
+    def reset_room(self, longest_prompt: int) -> None:
+        """Sizes all later batches for prompts of exactly this length, whatever came before."""
+        self.longest_prompt = longest_prompt
+        self._longest_sequence = longest_prompt + self.config.rollout.max_new_tokens
 
     def make_room_for(self, prompt_tokens: int) -> None:
         """Sizes all later batches for prompts of this length, so that they share their programs."""
@@ -338,14 +343,14 @@ class Learner:
 
     def _padded_lengths(self, groups: Sequence[Group]) -> tuple[int, int]:
         """Returns the prompt and response tokens to leave room for, rounded up to buckets."""
-        prompt_tokens, response_tokens = _longest_lengths(groups)
+        prompt_tokens, response_tokens = longest_lengths(groups)
         return (
             buckets.prompt_bucket(self.longest_prompt, prompt_tokens),
             buckets.round_up_by_doubling(self.config.rollout.max_new_tokens, response_tokens),
         )
 
     def _sequence_tokens(self, groups: Sequence[Group]) -> int:
-        prompt_tokens, response_tokens = _longest_lengths(groups)
+        prompt_tokens, response_tokens = longest_lengths(groups)
         response_tokens = max(response_tokens, self.config.rollout.max_new_tokens)
         return max(self._longest_sequence, prompt_tokens + response_tokens)
 
@@ -410,7 +415,7 @@ class Learner:
         )
 
 
-def _longest_lengths(groups: Sequence[Group]) -> tuple[int, int]:
+def longest_lengths(groups: Sequence[Group]) -> tuple[int, int]:
     """Returns the tokens of the longest prompt, and of the longest response."""
     prompt_tokens = [len(group.prompt.token_ids) for group in groups]
     response_tokens = [len(response) for group in groups for response in group.responses]

@@ -2,7 +2,7 @@
 
 `RewardPool` queues groups of responses for its workers. A `Worker` is one child process that
 answers calls, and is killed and replaced when a call takes too long. Tools and the math grader
-use workers too. `concurrent.futures` can't do this job: it can't kill one call that hangs.
+use workers too. `concurrent.futures` can't do this reward_call: it can't kill one call that hangs.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ class Scores(NamedTuple):
     judge: JudgeTally = JudgeTally()
 
 
-class _Job(NamedTuple):
+class _RewardCall(NamedTuple):
     """One group that waits to be scored by the reward `name`."""
 
     name: str
@@ -83,9 +83,9 @@ class RewardPool:
         self._functions = dict(functions)
         self._timeout = timeout
         self._closed = False
-        # For each reward, the job of each response that timed out since its last success.
-        self._timed_out: dict[str, list[_Job]] = {name: [] for name in functions}
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        # For each reward, the call for each response that timed out since its last success.
+        self._timed_out: dict[str, list[_RewardCall]] = {name: [] for name in functions}
+        self._calls: queue.SimpleQueue[_RewardCall | None] = queue.SimpleQueue()
         self._pickles = {
             name: _pickle_reward(name, function)
             for name, function in functions.items()
@@ -95,7 +95,9 @@ class RewardPool:
         self._workers = [Worker(setup) for _ in range(workers)] if self._pickles else []
         # Daemons, unlike an executor's threads, let Python exit while a call hangs.
         self._threads = [
-            threading.Thread(target=self._run_jobs, args=[worker], name="rljax-reward", daemon=True)
+            threading.Thread(
+                target=self._run_calls, args=[worker], name="rljax-reward", daemon=True
+            )
             for worker in self._workers
         ]
         for thread in self._threads:
@@ -115,34 +117,34 @@ class RewardPool:
         function = self._functions[name]
         size = len(next(iter(arguments.values())))
         wanted = contract.wanted_arguments(function, arguments)
-        job = _Job(name=name, arguments=wanted, size=size, future=Future())
+        reward_call = _RewardCall(name=name, arguments=wanted, size=size, future=Future())
         if self.uses_workers(name):
-            self._jobs.put(job)
+            self._calls.put(reward_call)
         else:
-            _run_job(job, functools.partial(_call_in_process, function))
-        return job.future
+            _run_call(reward_call, functools.partial(_call_in_process, function))
+        return reward_call.future
 
     def close(self) -> None:
         """Kills the workers. Groups that wait are cancelled, and those in progress raise."""
         self._closed = True
         for worker in self._workers:
             worker.close()
-            self._jobs.put(None)
+            self._calls.put(None)
         for thread in self._threads:
             thread.join()
 
-    def _run_jobs(self, worker: "Worker") -> None:
+    def _run_calls(self, worker: "Worker") -> None:
         """Passes queued jobs to one worker until the pool closes. Each worker has a thread."""
-        with contextlib.suppress(Exception):  # The first job tries again, and reports it.
+        with contextlib.suppress(Exception):  # The first call tries again, and reports it.
             worker.start()
-        while (job := self._jobs.get()) is not None:
+        while (reward_call := self._calls.get()) is not None:
             if self._closed:
-                job.future.cancel()
-            if job.future.set_running_or_notify_cancel():
-                _run_job(job, functools.partial(self._call_in_worker, worker, job))
+                reward_call.future.cancel()
+            if reward_call.future.set_running_or_notify_cancel():
+                _run_call(reward_call, functools.partial(self._call_in_worker, worker, reward_call))
 
     def _call_in_worker(
-        self, worker: "Worker", job: _Job, name: str, arguments: dict, size: int
+        self, worker: "Worker", reward_call: _RewardCall, name: str, arguments: dict, size: int
     ) -> ScoreList:
         self._raise_if_timing_out(name)
         try:
@@ -157,7 +159,7 @@ class RewardPool:
             if self._closed:
                 raise RuntimeError("The reward pool is closed.") from None
             if isinstance(failure, TimedOut) and size == 1:
-                self._timed_out[name].append(job)
+                self._timed_out[name].append(reward_call)
             raise
         self._timed_out[name].clear()
         return scores
@@ -166,35 +168,37 @@ class RewardPool:
         """Raises RljaxError if a reward keeps timing out on the responses of several groups."""
         # One prompt's responses may all hang. More than that, and a step would take hours.
         jobs = list(self._timed_out[name])
-        if len(jobs) >= _TIME_OUTS_TO_STOP and any(job is not jobs[0] for job in jobs):
+        if len(jobs) >= _TIME_OUTS_TO_STOP and any(
+            reward_call is not jobs[0] for reward_call in jobs
+        ):
             raise RljaxError(
                 f"The reward {name!r} timed out after {self._timeout:g} s on {len(jobs)} responses "
                 "in a row. Check what it waits for, or raise scoring.timeout."
             )
 
 
-def _run_job(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> None:
-    """Scores a job's group, and gives its future the scores or the exception."""
+def _run_call(reward_call: _RewardCall, call: Callable[[str, dict, int], ScoreList]) -> None:
+    """Scores the call's group, and gives its future the scores or the exception."""
     try:
-        job.future.set_result(_score_group(job, call))
+        reward_call.future.set_result(_score_group(reward_call, call))
     except Exception as error:
-        job.future.set_exception(error)
+        reward_call.future.set_exception(error)
 
 
-def _score_group(job: _Job, call: Callable[[str, dict, int], ScoreList]) -> Scores:
+def _score_group(reward_call: _RewardCall, call: Callable[[str, dict, int], ScoreList]) -> Scores:
     """Scores a group in one call, or one response at a time if that call fails."""
-    if job.size > 1:
+    if reward_call.size > 1:
         with contextlib.suppress(CallFailed):
-            scores = call(job.name, job.arguments, job.size)
+            scores = call(reward_call.name, reward_call.arguments, reward_call.size)
             return Scores(values=list(scores), failures=0, judge=scores.judge)
     # One at a time, so that a bad response costs only its own score.
     values: list[float] = []
     errors = []
     tallies = []
-    for index in range(job.size):
-        single = {key: [column[index]] for key, column in job.arguments.items()}
+    for index in range(reward_call.size):
+        single = {key: [column[index]] for key, column in reward_call.arguments.items()}
         try:
-            scores = call(job.name, single, 1)
+            scores = call(reward_call.name, single, 1)
             values += scores
             tallies.append(scores.judge)
         except CallFailed as failure:

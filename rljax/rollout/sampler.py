@@ -157,9 +157,12 @@ class Sampler:
     def update_params(self, params: Params, version: int) -> None:
         """Takes the weights to sample with. They are laid out for decoding when first needed.
 
-        Give them again after `release_memory`. A new version, which must be the next one, ends the
-        schedule's step: unfinished responses continue under the new weights, or are discarded if
-        `config.max_staleness` is 0.
+        Call it before each `sample` or `next_batch` that may need another engine, and after
+        `release_memory`. A version stands for one set of weights, so an engine that has this
+        version already keeps its copy.
+
+        A new version, which must be the next one, ends the schedule's step: unfinished responses
+        continue under the new weights, or are discarded if `config.max_staleness` is 0.
         """
         if version != self.version:
             assert version == self.version + 1
@@ -230,12 +233,15 @@ class Sampler:
         self._scheduler.on_finished = on_finished
         self._load(self._get_training_engine())
         try:
-            return self._scheduler.next_batch(count)
+            groups = self._scheduler.next_batch(count)
         except BaseException:
             if environment_runner:  # The next call reopens the episodes, as a resume would.
                 self._source = None
                 self._scheduler.close()
             raise
+        for group in self.groups_in_flight:  # The learner may have to score these too.
+            group.long_rope = self._uses_long_rope(limits)
+        return groups
 
     def warm_up(self) -> None:
         """Compiles the programs that the schedule will need."""
@@ -321,7 +327,7 @@ class Sampler:
         self, on_finished: OnFinished, config: RolloutConfig, limits: _Limits
     ) -> OnFinished:
         """Wraps `on_finished`, so that each group first records how it was sampled."""
-        long_rope = limits.spec.arch.rope != self.spec.arch.rope
+        long_rope = self._uses_long_rope(limits)
         detokenize = self._detokenize
 
         def label(group: Group) -> None:
@@ -333,6 +339,10 @@ class Sampler:
             on_finished(group)
 
         return label
+
+    def _uses_long_rope(self, limits: _Limits) -> bool:
+        """Returns whether these lengths switch a LongRoPE model to its long factors."""
+        return limits.spec.arch.rope != self.spec.arch.rope
 
     def _engine_for_sample(
         self, limits: _Limits, config: RolloutConfig, stream: RandomStream | None
@@ -368,7 +378,7 @@ class Sampler:
 
     def _unload(self) -> None:
         if self._scheduler:
-            self._scheduler.pause()
+            self._scheduler.release_memory()
         if self._loaded_engine:
             self._loaded_engine.unload()
         self._loaded_engine = None

@@ -110,8 +110,8 @@ class Scheduler:
             del self._deadlines[number]
         return [self.groups.pop(number) for number in sorted(chosen)]
 
-    def pause(self) -> None:
-        """Brings every response up to date. Unless the config keeps the KV cache, frees it."""
+    def release_memory(self) -> None:
+        """Updates every response, and preempts them all unless the config keeps the KV cache."""
         if self._config.keeps_cache:
             for slot in self._running:
                 self._recorder.flush(slot)
@@ -130,7 +130,7 @@ class Scheduler:
     def advance(self) -> RolloutCounters:
         """Moves on to the next version of the weights. Returns the counters of the last step."""
         self.version += 1
-        self.pause()
+        self.release_memory()
         if self._config.max_staleness == 0:
             self.close()
             for group in self.groups.values():

@@ -4,6 +4,10 @@ To add a schedule, subclass `Synchronous`, override any of its three methods, en
 `SCHEDULES`, and add its name to the choices of `RolloutConfig.schedule` in config/fields.py. The
 scheduler does the rest, such as preemption, staleness limits and checkpoints. A schedule holds no
 state, so that a resumed run repeats exactly.
+
+Under any name but "sync", responses may span updates, so `rollout.max_staleness` and
+`rollout.keep_cache` apply. If the schedule reads a field that another ignores, such as
+`rollout.segments`, say so in config/validation.py, which warns of fields that have no effect.
 """
 
 from collections.abc import Callable

@@ -113,7 +113,7 @@ class _TaskLoader:
         self._resumes = resumes
         self._tool_arguments = tool_arguments
         self.rewards = RewardLoader(config.judge, config.reward_model, config.model.kernels)
-        self._caller = ToolExecutor(config.episodes)
+        self._executor = ToolExecutor(config.episodes)
 
     def load(self, entry: Any, prefix: str) -> Task:
         """Loads one task. `prefix` is its place in the config, or "" for a run's only task."""
@@ -128,14 +128,14 @@ class _TaskLoader:
             config.data, fields.prompt_column, fields.answer_column, fields.template
         )
         task_tools = _without_none(tools=fields.tools, environment_factory=fields.environment)
-        toolbox = Toolbox.from_config(config, self._caller, **self._tool_arguments | task_tools)
+        toolbox = Toolbox.from_config(config, self._executor, **self._tool_arguments | task_tools)
 
         train = sources.LoadedRows([], "")
         if self._training and fields.train is not None:
             train = self._read_split(
                 fields.train, train_name, "train", columns, toolbox, allows_faults=self._resumes
             )
-        # Only an earlier release can have started a run on faulty rows, and such a run may finish.
+        # A run that has already trained on faulty rows may finish on them.
         allows_faults = self._resumes and bool(train.faults)
         splits = [train]
         eval_rows: list[Row] = []

@@ -34,9 +34,9 @@ from rljax.rollout.scheduler import RolloutCounters
 from rljax.tasks.task import Task
 from rljax.tools.toolbox import Toolbox
 from rljax.training import alarms, pinned_inputs, progress
-from rljax.training.identity import RunIdentity, settings_to_record
 from rljax.training.logs import Logs, import_wandb, wandb_logger
 from rljax.training.loop import RLLoop
+from rljax.training.manifest import RunManifest, settings_to_record
 from rljax.training.metrics import Metrics
 from rljax.training.progress import Display
 from rljax.training.sft import SFTLoop
@@ -140,7 +140,7 @@ class Trainer:
             settings = settings_to_record(
                 model.settings, given_plugins, sources, rewards, self._tasks
             )
-            self._identity = RunIdentity(
+            self._manifest = RunManifest(
                 self._folder,
                 settings,
                 model=model,
@@ -196,7 +196,7 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._display.live())
             with _explaining_failures():
-                self._identity.claim_folder(
+                self._manifest.claim_folder(
                     self._unloaded_policy, self._loop.training, self._display, stack
                 )
                 if changed := self._config_when_made.changed_fields():
@@ -221,7 +221,7 @@ class Trainer:
         progress.describe_prompts(self._tasks, training, tokenizer, display)
         if uses_config_data:
             progress.warn_of_default_data(self._config, training, display)
-        for warning in self._identity.warnings(training):
+        for warning in self._manifest.warnings(training):
             display.warn(warning)
 
     def _start_or_resume(self, stack: contextlib.ExitStack) -> None:
@@ -379,7 +379,7 @@ class Trainer:
             result = self._loop.evaluate(policy)
             self._logs.write_samples(step, result.samples, held_out=True)
             metrics = metrics | result.metrics
-        self._finish_saving()  # Pruning must see the metrics as they were at that save.
+        self._finish_saving()  # The last step's checkpoint was being written meanwhile.
         self._write_metrics(metrics)
 
         is_save_due = _is_due(step, config.checkpoint.every) or config.checkpoint.is_permanent(step)
@@ -411,7 +411,7 @@ class Trainer:
             return
         self._display.phase("saving")
         state = {"loop": self._loop_state, "unlogged": self._unlogged}
-        self._save_failed = True
+        self._save_failed = True  # It stays so if the next lines raise.
         retention.before_saving(folder, policy.step, self._config.checkpoint, self._best_step())
         policy.storage.write_checkpoint(
             folder.checkpoints, policy.sampler, background=background, run=state
@@ -513,8 +513,8 @@ def _toolbox_for_user_prompts(
     """Returns the tools for prompts that belong to no task, as in `trainer.policy.sample`."""
     if not config.tasks:
         return tasks[0].toolbox
-    caller = next((task.toolbox.executor for task in tasks if task.toolbox), None)
-    return Toolbox.from_config(config, caller, **tool_use)
+    executor = next((task.toolbox.executor for task in tasks if task.toolbox), None)
+    return Toolbox.from_config(config, executor, **tool_use)
 
 
 def _check_imports(config: Config) -> None:

@@ -315,3 +315,15 @@ def test_equal_rewards_are_no_signal_whatever_the_critic_makes_of_them(model, tm
     assert all(line["grad_norm"] > 0 for line in lines)
     assert all(line["signal_fraction"] == 0 for line in lines)
     assert "No learning signal for 3 steps: all responses are wrong" in capsys.readouterr().out
+
+
+def test_a_restore_that_fails_at_the_critic_frees_the_policys_weights(model, tmp_path, monkeypatch):
+    # A resume goes on to try an older checkpoint, which must find room on the devices.
+    policy = rljax.Policy(tiny.config(model, tmp_path, "ppo"))
+    policy.save(tmp_path / "saved")
+    monkeypatch.setattr(policy.storage, "_restore_auxiliary", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        policy.restore(tmp_path / "saved")
+    for learner in policy.learners.all:
+        assert not learner.params
+        assert not learner.optimizer_state

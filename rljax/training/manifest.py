@@ -41,7 +41,7 @@ _TOOLS = "tools or the environment"
 _CHAT_TEMPLATE = "chat template"
 
 
-class RunIdentity:
+class RunManifest:
     """What config.json and run.json record of a run, and whether it continues its folder's run.
 
     Making one refuses a config that differs from the folder's, and hosts that disagree.
