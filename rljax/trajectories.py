@@ -77,7 +77,11 @@ class Response:
     logprobs = _column("logprobs", "The sampler's log-prob of each token, at its temperature.")
     entropy = _column("entropy", "The entropy of the distribution that each token was drawn from.")
     versions = _column("versions", "The version (step count) of the weights at each token.")
-    written = _column("written", "True where the model wrote the token. Only those are trained.")
+    written = _column(
+        "written",
+        "The loss mask (verl's `response_mask`, TRL's `completion_mask`): true where the model "
+        "wrote the token, and false in a tool's result or an environment's reply.",
+    )
 
     def __post_init__(self) -> None:
         # Each column is a view of a longer buffer, so that appending seldom copies it.

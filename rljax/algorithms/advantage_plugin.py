@@ -78,7 +78,7 @@ class Estimator:
 
     Args:
         label: how messages name the plug-in.
-        part: a function, or a class or an object that is callable or has `init` and `update`.
+        definition: a function, or a class or an object that is callable or has `init` and `update`.
         trial: the dummy inputs.
 
     Attributes:
@@ -88,7 +88,7 @@ class Estimator:
     def __init__(
         self,
         label: str,
-        part: Any,
+        definition: Any,
         extra: Extra,
         settings: Collection[Setting],
         trial: EstimatorInputs,
@@ -97,23 +97,26 @@ class Estimator:
         self.label = label
         self._columns = columns
         setup_plugins = []  # The constructor and `init` may name settings too.
-        if isinstance(part, type):
-            constructor = Plugin(label, part, (), extra, settings)
+        instance = definition
+        if isinstance(definition, type):
+            constructor = Plugin(label, definition, (), extra, settings)
             setup_plugins.append(constructor)
-            part = constructor()
-        self.attributes = AttributeTracker(getattr(part, "__self__", part))
+            instance = constructor()
+        self.attributes = AttributeTracker(getattr(instance, "__self__", instance))
 
         offered = [*EstimatorInputs._fields, *_TOKEN_ARGUMENTS, "step", "groups"]
-        self._keeps_state = hasattr(part, "init") and hasattr(part, "update")
+        self._keeps_state = hasattr(instance, "init") and hasattr(instance, "update")
         self._initial_state = None
         if self._keeps_state:
-            init = Plugin(f"{label}, in init,", part.init, EstimatorInputs._fields, extra, settings)
+            init = Plugin(
+                f"{label}, in init,", instance.init, EstimatorInputs._fields, extra, settings
+            )
             setup_plugins.append(init)
             self._initial_state = init(**jax.tree.map(jnp.zeros_like, trial._asdict()))
             offered.append("state")
-        elif not callable(part):
+        elif not callable(instance):
             raise RljaxError(f"{label} must be a function, or have an `init` and an `update`.")
-        function = part.update if self._keeps_state else part
+        function = instance.update if self._keeps_state else instance
         self._plugin = Plugin(
             label, function, offered, extra, settings, on_request=_TOKEN_ARGUMENTS
         )

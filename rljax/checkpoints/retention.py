@@ -1,8 +1,9 @@
 """Decides which checkpoints a run keeps, and removes the others.
 
 A checkpoint is removed for two reasons only: newer ones have filled the `checkpoint.keep` places,
-or a better one has replaced it as the best. A change of settings is neither. So before a run takes
-up new settings, the checkpoints that the old settings were keeping go into kept.json, for good.
+or a better one has replaced it as the best. Resuming with other settings, such as a lower
+`checkpoint.keep`, must not remove any. So before a run takes up new settings, the checkpoints that
+the old settings were keeping go into kept.json, for good.
 Orbax's preservation policies have no such memory: they apply the present settings to every step.
 
 A save calls `before_saving`, then `Checkpoints.save_policy`, then `prune`.
@@ -54,8 +55,11 @@ def best_step(history: Sequence[Mapping[str, Any]], since: int) -> int:
     """
 
     def rank(line: Mapping[str, Any]) -> tuple[float, float]:
-        reward = line.get("eval_reward") or -(line.get("eval_loss") or 0)
-        return line.get("eval_accuracy") or 0, reward
+        accuracy = line.get("eval_accuracy") or 0
+        if reward := line.get("eval_reward"):
+            return accuracy, reward
+        loss = line.get("eval_loss") or 0
+        return accuracy, -loss  # A lower loss ranks higher.
 
     evaluated = [
         line

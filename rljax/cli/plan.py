@@ -61,7 +61,9 @@ def plan(
         return assembly.build_sampler(spec, config, prompt_tokens, learners=learners), learners
 
     def fits(config: Config, count: int) -> bool:
-        needs = assembly.memory_needs(*build(abstract_spec(config, arch, devices, count), config))
+        trial_spec = abstract_spec(config, arch, devices, count)
+        sampler, learners = build(trial_spec, config)
+        needs = assembly.memory_needs(sampler, learners)
         return sum(needs.peak.values()) <= USABLE_SHARE * spec.hardware.memory_bytes
 
     plugins.optimizer.check(spec)

@@ -64,8 +64,9 @@ def setting(default: Any, help_text: str, *, may_change_on_resume: bool = False)
     Args:
         default: the value in the recipe `lite_ppo`.
         help_text: the field's description in the manual.
-        may_change_on_resume: true for a field that doesn't affect what is learned. If any other
-            field differs from the saved run's, the resume is refused.
+        may_change_on_resume: whether a resume accepts a value other than the saved run's. Most
+            such fields don't affect what is learned, but some can, such as `scoring.timeout` and
+            `judge.url`.
     """
     metadata = {"help": help_text, "may_change_on_resume": may_change_on_resume}
     if isinstance(default, dict):
@@ -284,7 +285,8 @@ class AdvantageConfig:
     truncated: Literal["train", "mask", "zero"] = setting(
         "train",
         "Whether to `train` on a truncated response, `mask` it, or `zero` its rewards (down to its "
-        "group's lowest, if that is negative).",
+        "group's lowest, if that is negative). A masked response is left out of the loss, but its "
+        "reward still enters the baseline.",
     )
     overlong_share: BelowOne = setting(
         0.0, "The last share of the length limit, over which a length penalty falls to −1."
@@ -339,12 +341,13 @@ class LossConfig:
     entropy_weight: float = setting(0.0, "The weight of an entropy bonus.")
     old_logprobs: Literal["learner", "sampler"] = setting(
         "learner",
-        "Where π_old comes from: the learner's weights at the start of the step (POIS), or the "
-        "sampler (SAIS).",
+        "Where π_old comes from: the learner's weights at the start of the step (POIS, pseudo "
+        "on-policy importance sampling), or the sampler (SAIS, segment-aware importance sampling).",
     )
     importance_cap: Positive | None = setting(
         2.0,
-        "Each token is weighted by min(π_old / π_sampler, cap), which "
+        "The cap of truncated importance sampling (TIS). Each token is weighted by "
+        "min(π_old / π_sampler, cap), which "
         "[corrects for the sampler](methods.md#rules-for-every-method). `None` turns this off.",
     )
     mask_mastered: bool = setting(
@@ -446,7 +449,11 @@ class ScoringConfig:
     """The worker processes that run reward functions."""
 
     workers: Count = setting(2, "The number of processes that run reward functions.")
-    timeout: Positive = setting(60.0, "The seconds allowed for one call of a reward function.")
+    timeout: Positive = setting(
+        60.0,
+        "The seconds allowed for one call of a reward function. A function that is marked with "
+        "`in_process` has no time limit.",
+    )
 
 
 @dataclass(frozen=True)

@@ -228,7 +228,7 @@ def _join_passages(draft: Draft) -> None:
             # Rows that were loaded without the template have the passage in their prompt.
             draft.set_question(draft.question.replace(f"{text}\n\n", "", 1))
         elif _is_metadata(normalized, text):
-            # `RowMaker.finish` places the text after all, if other rows have passages here.
+            # `RowMaker.finish` adds the text to the prompt, if other rows have passages here.
             draft.metadata[column] = "" if _is_in_prompt(text, draft) else text
         elif _is_in_prompt(text, draft) or _only_repeats(text, draft):
             draft.set_question(draft.question, column)

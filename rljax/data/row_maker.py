@@ -46,13 +46,17 @@ class _Plan(NamedTuple):
 
 
 class RowMaker:
-    """Makes the rows of one source: call `make_row` for each record, and then `finish`."""
+    """Makes the rows of one source: call `make_row` for each record, and then `finish`.
+
+    A `place` is a record's location in its source, as messages cite it.
+    """
 
     def __init__(self, settings: Columns) -> None:
         self._settings = settings
         self._plans: dict[tuple, _Plan] = {}
         self._multiple_choice: list[multiple_choice.Question] = []
-        # The first place and answer for each reading of a comma.
+        # An answer such as 2,5 is read as a "decimal" or as a "list". For each of those two, this
+        # has the place and the text of the first answer that was read that way.
         self._comma_places: dict[str, tuple[str, str]] = {}
         self._with_metadata: list[tuple[str, Draft, Row]] = []
         self._unseen_places: dict[str, str] = {}  # The first place of each unseen column.
@@ -100,7 +104,7 @@ class RowMaker:
         faults, warnings = multiple_choice.letter_answers(
             self._multiple_choice, self._settings.option_numbers
         )
-        warnings += self._place_short_passages()
+        warnings += self._join_short_passages()
         for reading, (place, answer) in self._comma_places.items():
             comma_faults, comma_warnings = tables.check_comma_reading(reading, answer, place, rows)
             faults += comma_faults
@@ -121,8 +125,8 @@ class RowMaker:
             faults.append(Fault("unseen column", message))
         return faults, warnings
 
-    def _place_short_passages(self) -> list[str]:
-        """Places each text that looked like a label, if its column has passages in other rows.
+    def _join_short_passages(self) -> list[str]:
+        """Adds a label-like text to its row's prompt, if its column has passages in other rows.
 
         Returns a warning for each column that stays out of the prompt.
         """
@@ -235,7 +239,7 @@ def _as_python(value: Any) -> Any:
 
 
 def _read_prompt(value: Any, place: str) -> Any:
-    """Returns a cell as text, or as messages if it holds or spells them."""
+    """Returns a cell as text, or as messages if it is a list of them, even one written as JSON."""
     is_text = isinstance(value, str) and not _OPENS_AS_MESSAGES.match(value)
     if is_text and not is_conversation(value):
         return value

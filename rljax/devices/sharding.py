@@ -26,7 +26,8 @@ _RULES = {
     "experts": ("tensor", "fsdp"),
     "heads": ("tensor",),
     # The inputs of a projection back to the model's width. They take fsdp too, since gathering
-    # the outputs' axis would have XLA transpose the whole stack, and its gradient.
+    # the outputs' axis would have XLA transpose the array that stacks this weight over all the
+    # layers, and its gradient. models/layout.py gives each weight's shape and logical axes.
     "inputs": ("tensor", "fsdp"),
     "mlp": ("tensor",),
     "tokens": ("tensor",),

@@ -63,7 +63,9 @@ class Learner:
 
     Attributes:
         params: the weights that train. An update donates these arrays.
-        frozen_params: LoRA's base model, which is also the reference model of a KL term.
+        frozen_params: the starting model's weights. In any run with a KL term, they are the
+            reference model (TRL's `ref_model`). With LoRA, they are also the base model under the
+            adapters. It is None while nothing needs them.
         step: the number of steps that have ended.
         is_mid_step: an update has changed the weights, and `end_step` hasn't been called.
     """

@@ -198,6 +198,7 @@ class Objective:
         per_token, metrics = self.surrogate(arrays, context.step)
         weights = jnp.ones_like(logprobs)
         if config.importance_cap is not None:
+            # Truncated importance sampling (TIS): the weight is min(π_old / π_sampler, cap).
             ratio = jnp.exp(arrays["old_logprobs"] - arrays["sampler_logprobs"])
             ratio = jnp.where(arrays["versions"] < 0, 1.0, ratio)  # No sampler drew these tokens.
             weights = jnp.minimum(ratio, config.importance_cap)

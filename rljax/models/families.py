@@ -1,7 +1,15 @@
 """The supported model families, by `model_type`, and how each one differs from Llama.
 
 A family is an entry in `FAMILIES`, whose function maps transformers' config to the fields of
-`Architecture` that differ. docs/models.md says how to add one.
+`Architecture` that differ. To add a family:
+
+1. Write that function, and enter it in `FAMILIES`. If transformers reads a config key that our
+   decoder ignores, put the key in `fixed`, with the one value that the decoder supports.
+2. For a new kind of layer, add a field to `Architecture`, its weights to layout.py, and its
+   arithmetic to blocks.py.
+3. Add a line to `TEXT` in tests/models/test_families.py, which compares it with transformers.
+
+docs/models.md has an example.
 """
 
 from collections.abc import Callable, Mapping

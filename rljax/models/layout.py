@@ -10,7 +10,8 @@ from rljax.models.architecture import Architecture
 # Gated DeltaNet's projections: those that feed its convolution, and all that read its input.
 DELTA_CHANNELS = ("delta_query", "delta_key", "delta_value")
 DELTA_INPUTS = (*DELTA_CHANNELS, "delta_gate", "delta_step", "delta_strength")
-# The projections, grouped by the input that they read. A rollout joins each group into one matrix.
+# The projections, grouped by the input that they read. The engine's copy of the weights has each
+# group concatenated into one matrix, like vLLM's qkv_proj and gate_up_proj.
 JOINED = (
     ("query", "key", "value"),
     ("output",),
@@ -167,7 +168,9 @@ def _delta_net(arch: Architecture) -> dict[str, Weight]:
         **_fused(inputs, "linear_attn.in_proj_qkv", *inputs),
         **_fused(filters, "linear_attn.conv1d", *filters),
         "delta_gate": _column_parallel("linear_attn.in_proj_z", arch.width, values),
+        # The time step, dt, which sets how much the state decays at a token.
         "delta_step": _column_parallel("linear_attn.in_proj_a", arch.width, heads),
+        # The delta rule's beta, which sets how strongly a token writes to the state.
         "delta_strength": _column_parallel("linear_attn.in_proj_b", arch.width, heads),
         "delta_step_bias": Weight("linear_attn.dt_bias", (heads,), ("heads",)),
         "delta_log_rate": Weight("linear_attn.A_log", (heads,), ("heads",)),

@@ -125,8 +125,9 @@ def generative_verifier(
 def yes_no_question(query: str, /, **data: str) -> Conversation:
     """Returns a conversation that shows each piece of data under its name, then asks `query`.
 
-    Data is quoted as a JSON string, which it cannot leave. Tags would do too, but the smallest
-    models copy those out in place of a verdict.
+    Each piece is quoted as a JSON string, with its quotes and line breaks escaped, so a response
+    can't close the quotation and pose as part of the query. Tags could mark the data too, but the
+    smallest models copy those out in place of a verdict.
     """
     lines = [f"{name.capitalize()}: {json.dumps(data[name], ensure_ascii=False)}" for name in data]
     quoted = _CONTROL_TOKEN.sub(r"\\u003c", "\n".join(lines))
@@ -142,8 +143,8 @@ def ask_yes_no(judge: Judge, conversations: list[Conversation]) -> list[bool | N
     """
     if not callable(judge):
         raise RljaxError(f"judge must be callable, such as an EndpointJudge. Got {type(judge)}.")
-    # An endpoint tallies replies. Those tallies stop here, and verdicts are tallied in their place,
-    # because a reply that can't be read is no answer.
+    # An endpoint counts any reply as an answer, even one with no verdict in it. So its tallies are
+    # collected here and not passed on, and a tally of the verdicts is recorded below instead.
     with contract.collect_judge_tallies() as reply_tallies:
         replies = judge(conversations) if conversations else []
     if isinstance(replies, str) or len(replies) != len(conversations):

@@ -2,7 +2,12 @@
 
 `RewardPool` queues groups of responses for its workers. A `Worker` is one child process that
 answers calls, and is killed and replaced when a call takes too long. Tools and the math grader
-use workers too. `concurrent.futures` can't do this reward_call: it can't kill one call that hangs.
+use workers too. `concurrent.futures` can't do this job: it can't kill one call that hangs.
+
+If a group's call raises or times out, its responses are tried one at a time, and each that fails
+again scores NaN. If that is its main reward, the response is left out of the loss and of its
+group's baseline. In the weighted sum, any other NaN counts as the group's mean of that reward.
+See `RewardCombiner` in algorithms/training_batch.py.
 """
 
 import contextlib
@@ -134,7 +139,7 @@ class RewardPool:
             thread.join()
 
     def _run_calls(self, worker: "Worker") -> None:
-        """Passes queued jobs to one worker until the pool closes. Each worker has a thread."""
+        """Passes queued reward calls to one worker until the pool closes. It runs in a thread."""
         with contextlib.suppress(Exception):  # The first call tries again, and reports it.
             worker.start()
         while (reward_call := self._calls.get()) is not None:
@@ -167,13 +172,12 @@ class RewardPool:
     def _raise_if_timing_out(self, name: str) -> None:
         """Raises RljaxError if a reward keeps timing out on the responses of several groups."""
         # One prompt's responses may all hang. More than that, and a step would take hours.
-        jobs = list(self._timed_out[name])
-        if len(jobs) >= _TIME_OUTS_TO_STOP and any(
-            reward_call is not jobs[0] for reward_call in jobs
-        ):
+        calls = list(self._timed_out[name])
+        spans_groups = any(reward_call is not calls[0] for reward_call in calls)
+        if len(calls) >= _TIME_OUTS_TO_STOP and spans_groups:
             raise RljaxError(
-                f"The reward {name!r} timed out after {self._timeout:g} s on {len(jobs)} responses "
-                "in a row. Check what it waits for, or raise scoring.timeout."
+                f"The reward {name!r} timed out after {self._timeout:g} s on {len(calls)} "
+                "responses in a row. Check what it waits for, or raise scoring.timeout."
             )
 
 

@@ -179,7 +179,9 @@ class Scheduler:
                 self._ready[number] = group.token_count
             if (oldest_version := group.oldest_version) is not None:
                 self._deadlines[number] = oldest_version + self._config.max_staleness
-        # A group that was overtaken keeps its place, or it could block those behind it for ever.
+        # `_fill_slots` limits how many groups have a deadline, and starts requests oldest first.
+        # So a group that has no tokens yet gets a deadline too, if a later group has begun.
+        # Otherwise the limit could hold it at the head of the queue, and block the rest for ever.
         last_begun = max(self._deadlines, default=-1)
         for number in self.groups:
             if number < last_begun:

@@ -88,6 +88,8 @@ class PromptStream:
 
 def next_task(drawn: Sequence[int], weights: Sequence[float]) -> int:
     """Returns the task that is furthest behind its share, so even a small batch is a fair mix."""
+    # Adding 0.5 is the Sainte-Laguë rule, which rounds each task's share to the nearest count.
+    # Without it, every task would be drawn once at the start, however small its weight.
     return int(np.argmin((np.array(drawn) + 0.5) / weights))
 
 
@@ -120,14 +122,14 @@ class Curriculum:
 
     Args:
         label: how messages name the plug-in.
-        part: an object with a method `pick`, or a class or a function that makes one.
+        definition: an object with a method `pick`, or a class or a function that makes one.
         task: the task's index.
     """
 
     def __init__(
         self,
         label: str,
-        part: Any,
+        definition: Any,
         extra: Extra,
         settings: Collection[Setting],
         task: int,
@@ -139,10 +141,11 @@ class Curriculum:
         self._seeds = [seed, task]
 
         plugins = []
-        instance = part
-        is_factory = isinstance(part, type) or (callable(part) and not hasattr(part, "pick"))
+        instance = definition
+        is_class = isinstance(definition, type)
+        is_factory = is_class or (callable(definition) and not hasattr(definition, "pick"))
         if is_factory:
-            factory = Plugin(label, part, _CONSTRUCTOR_ARGUMENTS, extra, settings)
+            factory = Plugin(label, definition, _CONSTRUCTOR_ARGUMENTS, extra, settings)
             plugins.append(factory)
             instance = factory(rows=rows, seed=seed, task=task)
         if not hasattr(instance, "pick"):

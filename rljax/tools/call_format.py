@@ -30,8 +30,9 @@ _REMEDY = (
 
 
 class ToolCallFormat:
-    """Parses the model's turns, and tokenizes the answers to them, as its chat template would.
+    """Parses the model's turns, and tokenizes the replies to them, as its chat template would.
 
+    A reply is a message that follows the model's turn: a tool's result or an environment's message.
     The constructor raises if the template can't show an episode to the model.
 
     Args:
@@ -56,7 +57,7 @@ class ToolCallFormat:
         spellable = (word for word in _PROBE_WORDS if word in _round_trip(tokenizer, word))
         self._probe_word = next(spellable, _PROBE_WORDS[0])
         self._probe_call = ToolCall("probe", {"word": self._probe_word})
-        self._check_shows_answers(row, has_tools)
+        self._check_shows_replies(row, has_tools)
 
         self._parser: CallParser | None = None
         if user_parser:
@@ -77,20 +78,20 @@ class ToolCallFormat:
         return parsing.parse_turn(text, schemas, self._parser, starts_in_thinking=in_thinking)
 
     def tokens_between_turns(
-        self, row: Row, answers: Sequence[Message], *, has_end_token: bool
+        self, row: Row, replies: Sequence[Message], *, has_end_token: bool
     ) -> list[int]:
-        """Returns the tokens to append after the model's turn: the answers, then the next header.
+        """Returns the tokens to append after the model's turn: the replies, then the next header.
 
         They start with the token that closes the turn, unless `has_end_token` says that the model
         has sampled one.
         """
         tokenizer = self._tokenizer
         arguments = tokenizer.prompt_format.arguments(row)
-        conversation = self._probe_conversation(row, answers[0])
+        conversation = self._probe_conversation(row, replies[0])
 
         # Find the token that closes the model's turn.
-        unanswered_ids = tokenizer.encode_sanitized(conversation, arguments)
-        suffix = tokenizer.decode_verbatim(unanswered_ids).rpartition(self._probe_word)[2]
+        ids_without_replies = tokenizer.encode_sanitized(conversation, arguments)
+        suffix = tokenizer.decode_verbatim(ids_without_replies).rpartition(self._probe_word)[2]
         suffix_ids = tokenizer.encode_plain(suffix)
         candidates = [token for token in suffix_ids if token in tokenizer.end_tokens]
         if not candidates:
@@ -104,15 +105,16 @@ class ToolCallFormat:
 
         # A template may write a turn differently once others follow, so positions can move. The
         # number of closing tokens before the turn's end stays the same.
-        earlier_closings = unanswered_ids.count(closing_token) - suffix_ids.count(closing_token)
-        answered_ids = tokenizer.encode_sanitized([*conversation, *answers], arguments)
-        closings = [index for index, token in enumerate(answered_ids) if token == closing_token]
+        all_closings = ids_without_replies.count(closing_token)
+        earlier_closings = all_closings - suffix_ids.count(closing_token)
+        ids_with_replies = tokenizer.encode_sanitized([*conversation, *replies], arguments)
+        closings = [index for index, token in enumerate(ids_with_replies) if token == closing_token]
         if earlier_closings >= len(closings):
             raise RljaxError("It doesn't end the model's turn once another message follows.")
         start = closings[earlier_closings]
         if has_end_token:
             start += 1
-        return answered_ids[start:]
+        return ids_with_replies[start:]
 
     def _schemas(self, row: Row) -> list[dict[str, Any]]:
         schemas_for = self._tokenizer.prompt_format.tools
@@ -129,22 +131,22 @@ class ToolCallFormat:
                 f"With the tools and without them, it renders {_quoted(rendered)}"
             )
 
-    def _check_shows_answers(self, row: Row, has_tools: bool) -> None:
+    def _check_shows_replies(self, row: Row, has_tools: bool) -> None:
         """Raises unless a tool's result, or an environment's reply, would reach the model."""
         tokenizer = self._tokenizer
         word = self._probe_word
         if has_tools:
-            answer = {"role": "tool", "name": self._probe_call.name, "content": word}
+            reply = {"role": "tool", "name": self._probe_call.name, "content": word}
         else:
-            answer = {"role": "user", "content": word}
+            reply = {"role": "user", "content": word}
         cannot_write = f"The model's chat template can't write an episode. {_REMEDY}"
-        conversation = [*self._probe_conversation(row, answer), answer]
+        conversation = [*self._probe_conversation(row, reply), reply]
         try:
             rendered = self._render(row, conversation)
         except RljaxError as error:
             raise RljaxError(f"{cannot_write}\n{error}") from error
         evidence = (
-            f"A conversation in which the model and its answer both say {word!r} is "
+            f"A conversation in which the model's turn and the reply both say {word!r} is "
             f"rendered as {_quoted(rendered)}"
         )
         decoded = _round_trip(tokenizer, word)
@@ -154,10 +156,10 @@ class ToolCallFormat:
                 f"{decoded!r}. Use a tokenizer that has every letter.\n{evidence}"
             )
         try:
-            answer_ids = self.tokens_between_turns(row, [answer], has_end_token=True)
+            reply_ids = self.tokens_between_turns(row, [reply], has_end_token=True)
         except RljaxError as error:
             raise RljaxError(f"{cannot_write}\n{error}\n{evidence}") from error
-        if word not in tokenizer.decode_verbatim(answer_ids):
+        if word not in tokenizer.decode_verbatim(reply_ids):
             lost = "tools' results" if has_tools else "the environment's replies"
             raise RljaxError(
                 f"The model's chat template doesn't show {lost}. {_REMEDY}\n{evidence}"
@@ -191,9 +193,9 @@ class ToolCallFormat:
             "Set episodes.parser to a function of your own that can."
         )
 
-    def _probe_conversation(self, row: Row, answer: Message) -> list[Message]:
-        """Makes a probe conversation that ends with a model's turn which `answer` can follow."""
-        calls = [self._probe_call] if answer["role"] == "tool" else []
+    def _probe_conversation(self, row: Row, reply: Message) -> list[Message]:
+        """Makes a probe conversation that ends with a model's turn which `reply` can follow."""
+        calls = [self._probe_call] if reply["role"] == "tool" else []
         return [*self._probe_prompt(row), Turn(self._probe_word, calls).message]
 
     def _probe_prompt(self, row: Row) -> list[Message]:
@@ -209,7 +211,7 @@ class ToolCallFormat:
 
     def _render(self, row: Row, conversation: list[Message]) -> str:
         arguments = self._tokenizer.prompt_format.arguments(row)
-        return self._tokenizer.apply_chat_template(conversation, arguments, True)
+        return self._tokenizer.apply_chat_template(conversation, arguments, finished=True)
 
     def _is_special(self, token: int) -> bool:
         return self._tokenizer.decode_verbatim([token]) in self._tokenizer.special_tokens

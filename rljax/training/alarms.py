@@ -94,7 +94,7 @@ def rewarded_truncation_warning(history: Sequence[Metrics]) -> str:
     if share <= HIGH_TRUNCATED_FRACTION or advantage <= _NEGLIGIBLE_ADVANTAGE:
         return ""
     return (
-        f"The model is being paid to run to the limit: {share:.0%} of recent responses are cut "
+        f"The reward favours truncated responses: {share:.0%} of recent responses are cut "
         "off, and they rank above those that finish. cosine_length penalises a long wrong answer "
         "least. Start from a model that is right more often, or set rewards to math."
     )
@@ -146,7 +146,7 @@ def _above_full_marks_warning(task: Task, column: int, groups: Sequence[ScoredGr
     if not exceeds_full_marks(task, scores):
         return ""
     if has_accuracy(task, groups):
-        effect = "Accuracy counts any score from there up"
+        effect = "Accuracy counts any score at or above full marks as right"
     else:
         effect = "It looks continuous, so there is no accuracy"
     return (

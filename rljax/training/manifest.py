@@ -1,4 +1,4 @@
-"""Records what a run is in config.json and run.json, and compares that with it on a resume.
+"""Records a run's settings, data and code at its start, and checks them for changes on a resume.
 
 config.json has the settings. run.json has fingerprints of what the settings only name: the training
 data, the held-out rows, and the code of the rewards and plug-ins. Other settings or other training
@@ -35,6 +35,8 @@ from rljax.training.pinned_inputs import PinnedTasks
 from rljax.training.progress import Display
 
 # The prefixes of the fields that may change on a resume, and may then change an evaluation.
+# `judge.model` isn't marked `may_change_on_resume`, but a resume accepts a new name for a local
+# judge whose weights are the same. That copy may have another tokenizer or chat template.
 _AFFECT_SCORES = ("judge.model", "judge.url", "scoring.timeout", "episodes.timeout", "tasks")
 # In run.json, these two are listed among the plug-ins.
 _TOOLS = "tools or the environment"

@@ -167,16 +167,16 @@ def test_a_run_with_no_step_yet_has_no_warnings(history):
     assert not warnings_for(history, {"rollout.group_size": 1})
 
 
-@pytest.mark.parametrize(("rewards", "is_paid"), [("math*0,cosine_length", True), ("math", False)])
-def test_a_run_that_is_paid_to_reach_the_limit_says_so(tmp_path, capsys, rewards, is_paid):
+@pytest.mark.parametrize(("rewards", "warns"), [("math*0,cosine_length", True), ("math", False)])
+def test_a_reward_that_favours_truncation_gives_a_warning(tmp_path, capsys, rewards, warns):
     """A random model is always wrong, so a length-scaled reward is highest where it is cut off."""
     model = tiny.write_model(tmp_path / "model", end_tokens=tiny.END_TOKENS[:8])
     config = tiny.config(model, tmp_path / "run", changes={"steps": 3, "rewards": rewards})
     lines = rljax.train(config, data=tiny.ROWS)
-    assert any(line["truncated_advantage"] for line in lines) == is_paid
-    assert "".join(capsys.readouterr()).count("paid to run to the limit") == is_paid
+    assert any(line["truncated_advantage"] for line in lines) == warns
+    assert "".join(capsys.readouterr()).count("favours truncated responses") == warns
     in_report = " ".join(report.warnings_about(report_data.read_run(config.workdir)))
-    assert ("paid to run" in in_report) == is_paid
+    assert ("favours truncated responses" in in_report) == warns
 
 
 @pytest.mark.parametrize("is_on", [False, True])
