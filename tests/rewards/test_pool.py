@@ -106,7 +106,10 @@ def test_a_function_that_keeps_timing_out_is_not_waited_for(pool_of, tmp_path):
     futures = [submit(pool, *["hang"] * 8) for _ in range(20)]
     with pytest.raises(RljaxError, match=r"'mine' timed out after 0.2 s.*scoring\.timeout"):
         futures[-1].result()
-    assert len((tmp_path / "log").read_text().splitlines()) < 14
+    # A group hangs once as a whole, and then once for each response: 180 calls for all 20 groups.
+    # At worst the pool stops after one group's 9 calls, and 2 more in each of the two workers.
+    hung_calls = len((tmp_path / "log").read_text().splitlines())
+    assert hung_calls <= 9 + 2 * 2
 
 
 def test_close_ends_hung_calls_and_waiting_ones(pool_of, tmp_path):
@@ -120,7 +123,7 @@ def test_close_ends_hung_calls_and_waiting_ones(pool_of, tmp_path):
     wait_until(lambda: all_ended(log.read_text().split()))
 
 
-def test_a_broken_contract_is_an_error_and_not_a_failure(pool_of):
+def test_the_wrong_number_of_scores_raises_instead_of_scoring_nan(pool_of):
     with pytest.raises(RljaxError, match=r"'mine'.*4 responses"):
         submit(pool_of(lambda: [1.0]), *"abcd").result()
 
@@ -138,7 +141,11 @@ def unpickled_by(*reduce_value):
 
 
 def test_loading_is_not_timed(pool_of):
-    slow = unpickled_by(lambda: time.sleep(1.5) or (lambda: [1]), ())
+    def load_slowly():
+        time.sleep(1.5)
+        return lambda: [1]
+
+    slow = unpickled_by(load_slowly, ())
     assert submit(pool_of(slow, timeout=1), "a").result() == Scores([1], 0)
 
 

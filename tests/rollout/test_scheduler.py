@@ -128,8 +128,12 @@ def test_properties(schedule, seed):
 
 
 @pytest.mark.parametrize("schedule", ["segment", "sorted"])
-@pytest.mark.parametrize("staleness", [0, 3])
-def test_one_long_group_among_short_ones_is_not_starved(schedule, staleness):
+@pytest.mark.parametrize(("staleness", "long_group_step"), [(0, 7), (3, 3)])
+def test_one_long_group_among_short_ones_is_not_starved(schedule, staleness, long_group_step):
+    """The long group trains at its deadline, or with no deadline when the short ones run out.
+
+    With a staleness of 0, drawing stops at two cohorts of 8 groups, which last for steps 0 to 7.
+    """
     config = RolloutConfig(prompts=2, group_size=2, max_new_tokens=1000, segments=100)
     config = dataclasses.replace(config, schedule=schedule, max_staleness=staleness)
     scheduler = make_scheduler(config, 16, lambda request: 2 if request[0] else 1000)
@@ -138,7 +142,7 @@ def test_one_long_group_among_short_ones_is_not_starved(schedule, staleness):
         trained_at |= {group.number: step for group in scheduler.next_batch(2)}
         scheduler.advance()
     assert trained_at[1] == 0
-    assert trained_at[0] == (staleness or 7)
+    assert trained_at[0] == long_group_step
 
 
 @pytest.mark.parametrize("schedule", ["segment", "sorted"])
@@ -201,7 +205,7 @@ def test_a_resumed_response_keeps_its_budget(limit, segments, tokens_by_version)
     assert response.truncated
 
 
-def test_the_papers_rule_consumes_a_cohort_from_short_to_long():
+def test_sorted_without_overlap_trains_a_whole_cohort_from_short_to_long():
     config = RolloutConfig(prompts=2, group_size=1, schedule="sorted", overlap_cohorts=False)
     scheduler = make_scheduler(config, 16, lambda request: 200 - 10 * request[0])
     order = []
@@ -232,11 +236,15 @@ def test_an_end_token_past_the_limit_is_not_kept(limit):
 
 
 @pytest.mark.slow
-def test_the_reference_workload_meets_its_targets():
+def test_the_schedules_reach_their_speed_ups_over_sync_in_simulation():
+    """1.6 and 2.06 are the UloRL paper's speed-ups for two and four segments.
+
+    The bounds for overlapping cohorts are a little under the figures in docs/performance.md.
+    """
     names = ["sync", "2 segments", "4 segments", "sorted, overlapping"]
     results = [scheduling.simulate(name, updates=40, seed=0) for name in names]
     sync, two, four, overlapping = (result.useful / result.steps for result in results)
     assert two >= 1.6 * sync
     assert four >= 2.06 * sync
     assert overlapping >= 3.5 * sync
-    assert results[-1].generated >= 0.98 * 128 * results[-1].steps
+    assert results[-1].generated >= 0.98 * scheduling.SIMULATED_SLOTS * results[-1].steps
