@@ -1,6 +1,7 @@
 """A made-up key, wherever a user puts it, reaches no saved file, tracker or model."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -99,7 +100,7 @@ def test_no_file_or_tracker_gets_a_key_and_another_key_resumes(
         return tracker
 
     wandb = SimpleNamespace(init=init, Settings=dict)
-    monkeypatch.setattr("rljax.training.logs.import_wandb", lambda: wandb)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
     for steps, key in ((1, KEY), (2, KEY + "2")):
         changes = {"steps": steps, "wandb.project": "test", "extra.service": {"token": key}}
         config = tiny.config(model, tmp_path / "run", changes=changes)

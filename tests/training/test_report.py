@@ -286,7 +286,7 @@ def test_a_resume_sends_what_the_server_lacks(model, tmp_path, monkeypatch):
         )
 
     wandb = SimpleNamespace(init=init, Settings=dict)
-    monkeypatch.setattr("rljax.training.logs.import_wandb", lambda: wandb)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
     for steps in (2, 3):
         config = tiny.config(model, tmp_path, changes={"steps": steps, "wandb.project": "test"})
         rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids)
