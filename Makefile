@@ -1,18 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= -c constraints.txt
-# One more than two cores, since many tests wait for a subprocess or a time-out.
-WORKERS ?= 3
+WORKERS ?= 2
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(FLAGS)
 
 # The quick tests that depend most on the versions of Python, JAX, Orbax and transformers.
-VERSION_TESTS := tests/advantages/test_advantages.py tests/test_losses.py tests/test_pure_function_traps.py \
-	tests/test_imports.py tests/devices/test_process.py tests/models tests/rollout/test_engine.py \
-	tests/learner/test_learner.py tests/learner/test_packing.py tests/checkpoints/test_cloud_storage.py tests/devices/test_meshes.py \
-	tests/checkpoints/test_stored_runs.py tests/checkpoints/test_kept_checkpoints.py \
-	tests/checkpoints/test_recorded_settings.py tests/test_loaded_model.py \
-	tests/rewards/test_pool.py tests/rewards/test_code_tests.py tests/tools/test_calls.py
+VERSION_TESTS := \
+	tests/advantages/test_advantages.py \
+	tests/checkpoints/test_background_saves.py \
+	tests/checkpoints/test_cloud_storage.py \
+	tests/checkpoints/test_kept_checkpoints.py \
+	tests/checkpoints/test_stored_runs.py \
+	tests/devices/test_meshes.py::test_weights_that_the_heads_cannot_split_enough_are_split_further \
+	tests/devices/test_process.py \
+	tests/learner/test_learner.py::test_several_updates_equal_optax_on_the_padded_loss \
+	tests/learner/test_learner.py::test_the_full_logits_never_exist \
+	tests/models \
+	tests/rewards/test_code_tests.py \
+	tests/rewards/test_pool.py \
+	tests/test_imports.py \
+	tests/test_loaded_model.py \
+	tests/test_losses.py \
+	tests/test_pure_function_traps.py \
+	tests/tools/test_calls.py
 
 .PHONY: train install test test-all test-versions test-kernels lint docs
 
