@@ -126,7 +126,8 @@ def memory_needs(sampler: Sampler, learners: Learners) -> MemoryNeeds:
     rollout = {
         "weights": update["weights"] + capacity.placement.copied_bytes,
         "optimizer": update["optimizer"],
-        "cache": cache_bytes + kept_cache_bytes,  # An evaluation's lies beside the kept one.
+        # An evaluation allocates a second KV cache, beside any that the schedule keeps.
+        "cache": cache_bytes + kept_cache_bytes,
         "activations": capacity.working_bytes,
     }
     return MemoryNeeds(rollout, update | {"cache": kept_cache_bytes})

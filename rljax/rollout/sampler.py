@@ -268,7 +268,7 @@ class Sampler:
         most_cache_bytes = math.inf
         caches = 1
         if config.keeps_cache and self.reserved.during_update is not None:
-            caches = 2  # An evaluation's cache lies beside the kept one.
+            caches = 2  # An evaluation allocates a second KV cache, beside the schedule's.
             if not devices.is_cpu:
                 usable_bytes = hardware.USABLE_SHARE * devices.memory_bytes
                 most_cache_bytes = usable_bytes - self.reserved.during_update

@@ -15,6 +15,7 @@ from rljax.data.messages import as_turns, function_fields, is_assistant_turn
 from rljax.data.rows import Row
 from rljax.errors import ConversationError
 from rljax.models.tokenizer import BUILT_IN_TEMPLATE, Prompt, Tokenizer, Turns
+from rljax.tools.parsing import THINKING_TAG
 
 # The kinds of part, as messages name them.
 TEXT = "text"
@@ -29,7 +30,6 @@ _MARK = "90417356281"
 _NUMBERED_MARK = re.compile(_MARK + r"([0-9]{7})")
 # Templates look for these in a message, and move or remove them, so they stay outside the marks.
 _CONTROL_TEXT = re.compile(r"(</?think>|</?tool_response>|/no_?think|/think|/system_override)")
-THINKING_TAG = re.compile("</?think>")
 # With no <think> before it, the tag closes thinking if it begins a line or is joined to a sentence.
 _CLOSING_ALONE = re.compile(
     r"\A\s*</think>\n|\n[ \t]*</think>|(?<=[\w.!?$*)\]}。！？])</think>(?![.,;:)\]'])"

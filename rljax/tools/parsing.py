@@ -34,7 +34,7 @@ from rljax.tools.arguments import (
 CallParser = Callable[[str, list], tuple[str, list]]
 Span = tuple[int, int]
 
-_THINK_TAG = re.compile(r"</?think>")
+THINKING_TAG = re.compile(r"</?think>")
 
 _OPENING_TAG = "<tool_call>"
 _CLOSING_TAG = "</tool_call>"
@@ -227,8 +227,8 @@ def _think_tags_outside_arguments(
     def numbered(tag: re.Match[str]) -> str:
         return f"<think-tag-{tag.start()}>"
 
-    calls = str(_parse_segment(_THINK_TAG.sub(numbered, text), schemas, parser).calls)
-    return [tag for tag in _THINK_TAG.finditer(text) if numbered(tag) not in calls]
+    calls = str(_parse_segment(THINKING_TAG.sub(numbered, text), schemas, parser).calls)
+    return [tag for tag in THINKING_TAG.finditer(text) if numbered(tag) not in calls]
 
 
 def _parse_segment(
@@ -403,7 +403,7 @@ def _misread_spans(text: str, field: Any) -> list[Span]:
         # Only the last closing tag before the next call really ends the call.
         closings = [found.span() for found in field.close_re.finditer(text, start, end)]
         spans += [(left, right) for left, right in closings[:-1] if text[left:right].strip()]
-        spans += [found.span() for found in _THINK_TAG.finditer(text, start, end)]
+        spans += [found.span() for found in THINKING_TAG.finditer(text, start, end)]
         for number in _FLOAT.finditer(text, start, end):
             if isinstance(parse_float(number[0]), WrittenNumber):
                 spans.append(number.span())
