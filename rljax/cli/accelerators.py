@@ -3,6 +3,7 @@
 XLA can compile for a GPU from a description of it. For a TPU, JAX can only lower a program.
 """
 
+import contextlib
 import importlib.metadata
 import math
 from dataclasses import replace
@@ -86,6 +87,11 @@ TPUS = {
     "v5p": Tpu(95, "TPU v5", 2),
     "v6e": Tpu(31.25, "TPU v6 lite", 1),
 }
+# JAX's plug-in and NVIDIA's assembler, for CUDA 12 and for CUDA 13.
+_GPU_COMPILERS = (
+    ("jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"),
+    ("jax-cuda13-plugin", "nvidia-cuda-nvcc"),
+)
 
 
 def parse_accelerator_name(name: str) -> tuple[str, int | None]:
@@ -129,14 +135,15 @@ def mesh_for(kind: str, sizes: tuple[int, ...]) -> Any:
 
 
 def _check_gpu_compiler_installed() -> None:
-    try:
-        for package in ("jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"):
-            importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError as error:
-        raise RljaxError(
-            "--compile needs XLA's GPU compiler, which runs on Linux with no GPU. "
-            'In the rljax folder, run: pip install ".[compile]"'
-        ) from error
+    for packages in _GPU_COMPILERS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            for package in packages:
+                importlib.metadata.version(package)
+            return
+    raise RljaxError(
+        "--compile needs XLA's GPU compiler, which runs on Linux with no GPU. "
+        'In the rljax folder, run: pip install ".[compile]"'
+    )
 
 
 def _target_config(gpu: Gpu) -> str:

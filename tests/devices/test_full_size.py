@@ -1,6 +1,7 @@
 """The papers' settings: lowered for their accelerators, planned, and run at a small size."""
 
 import dataclasses
+import importlib.metadata
 import math
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import rljax
 from rljax import assembly, cli
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import flags, plan, plan_compile
+from rljax.cli import accelerators, flags, plan, plan_compile
 from rljax.config.validation import validate
 from rljax.devices import hardware
 from rljax.learner import learner
@@ -133,6 +134,30 @@ def test_the_plan_knows_slices_memory_fractions_and_the_caches_size(tmp_path, mo
 def test_a_plan_that_cannot_be_made_says_why(model, capsys, options, message):
     assert cli.main(["plan", f"--config.model.name={model}", *options.split()]) == 1
     assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("installed", "is_enough"),
+    [
+        ({"jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"}, True),
+        ({"jax-cuda13-plugin", "nvidia-cuda-nvcc"}, True),
+        ({"jax-cuda12-plugin"}, False),
+    ],
+)
+def test_compiling_for_a_gpu_takes_either_version_of_cuda(monkeypatch, installed, is_enough):
+    def version(package):
+        if package not in installed:
+            raise importlib.metadata.PackageNotFoundError(package)
+        return "1.0"
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    topology = SimpleNamespace(devices=jax.devices()[:1])
+    monkeypatch.setattr(accelerators.topologies, "get_topology_desc", lambda *_, **__: topology)
+    if is_enough:
+        assert accelerators.mesh_for("h100", (1, 1, 1)).size == 1
+    else:
+        with pytest.raises(rljax.RljaxError, match="needs XLA's GPU compiler"):
+            accelerators.mesh_for("h100", (1, 1, 1))
 
 
 @pytest.mark.parametrize(
