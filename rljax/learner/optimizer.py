@@ -47,7 +47,12 @@ class Optimizer:
                 f"{self._plugin.label} must return an optax transformation, "
                 f"not a {type(made).__name__}."
             )
-        return optax.chain(optax.clip_by_global_norm(self._max_grad_norm), made)
+        return optax.chain(optax.stateless(self._clip), made)
+
+    def _clip(self, grads: Any, params: Any) -> Any:
+        # optax.clip_by_global_norm divides each entry, and a CPU would store all the quotients.
+        factor = jnp.minimum(self._max_grad_norm / optax.tree.norm(grads), 1.0)
+        return optax.tree.scale(factor, grads)
 
     def check(self, spec: ModelSpec) -> None:
         """Traces one update, so that a fault in the plug-in shows before any rollout."""
@@ -122,7 +127,9 @@ def apply(
     loss: jax.Array,
     rate: float,
 ) -> tuple[Params, State, jax.Array, jax.Array]:
-    """Takes one optimizer step, unless the gradient or the loss isn't finite.
+    """Takes one optimizer step, unless the gradient or the loss is NaN or infinite.
+
+    `Learner.apply` stops the run after a few such updates in a row.
 
     Returns:
         The new weights, the new state, the gradient's norm, and whether the step was taken.

@@ -12,7 +12,7 @@ from rljax import RljaxError
 from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import build_learners
 from rljax.config.fields import Config, LearnerConfig, LossConfig, OptimizerConfig, RolloutConfig
-from rljax.learner import objective, packing
+from rljax.learner import objective, optimizer, packing
 from rljax.learner.learner import Learner
 from rljax.learner.targets import TrainingTargets, examples_by_group
 from rljax.models.layout import weight_table
@@ -255,3 +255,21 @@ def test_the_full_logits_never_exist(model):
             remat_objective, params, minibatch.context, micro_batch, None
         ).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 2048 * 151_936 * 4 / 3
+
+
+@pytest.mark.parametrize(("size", "expected_norm"), [(0.0, 0.0), (0.5, 0.5), (20.0, 2.0)])
+def test_a_gradient_is_clipped_only_above_the_limit(size, expected_norm):
+    config = Config(optimizer=OptimizerConfig(max_grad_norm=2.0))
+    sgd = PluginLoader(config, print, optimizer=optax.sgd(1.0)).optimizer.transformation(1.0)
+    grads = {"first": np.float32([0.6 * size]), "second": np.float32([0.8 * size])}
+    updates, _ = sgd.update(grads, sgd.init(grads), grads)
+    assert_allclose(updates["first"], -0.6 * expected_norm, rtol=1e-6)
+    assert_allclose(updates["second"], -0.8 * expected_norm, rtol=1e-6)
+
+
+def test_the_optimizer_needs_room_for_about_one_copy_of_the_weights(model):
+    learner = make_learner(model)
+    params = learner.params
+    arguments = learner.spec, learner.optimizer, params, learner.optimizer_state, params, 0.0, 0.0
+    temporaries = optimizer.apply.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 1.3 * sum(array.nbytes for array in params.values())
