@@ -24,7 +24,8 @@ from rljax.rollout.ahead import abstract_copy, weight_copies
 from rljax.rollout.recorder import Detokenize
 from rljax.rollout.sampler import ReservedMemory, Sampler, StatefulSchedule, weight_bytes
 
-_MOST_COPIED_SHARE = 1 / 3  # Of a device's memory.
+# With no learner, weights that take more of a device's memory than this aren't copied for decoding.
+_MOST_COPIED_SHARE = 1 / 3
 
 
 class Learners(NamedTuple):
@@ -89,7 +90,9 @@ def build_learners(
     plugins: PluginLoader,
     longest_prompt: int,
     auxiliary_models: Mapping[str, AuxiliaryModel] = MappingProxyType({}),
+    grader_bytes: int = 0,
 ) -> Learners:
+    """Returns learners whose micro-batches fit beside the `grader_bytes` on each device."""
     spec = _with_rope_for(spec, config, longest_prompt).for_training(config.lora)
     has_own_sampler = not (config.data.supervised or config.rollout.engine)
     if spec.arch.experts and config.learner.router_replay and has_own_sampler:
@@ -99,11 +102,18 @@ def build_learners(
     policy.keeps_reference = plugins.advantage_reads_reference
     critic = auxiliary_models.get("critic")
     teacher = auxiliary_models.get("teacher")
-    return Learners(
+    learners = Learners(
         policy,
         Critic(critic, policy) if critic else None,
         Teacher(teacher, policy) if teacher else None,
     )
+    other_bytes = grader_bytes
+    if not config.rollout.devices:
+        other_bytes += _copied_weight_bytes(learners, policy.spec)
+    micro_batch_tokens = memory.choose_micro_batch_tokens(learners.all, other_bytes)
+    for learner in learners.all:
+        learner.micro_batch_tokens = micro_batch_tokens
+    return learners
 
 
 def build_sampler(

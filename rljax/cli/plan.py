@@ -101,6 +101,7 @@ def plan(
         origin = learner.source.name if learner.source else "from the policy"
         quantized = f", with {learner.spec.quantize} weights" if learner.spec.quantize else ""
         lines.append(f"{learner.role}: {origin}{quantized}")
+    lines.append(_describe_micro_batches(learners))
     lines += _describe_rollouts(sampler)
     lines += _memory_table(needs)
     lines += [*spec_warnings(spec), *warnings]
@@ -162,6 +163,12 @@ def _precision(spec: ModelSpec) -> str:
     if spec.kernels.int8_cache:
         parts.append("with an int8 KV cache")
     return ", ".join(parts)
+
+
+def _describe_micro_batches(learners: Learners) -> str:
+    lengths = learners.policy.row_shapes_for([]).lengths
+    longest = f", or up to {lengths[-1]:,} for a long response" if len(lengths) > 1 else ""
+    return f"micro-batches: {lengths[0]:,} tokens on each device{longest}"
 
 
 def _describe_rollouts(sampler: Sampler) -> Iterator[str]:

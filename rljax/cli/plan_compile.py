@@ -16,7 +16,7 @@ from rljax.assembly import Learners, MemoryNeeds, memory_needs
 from rljax.cli import accelerators
 from rljax.devices import sharding
 from rljax.errors import RljaxError
-from rljax.learner import optimizer, packing
+from rljax.learner import memory, optimizer, packing
 from rljax.learner.learner import Learner
 from rljax.learner.objective import abstract_totals, accumulate_gradient, score_stack
 from rljax.models.spec import ModelSpec
@@ -145,7 +145,7 @@ def _learner_programs(learner: Learner, held_bytes: int) -> dict[str, Program]:
     params: Any = abstract_params(spec.trained, mesh)
     frozen_params: Any = abstract_params(spec.base, mesh, spec.dtype)
     row_shapes = learner.row_shapes_for([])
-    row_length = row_shapes.lengths[-1]
+    row_length = memory.peak_row_length(learner)
     objective = replace(learner.objective_for([]), remat=learner.remats(row_length))
     shape = (packing.STACK_DEPTH, row_shapes.rows_per_batch, row_length)
     batch = packing.Batch.filled_by(

@@ -482,8 +482,9 @@ class LearnerConfig:
     micro_batch_tokens: CountOrZero = setting(
         0,
         "The length of a packed row on each device, unless "
-        "[a response needs more](scaling.md#long-sequences). 0 means 768 on a CPU and 2,048 "
-        "elsewhere. It changes memory and speed, but not the gradient.",
+        "[a response needs more](scaling.md#long-sequences). 0 "
+        "[suits the device](scaling.md#micro-batches). It changes memory and speed, but not "
+        "the gradient.",
     )
     remat: bool | None = setting(
         None,

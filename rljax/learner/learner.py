@@ -68,6 +68,7 @@ class Learner:
             reference model (TRL's `ref_model`). With LoRA, they are also the base model under the
             adapters. It is None while nothing needs them.
         keeps_reference: the reference model is loaded although the loss may not need it.
+        micro_batch_tokens: the length of a packed row, unless a response needs more.
         loss_scale: what the next gradient's loss is multiplied by, or None unless in float16.
         step: the number of steps that have ended.
         is_mid_step: an update has changed the weights, and `end_step` hasn't been called.
@@ -84,6 +85,8 @@ class Learner:
         self.optimizer = optimizer
         self.config = config
         self.reset_room(longest_prompt)
+        least_tokens = self.spec.hardware.micro_batch_tokens[0]
+        self.micro_batch_tokens = config.learner.micro_batch_tokens or least_tokens
 
         self.params: Params = {}
         self.optimizer_state: dict[str, jax.Array] = {}
@@ -208,6 +211,7 @@ class Learner:
             if not was_applied:
                 skipped += 1
         jax.block_until_ready(self.params)
+        process.return_freed_memory()  # Or whatever runs next would add to the update's peak.
 
         counted_tokens = sum(example.response.length for group in examples for example in group)
         trained_tokens = sum(_token_count(minibatch) for minibatch in minibatches)
@@ -332,8 +336,8 @@ class Learner:
         """Returns the shapes of the rows that these groups are packed into."""
         longest_prompt, width = self._padded_lengths(groups)
         devices = self.spec.hardware
-        shortest = self.config.learner.micro_batch_tokens or devices.micro_batch_tokens
-        lengths = packing.row_lengths(shortest, longest_prompt + width - 1, devices.row_unit)
+        longest_example = longest_prompt + width - 1
+        lengths = packing.row_lengths(self.micro_batch_tokens, longest_example, devices.row_unit)
         return RowShapes(
             lengths=lengths,
             rows_per_batch=sharding.shard_count(self.spec.mesh, "batch"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rljax.devices import sharding
+from rljax.devices import hardware, sharding
 from rljax.errors import RljaxError
 from rljax.learner import packing
 from rljax.learner.learner import Learner
@@ -22,6 +22,12 @@ REMEDIES = {
     "activations": "lower learner.micro_batch_tokens or max_new_tokens, or raise mesh.tensor",
     "cache": "lower rollout.cache_tokens or rollout.slots, or set rollout.cache_dtype",
 }
+# Of the memory that the weights, the optimizer and the gradients leave. The rest allows for a kept
+# KV cache, for longer prompts, and for the estimate's error.
+_ACTIVATIONS_SHARE = 1 / 3
+# The micro-batches that an update must fill if every response reaches its length limit. Most
+# responses are far shorter, and an update's last row is half padding on average.
+_FEWEST_MICRO_BATCHES = 16
 
 
 def out_of_memory_error(error: Exception) -> RljaxError:
@@ -33,11 +39,56 @@ def out_of_memory_error(error: Exception) -> RljaxError:
 
 
 def update_bytes(learners: Sequence[Learner]) -> dict[str, int]:
-    """Returns the bytes on each device at the peak of an update, by part.
+    """Returns the bytes on each device at the peak of an update, by part."""
+    return _peak_bytes([_model_bytes(learner, peak_row_length(learner)) for learner in learners])
 
-    All the models stay on the devices, but they compute one at a time.
+
+def peak_row_length(learner: Learner) -> int:
+    """Returns the length of the rows that need the most memory.
+
+    They are the longest, unless those are recomputed and shorter ones keep their activations.
     """
-    models = [_model_bytes(learner) for learner in learners]
+    lengths = learner.row_shapes_for([]).lengths
+    return max(lengths, key=lambda tokens: _model_bytes(learner, tokens)["activations"])
+
+
+def choose_micro_batch_tokens(learners: Sequence[Learner], other_bytes: int) -> int:
+    """Returns the longest of the device's row lengths that the batch fills and the memory holds.
+
+    Each micro-batch casts every weight, gathers it under FSDP, and adds to its gradient. That costs
+    the same for any number of tokens, so long rows are faster.
+
+    Args:
+        learners: the policy's comes first.
+        other_bytes: what each device holds for others, such as a reward model.
+    """
+    config = learners[0].config
+    spec = learners[0].spec
+    if config.learner.micro_batch_tokens:
+        return config.learner.micro_batch_tokens
+    group_size = 1 if config.data.supervised else config.rollout.group_size
+    step_tokens = config.rollout.prompts * group_size * config.rollout.max_new_tokens
+    update_tokens = step_tokens / config.optimizer.minibatches
+    device_tokens = update_tokens / sharding.shard_count(spec.mesh, "batch")
+    longest_sequence = learners[0].longest_prompt + config.rollout.max_new_tokens
+    usable_bytes = hardware.USABLE_SHARE * spec.hardware.memory_bytes - other_bytes
+
+    def is_filled(tokens: int) -> bool:
+        return tokens * _FEWEST_MICRO_BATCHES <= device_tokens
+
+    def fits(tokens: int) -> bool:
+        if tokens <= longest_sequence:
+            return True  # The longest response needs such a row anyway.
+        parts = _peak_bytes([_model_bytes(learner, tokens) for learner in learners])
+        activations = parts.pop("activations")
+        return activations <= _ACTIVATIONS_SHARE * (usable_bytes - sum(parts.values()))
+
+    least, *longer = spec.hardware.micro_batch_tokens
+    return max((tokens for tokens in longer if is_filled(tokens) and fits(tokens)), default=least)
+
+
+def _peak_bytes(models: Sequence[dict[str, int]]) -> dict[str, int]:
+    """Combines the models' bytes. All stay on the devices, but they compute one at a time."""
     busiest = max(models, key=lambda parts: parts["gradients"] + parts["activations"])
     return busiest | {
         "weights": sum(parts["weights"] for parts in models),
@@ -45,7 +96,8 @@ def update_bytes(learners: Sequence[Learner]) -> dict[str, int]:
     }
 
 
-def _model_bytes(learner: Learner) -> dict[str, int]:
+def _model_bytes(learner: Learner, tokens: int) -> dict[str, int]:
+    """Returns one model's bytes on each device, by part, for rows of that many tokens."""
     spec = learner.spec
     trained_bytes = 0
     optimizer_bytes = 0
@@ -58,7 +110,6 @@ def _model_bytes(learner: Learner) -> dict[str, int]:
         frozen_bytes = sharding.device_bytes(frozen)
 
     # The layers and the head take turns, and what the backward pass keeps lies beside both.
-    tokens = learner.row_shapes_for([]).lengths[-1]
     kept = _kept_bytes(spec, tokens, learner.remats(tokens)) if learner.trains else 0
     working = max(_layer_bytes(spec, tokens), _head_bytes(spec, tokens, learner.trains))
     in_loss = 40 * packing.UNPACKED_PER_TOKEN * tokens  # Some ten float32 columns.
