@@ -22,7 +22,7 @@ from rljax.models.logprobs import token_logprobs
 from rljax.models.spec import ModelSpec, make_spec
 from rljax.models.tokenizer import TextStream
 from rljax.models.weights import Params
-from rljax.rollout.sampler import with_sampling_settings
+from rljax.rollout.generation import with_sampling_settings
 from rljax.tasks.prompts import as_rows, encode_prompts
 from rljax.tools.episodes import environment_runner_for
 from rljax.tools.toolbox import Toolbox

@@ -46,7 +46,8 @@ from rljax.learner.targets import (
 from rljax.models.spec import spec_warnings
 from rljax.policy_storage import PolicyStorage
 from rljax.rollout import metrics as rollout_metrics
-from rljax.rollout.sampler import OnFinished, Sampler, fixed_stream, with_sampling_settings
+from rljax.rollout.generation import OnFinished, fixed_stream, with_sampling_settings
+from rljax.rollout.sampler import Sampler
 from rljax.tasks.given_responses import GivenResponses
 from rljax.tasks.order import CycledRows, PromptStream
 from rljax.tasks.prompts import EncodedPrompts, as_rows, encode_prompts, prompt_limit
@@ -270,7 +271,8 @@ class Policy:
 
         Args:
             values: if false, the critic is skipped.
-            reference: also add the column `ref_logprobs`, from the starting model.
+            reference: also add the column `ref_logprobs`, from the starting model. The loss's KL
+                penalty doesn't need this, since it runs that model itself.
         """
         check_groups(groups)
         if reference:
@@ -441,7 +443,12 @@ class Policy:
 
     def _build(self) -> None:
         self.learners = assembly.build_learners(
-            self._spec, self.config, self.plugins, self._longest_prompt, self._auxiliary_models
+            self._spec,
+            self.config,
+            self.plugins,
+            self._longest_prompt,
+            self._auxiliary_models,
+            self._grader_bytes,
         )
         self.learner = self.learners.policy
         self.sampler = self._new_sampler()

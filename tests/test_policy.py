@@ -130,6 +130,8 @@ def test_sampling_repeats_only_for_the_same_seed(make_policy):
     samples = [ids_of(policy.sample(PROMPTS, seed=seed)) for seed in (None, None, 0, 0, 1)]
     assert samples[2] == samples[3]
     assert len(set(map(str, samples))) == 4
+    with pytest.raises(rljax.RljaxError, match="seed"):
+        policy.sample(PROMPTS, seed="")
 
 
 @pytest.mark.heavy

@@ -15,8 +15,8 @@ from rljax.models import hub
 from rljax.models.tokenizer import Tokenizer
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
+from rljax.rollout.generation import sample_all
 from rljax.rollout.interfaces import EngineInterface, RequestId
-from rljax.rollout.sampler import sample_all
 from rljax.rollout.sampling import SamplingParams
 from rljax.tasks.prompts import encode_prompts
 from rljax.tools.episodes import environment_runner_for

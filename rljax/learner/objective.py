@@ -250,7 +250,7 @@ class Objective:
             weights = weights * ~is_mastered
             metrics["mastered_fraction"] = is_mastered
         loss = aggregate(per_token, weights)
-        if config.kl_weight:
+        if config.kl_weight:  # The KL penalty. `gradient` has run the reference model.
             metrics["kl"] = losses.kl(logprobs, arrays["ref_logprobs"], config.kl_estimator)
             loss += config.kl_weight * aggregate(metrics["kl"])
         if config.entropy_weight:

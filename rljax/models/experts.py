@@ -45,7 +45,8 @@ def replay_routes(
     """Like `route_tokens`, but keeps the `recorded` experts of each token that has any.
 
     The probabilities are still this router's, so it gets their gradient. This is router replay
-    (R3, arXiv 2510.11370).
+    (R3, arXiv 2510.11370). The comment on `EXPERTS` in trajectories.py follows the record from the
+    sampler to here.
 
     Args:
         router_choices: [..., k], the experts that the router would choose.

@@ -8,6 +8,9 @@ If a group's call raises or times out, its responses are tried one at a time, an
 again scores NaN. If that is its main reward, the response is left out of the loss and of its
 group's baseline. In the weighted sum, any other NaN counts as the group's mean of that reward.
 See `RewardCombiner` in algorithms/training_batch.py.
+
+A reward that keeps timing out in several groups stops the run. One that is marked `in_process` has
+no worker, and so no time-out.
 """
 
 import contextlib

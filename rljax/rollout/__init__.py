@@ -3,9 +3,10 @@
 sampler.py         Start here. `Sampler` owns all the rest, and takes the new weights.
 scheduler.py       Which responses decode, which are preempted, and which groups train.
 schedules.py       How many prompts are drawn and which groups train: ours, and a user's.
+generation.py      Sampling given prompts to their end, outside the schedule.
 ahead.py           The thread and the copy of the weights for sampling during an update.
 recorder.py        Adds decoded tokens to their responses, and finds stop strings.
-interfaces.py      What the scheduler needs of an engine and of an environment runner.
+interfaces.py      What the scheduler needs of an engine, an environment and the prompts.
 engine.py          Continuous batching over a paged KV cache, and what happens when it is full.
 allocator.py       Which sequence has which pages of the KV cache.
 device_state.py    The engine's arrays on the devices, and its queue of prefills.

@@ -28,6 +28,10 @@ _FIRST_TOKENS_PER_ROW = 256  # The first size of a KV cache that grows.
 class Capacity:
     """An engine's sizes. They come from shapes alone, so a run can be planned with no devices.
 
+    On an accelerator, the KV cache gets the usable memory, less `held_bytes`, the weights' copy for
+    decoding and the activations. On a CPU it gets a fifth of the memory. Either way it holds at
+    least one sequence of full length, and no more than the slots can use.
+
     Args:
         max_length: of prompt and response together.
         parked: the number of sequences whose KV cache is worth keeping while they await a tool.

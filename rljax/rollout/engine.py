@@ -74,8 +74,10 @@ class _Dispatch(NamedTuple):
 class Engine:
     """Prefills and decodes the requests in its slots. `EngineInterface` has the contract.
 
-    Each replica of the weights has a KV cache of its own, and a request stays on one replica. The
-    responses of a group share their prompt's full pages.
+    Each replica of the weights has a KV cache of its own, and a request stays on one replica.
+
+    Prefix caching is within a group: its prompt is prefilled once, and its responses share the full
+    pages. Different prompts share nothing, even if they begin alike.
 
     Args:
         seed: a token's random numbers depend only on this, its request's id and its position.

@@ -1,12 +1,12 @@
-"""What the scheduler works with: an engine, an environment runner, and the pending tool calls."""
+"""What the scheduler works with: an engine, prompts, an environment and pending tool calls."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rljax.trajectories import Group, Response, Tokens
+from rljax.trajectories import Group, Prompt, Response, Tokens
 
 RequestId = tuple[int, int]  # A group's number, and a response's index in it.
 # Tools run on other threads, but only the scheduler's thread may change a response. So a tool's
@@ -48,6 +48,23 @@ class ExpertRecord(NamedTuple):
 
     experts: np.ndarray  # A row for each token of the prompt and the response but the last.
     on_prefilled: Callable[[np.ndarray], None]  # It gets that array once it has been filled in.
+
+
+class PromptSource(Protocol):
+    """The endless sequence of prompts that a schedule draws from."""
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt can have."""
+
+    def draw(self, number: int, step: int) -> Prompt:
+        """Returns the prompt of the group with this number."""
+
+    def state(self) -> Any:
+        """Returns what `restore` needs to undo the draws that follow."""
+
+    def restore(self, state: Any) -> None:
+        """Goes back to `state`."""
 
 
 class EngineInterface(Protocol):

@@ -8,27 +8,24 @@ the sampler copies them from device to device, with no host in between.
 Under `config.asynchronous`, step k goes `next_batch` → `sample_ahead` → `update_params`. The second
 call samples the batch of step k + 1 with the weights that step k starts from, and the third waits
 for that. So which weights sample a token depends on the order of these calls, and not on the clock.
-If Ctrl-C or an error cuts that batch short, it is discarded, and the checkpoint holds the weights
-that sample it again after a resume.
+If Ctrl-C or an error cuts that batch short, it is discarded, and the checkpoint also holds the
+previous step's weights (`lagging`), so that a resumed run samples the same batch.
 """
 
-import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from rljax import buckets
-from rljax.config.conversion import build_dataclass, check_value
-from rljax.config.fields import CountOrZero, RolloutConfig
+from rljax.config.fields import RolloutConfig
 from rljax.devices import hardware, sharding
-from rljax.errors import RljaxError, unknown_name_error
+from rljax.errors import RljaxError
 from rljax.importing import import_function
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
@@ -42,46 +39,20 @@ from rljax.rollout.ahead import (
 )
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
-from rljax.rollout.interfaces import EngineInterface, EnvironmentRunner
+from rljax.rollout.generation import (
+    SIDE_STREAM,
+    TRAINING_STREAM,
+    OnFinished,
+    RandomStream,
+    sample_all,
+)
+from rljax.rollout.interfaces import EnvironmentRunner, PromptSource
 from rljax.rollout.jetstream.external_engine import EngineSettings, ExternalEngine
 from rljax.rollout.recorder import Detokenize
 from rljax.rollout.sampling import SamplingParams
 from rljax.rollout.scheduler import RolloutCounters, Scheduler
 from rljax.rollout.schedules import Schedule
 from rljax.trajectories import Group, Prompt, Response, SchedulerState
-
-OnFinished = Callable[[Group], None]
-RandomStream = tuple[int, ...]  # With the seed and a request's id, it decides the request's draws.
-
-# The even streams are ours, and the odd ones are `fixed_stream`'s.
-_TRAINING_STREAM = 0
-_SIDE_STREAM = 2  # For `sample` while a schedule is running.
-_SETTINGS_PER_CALL = (
-    "group_size",
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "stop",
-    "max_turns",
-)
-
-
-class PromptSource(Protocol):
-    """The endless sequence of prompts that a schedule draws from."""
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that a prompt can have."""
-
-    def draw(self, number: int, step: int) -> Prompt:
-        """Returns the prompt of the group with this number."""
-
-    def state(self) -> Any:
-        """Returns what `restore` needs to undo the draws that follow."""
-
-    def restore(self, state: Any) -> None:
-        """Goes back to `state`."""
 
 
 class ReservedMemory(NamedTuple):
@@ -141,7 +112,8 @@ class Sampler:
         is_multi_turn: tools or an environment may answer, so a waiting response keeps its KV cache.
         model_name: is passed to another engine's factory, if `config.engine` names one.
         cache_grows: the KV cache starts small and doubles as needed.
-        is_cast: the weights will be given in the compute dtype.
+        is_cast: the weights will be given in the compute dtype, and are read in place if a copy
+            that is laid out for decoding would take much of the memory.
 
     Attributes:
         version: of the weights. Every token is stamped with the version that sampled it.
@@ -445,7 +417,8 @@ class Sampler:
     def _end_pending_batch(self, pending: PendingBatch) -> None:
         """Keeps the batch that was sampled ahead, or goes back to its start if it was cut short.
 
-        Keeping a part of it would let the clock decide where its responses are prefilled again.
+        A part of it isn't kept. The rest would start from a prefill, which rounds differently from
+        decoding, so the run's results would depend on the moment of the interruption.
         """
         self._pending = None
         if pending.work.succeeded:
@@ -551,13 +524,13 @@ class Sampler:
     ) -> Engine | ExternalEngine:
         """Returns an engine that has the weights. It is the last call's, if that still fits."""
         if stream is None:
-            stream = (_SIDE_STREAM, self.version) if self.follows_schedule else (_TRAINING_STREAM,)
+            stream = (SIDE_STREAM, self.version) if self.follows_schedule else (TRAINING_STREAM,)
         sampling = _sampling_params(config)
         key = (limits, sampling, stream)
         if self._loaded_engine and key == self._side_engine_key:
             return self._loaded_engine
         self._unload()
-        is_training = stream == (_TRAINING_STREAM,) and sampling == _sampling_params(self.config)
+        is_training = stream == (TRAINING_STREAM,) and sampling == _sampling_params(self.config)
         # Another engine's settings are fixed when it is made, so it serves only for training.
         if self.config.engine and is_training:
             self._set_limits(limits)
@@ -606,7 +579,7 @@ class Sampler:
     def _new_training_engine(self) -> Engine | ExternalEngine:
         capacity = self.capacity()
         if not self.config.engine:
-            return Engine(capacity, (self._seed, _TRAINING_STREAM))
+            return Engine(capacity, (self._seed, TRAINING_STREAM))
         settings = EngineSettings(
             model=self._model_name,
             slots=capacity.slots,
@@ -617,62 +590,6 @@ class Sampler:
             **vars(capacity.decoding.sampling),
         )
         return ExternalEngine(import_function(self.config.engine), settings)
-
-
-def sample_all(
-    engine: EngineInterface,
-    config: RolloutConfig,
-    prompts: Sequence[Prompt],
-    *,
-    prefixes: Sequence[Response | None] = (),
-    detokenize: Detokenize | None = None,
-    environment_runner: EnvironmentRunner | None = None,
-    empty_experts: np.ndarray | None = None,
-    version: int = 0,
-    first_number: int = 0,
-    on_finished: OnFinished = lambda group: None,
-    on_dispatch: Callable[[RolloutCounters], None] = lambda counters: None,
-    on_growth: Callable[[list[Group]], None] | None = None,
-) -> list[Group]:
-    """Returns a finished group for each prompt, in order. The engine must have its weights."""
-    groups: list[Group] = []
-    for prompt, prefix in itertools.zip_longest(prompts, prefixes):
-        start = Response() if prefix is None else prefix
-        responses = [start[:] for _ in range(config.group_size)]
-        number = first_number + len(groups)
-        groups.append(Group(number, prompt, responses, prefix_length=len(start)))
-    scheduler = Scheduler(
-        replace(config, schedule="sync", asynchronous=False),
-        engine,
-        lambda number, step: prompts[number - first_number],  # They have all been drawn already.
-        detokenize=detokenize,
-        environment_runner=environment_runner,
-        empty_experts=empty_experts,
-        on_finished=on_finished,
-        on_dispatch=on_dispatch,
-    )
-    scheduler.on_growth = on_growth
-    scheduler.restore(SchedulerState(version, first_number + len(groups), groups))
-    try:
-        return scheduler.next_batch(len(prompts))
-    finally:
-        scheduler.close()
-
-
-def fixed_stream(seed: int) -> RandomStream:
-    """Returns the random stream for a user's `seed`, which training never uses."""
-    return (2 * seed + 1,)
-
-
-def with_sampling_settings(
-    config: RolloutConfig, settings: Mapping[str, Any], seed: int | None
-) -> RolloutConfig:
-    """Checks the settings that a user gave for one call, and returns `config` with them."""
-    check_value("seed", seed or 0, CountOrZero)
-    for name in settings:
-        if name not in _SETTINGS_PER_CALL:
-            raise unknown_name_error("sampling setting", name, _SETTINGS_PER_CALL)
-    return build_dataclass(RolloutConfig, {**vars(config), **settings})
 
 
 def weight_bytes(spec: ModelSpec, matrices: str = "float32") -> int:

@@ -19,7 +19,7 @@ from rljax.errors import RljaxError
 from rljax.learner.learner import Learner
 from rljax.models import hub
 from rljax.models.spec import spec_warnings
-from rljax.rollout.sampler import fixed_stream
+from rljax.rollout.generation import fixed_stream
 from rljax.tasks import demonstrations
 from rljax.tasks.loading import with_rewards_checked
 from rljax.tasks.prompts import EncodedPrompts, check_has_embedding, encode_split
@@ -31,7 +31,9 @@ from rljax.training.logs import sample_records
 from rljax.training.metrics import Metrics, evaluation_metrics, sft_evaluation_metrics
 from rljax.training.progress import Display
 
-SEED = 0  # Every evaluation draws the same random numbers.
+# With `config.seed`, it makes a random stream that training never uses. So a run's evaluations all
+# draw the same random numbers, and none of them changes the run.
+SEED = 0
 _RESPONSE_LENGTH_UNIT = 64
 
 

@@ -234,7 +234,9 @@ def sample_and_differentiate(folder, kernels, mesh, new_tokens):
     """Returns the columns of a batch sampled in segments, and its gradient, with these kernels."""
     spec, params = tiny.load(folder, mesh, kernels=kernels)
     rollout = RolloutConfig(2, 2, new_tokens, schedule="segment", segments=2, max_staleness=1)
-    capacity = Capacity(spec, SamplingParams(), (), slots=4, max_length=140 + new_tokens)
+    steps = new_tokens // 2  # A segment. The interpreter would spend as long on any idle steps.
+    max_length = 140 + new_tokens
+    capacity = Capacity(spec, SamplingParams(), (), slots=4, max_length=max_length, steps=steps)
     engine = Engine(capacity, (0,))
     engine.load(params)
     prompts = (Prompt(0, 0, list(range(10, 10 + size))) for size in (126, 3))
