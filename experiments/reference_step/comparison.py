@@ -13,8 +13,8 @@ import signal
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -148,12 +148,12 @@ def _environment_variables(name: str, scratch: Path) -> dict[str, str]:
     environment = os.environ | _CPU_AND_OFFLINE | {"PYTHONPATH": str(_ROOT)}
     if variant and library == "rljax":
         archive = subprocess.run(
-            ["git", "archive", variant, "rljax"], cwd=_ROOT, capture_output=True
+            ["git", "archive", "--format=zip", variant, "rljax"], cwd=_ROOT, capture_output=True
         )
         if archive.returncode:
             raise RljaxError(f"Can't read rljax at {variant}: {archive.stderr.decode()}")
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(scratch, filter="data")
+        with zipfile.ZipFile(io.BytesIO(archive.stdout)) as files:
+            files.extractall(scratch)
         environment["PYTHONPATH"] = os.pathsep.join([str(scratch), str(_ROOT)])
     elif library == "trl" and variant.isdecimal():
         environment[workload.TRL_MICRO_BATCH] = variant

@@ -86,6 +86,20 @@ def test_the_comparison_times_each_round_and_refuses_an_unknown_commit(model, mo
         comparison.compare("reference", model, ["rljax@nowhere"], rounds=1)
 
 
+def test_the_comparison_unpacks_another_commit(tmp_path, monkeypatch):
+    repository = tmp_path / "repository"
+    (repository / "rljax").mkdir(parents=True)
+    (repository / "rljax/__init__.py").write_text("committed = True")
+    for command in (["init"], ["add", "."], ["commit", "-m", "First"]):
+        identity = "-c", "user.name=Test", "-c", "user.email=test@example.com"
+        subprocess.run(["git", *identity, *command], cwd=repository, check=True)
+    (repository / "rljax/__init__.py").write_text("committed = False")
+    monkeypatch.setattr(comparison, "_ROOT", repository)
+    variables = comparison._environment_variables("rljax@HEAD", tmp_path / "scratch")
+    assert variables["PYTHONPATH"].startswith(str(tmp_path / "scratch"))
+    assert (tmp_path / "scratch/rljax/__init__.py").read_text() == "committed = True"
+
+
 @pytest.mark.slow
 def test_the_overlap_part(model, monkeypatch, capsys):
     monkeypatch.setattr(workload.Workload, "rows", lambda *_: [{"prompt": "1 + 1", "answer": "2"}])
