@@ -130,7 +130,10 @@ def _kept_bytes(spec: ModelSpec, tokens: int, remat: bool) -> float:
     queries, keys, mlp = _widths_per_device(spec)
     per_token = itemsize * spec.arch.width / spec.mesh.shape["tensor"]
     if not remat:
-        per_token += 4 * (queries + 2 * keys + spec.arch.width + 2 * mlp) + itemsize * queries
+        projected = 4 * (queries + 2 * keys + spec.arch.width + 2 * mlp)
+        if spec.lora.rank:
+            projected *= 2  # An adapter's product is kept beside its base matrix's.
+        per_token += projected + itemsize * queries
     per_token += 12 * spec.arch.per_layer_width  # With its gradient, and its parts in float32.
     return spec.arch.layers * tokens * per_token
 
