@@ -23,19 +23,17 @@ from ml_collections import ConfigDict
 from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
 from rljax.checkpoints import export, saved_config
-from rljax.checkpoints.model_source import ModelSource, PathLike, open_for_training
+from rljax.checkpoints.model_source import ModelSource, PathLike, StartingModel, open_for_training
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.checkpoints.starting_model import StartingModel
 from rljax.config.conversion import ConfigWatcher, assigned_fields, check_value
 from rljax.config.fields import Config, Count, RolloutConfig
 from rljax.config.validation import unused_field_warnings, validate
 from rljax.data.rows import Columns, Row
 from rljax.devices import hosts, process
 from rljax.errors import RljaxError, python_placeholder
-from rljax.learner.critic_and_teacher import open_auxiliary_models
+from rljax.learner.critic_and_teacher import open_auxiliary_models, teacher_metrics
 from rljax.learner.learner import longest_lengths
-from rljax.learner.objective import Objective
-from rljax.learner.surrogate import Surrogate
+from rljax.learner.objective import Objective, Surrogate
 from rljax.learner.targets import (
     TrainingTargets,
     added_column_dtypes,
@@ -45,9 +43,9 @@ from rljax.learner.targets import (
 )
 from rljax.models.spec import spec_warnings
 from rljax.policy_storage import PolicyStorage
-from rljax.rollout import metrics as rollout_metrics
 from rljax.rollout.generation import OnFinished, fixed_stream, with_sampling_settings
 from rljax.rollout.sampler import Sampler
+from rljax.rollout.scheduler import schedule_metrics, staleness_metrics
 from rljax.tasks.given_responses import GivenResponses
 from rljax.tasks.order import CycledRows, PromptStream
 from rljax.tasks.prompts import EncodedPrompts, as_rows, encode_prompts, prompt_limit
@@ -329,8 +327,8 @@ class Policy:
 
         metrics = self._update_learners(groups, targets, objective)
         responses = [response for group in groups for response in group.responses]
-        metrics |= rollout_metrics.staleness_metrics(groups, self.step)
-        metrics |= rollout_metrics.teacher_metrics(responses)
+        metrics |= staleness_metrics(groups, self.step)
+        metrics |= teacher_metrics(responses)
         is_on_policy = any(self.step in response.versions for response in responses)
         self._end_step()
         return {"step": self.step, **metrics, **self._sampler_metrics(is_on_policy)}
@@ -519,9 +517,7 @@ class Policy:
         sampler = self.sampler
         if not sampler.last_counters:
             return {}
-        metrics = rollout_metrics.schedule_metrics(
-            sampler.last_counters, sampler.slots, sampler.is_multi_turn
-        )
+        metrics = schedule_metrics(sampler.last_counters, sampler.slots, sampler.is_multi_turn)
         if self.config.rollout.asynchronous:
             metrics["learner_wait_seconds"] = self._learner_wait_seconds
             metrics["sampler_wait_seconds"] = sampler.idle_seconds

@@ -16,11 +16,10 @@ import jax.numpy as jnp
 from rljax import plugin_state
 from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import Learners
-from rljax.checkpoints import pins, resumed_models, retention, saved_config, store
-from rljax.checkpoints.model_source import ModelSource, PathLike, naming_the_model
+from rljax.checkpoints import pins, resumed_models, run_folder, saved_config, store
+from rljax.checkpoints.model_source import ModelSource, PathLike, StartingModel, naming_the_model
 from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.checkpoints.starting_model import StartingModel
 from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
 from rljax.config.fields import Config, LoraConfig
 from rljax.devices import hosts, process
@@ -232,10 +231,10 @@ class PolicyStorage:
             self.load()
             if self._learners.policy.frozen_params is not None:
                 self.copy_starting_weights(folder)
-            retention.before_saving(folder, step, self.config.checkpoint)
+            run_folder.record_kept_steps(folder, step, self.config.checkpoint)
             self.write_checkpoint(folder.checkpoints, sampler, user=encoded_state)
             self._last_saved_steps[folder.address] = step
-            retention.prune(folder, self.config.checkpoint)
+            run_folder.prune_checkpoints(folder, self.config.checkpoint)
 
     def restore(self, name: PathLike, step: int | None, sampler: Sampler, like: Any) -> Any:
         """Restores a policy outside a run, and returns its user's state."""
@@ -339,7 +338,7 @@ class PolicyStorage:
         stack.enter_context(folder.locked())
         self._check_continues(folder)
         self._pins = self.model_pins(self._pins)
-        retention.carry_over(folder, self.config.checkpoint, keeps_best=False)
+        run_folder.carry_over_kept_steps(folder, self.config.checkpoint, keeps_best=False)
         folder.remove_leftovers()
         record = {
             "data": {},

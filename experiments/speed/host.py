@@ -18,9 +18,8 @@ from experiments.speed.forced_lengths import ForcedLengths, long_tailed
 from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import build_learners
 from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
-from rljax.cli import accelerators
 from rljax.config.fields import Config, RolloutConfig
-from rljax.devices import sharding
+from rljax.devices import hardware, sharding
 from rljax.errors import unknown_name_error
 from rljax.learner import packing
 from rljax.models import rope
@@ -182,7 +181,7 @@ def _spec() -> ModelSpec:
         tied_head=True,
     )
     mesh = sharding.abstract_mesh((1, _DEVICES, 1))
-    return make_spec(arch, _VOCAB, mesh, devices=accelerators.hardware_for("h100"))
+    return make_spec(arch, _VOCAB, mesh, devices=hardware.of_accelerator("h100"))
 
 
 def _prompts() -> Iterator[Prompt]:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from rljax.algorithms import estimators, surrogates
+from rljax.algorithms import builtin
 from rljax.algorithms.advantage_plugin import Estimator, EstimatorInputs, TokenColumns
 from rljax.config import validation
 from rljax.config.conversion import annotations_by_name, check_value
@@ -28,8 +28,8 @@ from rljax.errors import (
     unknown_name_error,
 )
 from rljax.importing import function_name, import_object
+from rljax.learner.objective import ARRAYS, Surrogate
 from rljax.learner.optimizer import Optimizer
-from rljax.learner.surrogate import ARRAYS, Surrogate
 from rljax.models.spec import ModelSpec
 from rljax.plugins import Extra, Plugin, Setting, plugin_warnings
 from rljax.rollout import schedules
@@ -64,8 +64,8 @@ def adamw(
 
 
 _BUILT_IN: dict[str, Mapping[str, Any]] = {
-    "advantage": estimators.BY_NAME,
-    "loss": {name: getattr(surrogates, name) for name in SURROGATES},
+    "advantage": builtin.ESTIMATORS_BY_NAME,
+    "loss": {name: getattr(builtin, name) for name in SURROGATES},
     "optimizer": {"adamw": adamw},
     "curriculum": {"": Epochs},
     "schedule": schedules.BY_NAME,
@@ -156,8 +156,8 @@ class PluginLoader:
     def estimator(self, dimensions: int) -> Estimator:
         """Returns the advantage estimator, for rewards with this number of dimensions."""
         label, definition, settings = self._resolve("advantage")
-        if definition is estimators.BY_NAME["gae"] and self.config.advantage.kl_penalty:
-            definition = estimators.gae_with_kl_penalty  # Only this one needs a reference model.
+        if definition is builtin.ESTIMATORS_BY_NAME["gae"] and self.config.advantage.kl_penalty:
+            definition = builtin.gae_with_kl_penalty  # Only this one needs a reference model.
         rollout = self.config.rollout
         trial_inputs = EstimatorInputs.dummy(rollout.prompts, rollout.group_size, dimensions)
         columns = TokenColumns(self.config.added_columns, rollout.max_new_tokens)

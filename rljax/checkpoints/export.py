@@ -17,10 +17,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from rljax.checkpoints import files, saved_config
-from rljax.checkpoints.model_source import ModelSource, PathLike
+from rljax.checkpoints.model_source import ModelSource, PathLike, StartingModel
 from rljax.checkpoints.pins import BUNDLED_BASE, BUNDLED_BASE_NAME, Pin
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.checkpoints.starting_model import StartingModel
 from rljax.config.fields import LoraConfig
 from rljax.devices import sharding
 from rljax.errors import RljaxError, advice_for, unknown_name_error

@@ -4,7 +4,7 @@ A name can come to mean other weights: the Hub gets a new commit, a run trains f
 is overwritten. A pin adds the commit or the step, and a checksum. A run records a pin for each of
 its models in run.json, so that it goes on with the same weights.
 
-`ModelSource` (model_source.py) and `StartingModel` (starting_model.py) read a published model
+`ModelSource` and `StartingModel`, which are both in model_source.py, read a published model
 through its pin. A published model is a model or a PEFT adapter in Hugging Face's format, on the Hub
 or in a folder. resumed_models.py compares a run's pins with the models that its config names today.
 """

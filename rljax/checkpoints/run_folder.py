@@ -1,4 +1,4 @@
-"""A run's folder, the workdir: its files, its lock, and whether a config may resume it.
+"""A run's folder, the workdir: its files, its lock, its resumes, and the checkpoints it deletes.
 
     run.json      the format's version, the pins, and fingerprints of the data and the code
     config.json   the resolved config, without secrets
@@ -6,9 +6,17 @@
     critic/       the same for a critic
     start/        a branch's first weights
     checkpoints/  see `store.py`
-    kept.json     see `retention.py`
+    kept.json     the steps whose checkpoints are kept for good, and the best step
 
 The metrics and samples that a run logs are there too.
+
+Retention deletes a checkpoint for two reasons only: newer ones fill the `checkpoint.keep` places,
+or a better one has replaced it as the best. Resuming with other settings, such as a lower
+`checkpoint.keep`, must not remove any. So before a run takes up new settings, the checkpoints that
+the old settings were keeping go into kept.json, for good.
+Orbax's preservation policies have no such memory: they apply the present settings to every step.
+
+A save calls `record_kept_steps`, then `Checkpoints.save_policy`, then `prune_checkpoints`.
 """
 
 import contextlib
@@ -19,7 +27,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +35,10 @@ import safetensors.numpy
 
 from rljax import redaction
 from rljax.checkpoints import files, migration
-from rljax.checkpoints.files import replace_file, retrying
+from rljax.checkpoints.files import read_lines, replace_file, retrying
 from rljax.checkpoints.store import Checkpoints
 from rljax.config.conversion import flatten
-from rljax.config.fields import PLUG_IN_FIELDS, Config, changeable_on_resume
+from rljax.config.fields import PLUG_IN_FIELDS, CheckpointConfig, Config, changeable_on_resume
 from rljax.errors import RljaxError, is_python_placeholder
 from rljax.models import hub
 from rljax.models.architecture import read_config
@@ -47,6 +55,8 @@ _FINGERPRINT_LABELS = {
     "rewards": "code of the rewards",
     "plug_ins": "code of the plug-ins",
 }
+
+NO_STEP = -1
 
 
 class RunFolder:
@@ -299,3 +309,109 @@ def _without_task_data(config: Mapping[str, Any]) -> dict[str, Any]:
         if task.get("train") is not None
     ]
     return {**config, "tasks": tasks}
+
+
+# Retention: which checkpoints stay.
+
+
+def record_kept_steps(
+    folder: RunFolder, step: int, config: CheckpointConfig, best: int = NO_STEP
+) -> None:
+    """Records in kept.json which steps are kept for good, `step` included, and which is the best.
+
+    That comes before the save, so that no kill leaves a checkpoint unrecorded.
+    """
+    folder.checkpoints.wait()
+    saved_steps = folder.checkpoints.steps()
+    kept_record = _read_kept(folder)
+    kept = set(kept_record["steps"] if kept_record else saved_steps)
+    kept.update(filter(config.is_permanent, [*saved_steps, step]))
+    _write_kept(folder, kept, best)
+
+
+def prune_checkpoints(folder: RunFolder, config: CheckpointConfig) -> None:
+    """Removes the checkpoints that are neither among the newest, nor the best, nor in kept.json.
+
+    It waits for a background save. If that has failed, it raises the error and removes nothing.
+    """
+    folder.checkpoints.wait()
+    kept_record = _read_kept(folder)
+    if folder.writes and kept_record:
+        older = folder.checkpoints.steps()[: -config.keep]
+        folder.checkpoints.remove(set(older) - {*kept_record["steps"], kept_record.get("best")})
+
+
+def best_step(history: Sequence[Mapping[str, Any]], since: int) -> int:
+    """Returns the step after `since` with the best evaluation, or NO_STEP if there is none.
+
+    The held-out accuracy decides, and then the reward or the loss. Of equal steps, the first wins.
+    """
+
+    def rank(line: Mapping[str, Any]) -> tuple[float, float]:
+        accuracy = line.get("eval_accuracy") or 0
+        if reward := line.get("eval_reward"):
+            return accuracy, reward
+        loss = line.get("eval_loss") or 0
+        return accuracy, -loss  # A lower loss ranks higher.
+
+    evaluated = [
+        line
+        for line in history
+        if line["step"] > since and (line.get("eval_loss") or "eval_accuracy" in line)
+    ]
+    return max(evaluated, key=rank)["step"] if evaluated else NO_STEP
+
+
+def carry_over_kept_steps(folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool) -> None:
+    """Adds to kept.json the checkpoints that the old settings kept and `config` would remove.
+
+    Call it before the folder records the new settings.
+
+    Args:
+        keeps_best: whether the best checkpoint so far stays too, because later evaluations may not
+            compare with its evaluation.
+    """
+    steps = folder.checkpoints.steps()
+    if not steps:
+        return
+    old_config = CheckpointConfig(**folder.config()["checkpoint"])
+    history = read_lines(folder.path / "metrics.jsonl")
+    saved_history = [line for line in history if line.get("step", 0) <= steps[-1]]
+    best = best_step(saved_history, folder.record()["best_since"])
+    kept_record = _read_kept(folder)
+    kept: set[int] = set()
+    if kept_record is None or ("best" not in kept_record and not history):
+        # Nothing says why the older checkpoints are there, so they all stay.
+        kept.update(steps[: -old_config.keep])
+        kept.update(filter(old_config.is_permanent, steps))
+    kept_record = kept_record or {"steps": []}
+    if config.keep < old_config.keep:
+        kept.update(steps[-old_config.keep :])
+    if keeps_best:
+        kept.add(best)
+    # The two differ if metrics.jsonl has lost the best step's line.
+    if kept_record.get("best", best) != best:
+        kept.add(kept_record["best"])
+    _write_kept(folder, {*kept_record["steps"], *kept.intersection(steps)}, best)
+
+
+def _read_kept(folder: RunFolder) -> dict[str, Any] | None:
+    """Returns the contents of kept.json, or None if there is no such file."""
+    file = folder.path / "kept.json"
+    try:
+        kept_record = json.loads(file.read_text(encoding="utf-8"))
+        return kept_record | {"steps": [int(step) for step in kept_record["steps"]]}
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, KeyError) as error:
+        raise RljaxError(
+            f"{folder.home / 'kept.json'} doesn't list the steps to keep ({error!r}). Write it as "
+            '{"steps": [20, 40]}, or remove it, which keeps all the older checkpoints.'
+        ) from error
+
+
+def _write_kept(folder: RunFolder, kept: Collection[int], best: int) -> None:
+    kept_record = {"steps": sorted(kept), "best": best}
+    if kept_record != _read_kept(folder):
+        replace_file(folder.path / "kept.json", json.dumps(kept_record) + "\n")
+        folder.publish()

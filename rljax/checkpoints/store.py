@@ -40,7 +40,7 @@ since random numbers are derived from the seed and the counts above. The config,
 the metrics are elsewhere in the run's folder: see `run_folder.py`.
 
 A checkpoint is deleted only by `Checkpoints.remove`, or once a whole checkpoint of the same step
-has replaced it. `retention.py` decides which steps to remove.
+has replaced it. `run_folder.py` decides which steps to remove.
 """
 
 import concurrent.futures

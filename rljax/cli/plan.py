@@ -15,7 +15,7 @@ from rljax import assembly, buckets
 from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import Learners
 from rljax.checkpoints.model_source import open_for_training
-from rljax.cli import accelerators, plan_compile
+from rljax.cli import plan_compile
 from rljax.config.fields import Config, MeshConfig
 from rljax.devices import hardware, process, sharding
 from rljax.devices.hardware import USABLE_SHARE
@@ -67,7 +67,7 @@ def plan(
         raise RljaxError("--hlo writes the compiled programs. Add --compile.")
     process.ask_for_gpu_share()
     kind, count = _kind_and_count(accelerator, count)
-    devices = accelerators.hardware_for(kind) if kind else hardware.detect()
+    devices = hardware.of_accelerator(kind) if kind else hardware.detect()
     warnings: list[str] = []
     model, _ = open_for_training(config, None, warnings.append)
     arch = model.arch
@@ -164,7 +164,7 @@ def _reward_count(config: Config) -> int:
 def _kind_and_count(accelerator: str | None, count: int | None) -> tuple[str | None, int]:
     """Reads --accelerator and --count. A TPU slice's name, such as v5e-8, has a count in it."""
     kind, count_in_name = (
-        accelerators.parse_accelerator_name(accelerator) if accelerator else (None, None)
+        hardware.parse_accelerator_name(accelerator) if accelerator else (None, None)
     )
     if count is None:
         return kind, count_in_name or (1 if kind else jax.device_count())

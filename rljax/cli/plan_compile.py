@@ -5,16 +5,18 @@ be here. For a TPU it can only be lowered.
 """
 
 import contextlib
+import importlib.metadata
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental import topologies
 
 from rljax.assembly import Learners, MemoryNeeds, memory_needs
-from rljax.cli import accelerators
-from rljax.devices import sharding
+from rljax.devices import hardware, sharding
 from rljax.errors import RljaxError
 from rljax.learner import memory, optimizer, packing
 from rljax.learner.learner import Learner
@@ -26,6 +28,11 @@ from rljax.rollout.sampler import Sampler
 
 _LOWERING_PLATFORMS = {"gpu": "cuda", "tpu": "tpu", "cpu": "cpu"}
 _WRITTEN_BY_HLO_FLAG = ("prefill", "decode", "gradient")
+# JAX's plug-in and NVIDIA's assembler, for CUDA 12 and for CUDA 13.
+_GPU_COMPILERS = (
+    ("jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"),
+    ("jax-cuda13-plugin", "nvidia-cuda-nvcc"),
+)
 _HEADER = f"{'GiB per device':16}{'temporaries':>12}{'compiler':>10}{'estimate':>10}"
 
 
@@ -71,7 +78,7 @@ def spec_on_target_mesh(spec: ModelSpec, kind: str | None) -> ModelSpec:
     """Returns the spec on a mesh of that kind of accelerator, or of the devices that are here."""
     sizes = tuple(spec.mesh.axis_sizes)
     if kind:
-        return replace(spec, mesh=accelerators.mesh_for(kind, sizes))
+        return replace(spec, mesh=mesh_for(kind, sizes))
     if spec.mesh.size > jax.device_count():
         raise RljaxError(
             f"There are {jax.device_count()} device(s) here. To compile for {spec.mesh.size}, "
@@ -88,8 +95,72 @@ def sampling_mesh(spec: ModelSpec, count: int, kind: str | None) -> Any:
     if isinstance(spec.mesh, jax.sharding.AbstractMesh):
         return sharding.reshape_mesh(spec.mesh, sizes)
     if kind:
-        return accelerators.mesh_for(kind, sizes)
+        return mesh_for(kind, sizes)
     return sharding.make_mesh(devices=sharding.split_devices(count)[1])
+
+
+def mesh_for(kind: str, sizes: tuple[int, ...]) -> Any:
+    """Returns a mesh of such devices to compile or lower for. No program can run on it."""
+    if kind in hardware.TPUS:
+        device = jax.sharding.AbstractDevice(
+            hardware.TPUS[kind].name, hardware.TPUS[kind].cores, "tpu"
+        )
+        return sharding.abstract_mesh(sizes, device)
+    _check_gpu_compiler_installed()
+    count = math.prod(sizes)
+    topology = topologies.get_topology_desc(
+        kind, "cuda", target_config=_target_config(hardware.GPUS[kind]), topology=f"1x1x{count}"
+    )
+    return sharding.mesh_of(topology.devices, sizes)
+
+
+def _check_gpu_compiler_installed() -> None:
+    if not any(all(map(_is_installed, packages)) for packages in _GPU_COMPILERS):
+        raise RljaxError(
+            "--compile needs XLA's GPU compiler, which runs on Linux with no GPU. "
+            'In the rljax folder, run: pip install ".[compile]"'
+        )
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def _target_config(gpu: hardware.GpuModel) -> str:
+    """Returns XLA's description of the GPU, in the text format of protocol buffers."""
+    chip = gpu.chip
+    major, minor = gpu.capability.split(".")
+    extension = "ACCELERATED_FEATURES" if major == "9" else "NONE"
+    version = f"major: {major} minor: {minor}"
+    fields = {
+        "core_count": chip.cores,
+        "fpus_per_core": chip.units_per_core,
+        "clock_rate_ghz": chip.gigahertz,
+        "device_memory_size": int(gpu.gib * 2**30),
+        "memory_bandwidth": gpu.bytes_per_second,
+        "l2_cache_size": chip.cache_bytes,
+        "shared_memory_per_core": chip.shared_bytes,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": chip.shared_bytes - 1024,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": chip.threads_per_core,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "cuda_compute_capability": f"{{ {version} feature_extension: {extension} }}",
+    }
+    listed = " ".join(f"{name}: {value}" for name, value in fields.items())
+    return (
+        f'platform_name: "CUDA" device_description_str: "{gpu.name}" '
+        f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {listed} }}"
+    )
 
 
 def programs_of_run(sampler: Sampler, learners: Learners) -> dict[str, Program]:

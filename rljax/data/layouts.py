@@ -10,18 +10,33 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data import multiple_choice, tables
+from rljax.data import multiple_choice
 from rljax.data.messages import as_messages, as_turns, is_assistant_turn
+from rljax.data.readers import InDecimalCommaColumn
 from rljax.data.rows import (
     ANSWERS,
     CONVERSATIONS,
     WORKED,
     Draft,
+    Fault,
+    Row,
     first_filled,
     normalize_name,
     parse_nested,
 )
 from rljax.rewards.math_extraction import last_box
+
+# An answer such as 2,5 is a decimal in a European spreadsheet, and a list in a math data set.
+_NUMBER_WITH_UNIT = re.compile(
+    r"\s*(?P<number>[-+]?(\d{1,3}([. \u00a0\u202f]\d{3})+|\d+)(,\d+)?)(?P<unit>[^\d,]*)"
+)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_DECIMAL_POINT = re.compile(r"(?<![\d.])(?:0?\.\d|\d+\.(?!\d{3}(?!\d))\d)")
+_LIST = re.compile(r"\d, ?-\d|\d, \d|\d,\d{1,2},\d")
+# A pair such as (1,2), or a formula with no decimal comma in it, marks a math data set.
+_MATH = re.compile(
+    r"[(\[]-?\d+,\d+[)\]]|\\\{|^(?!.*\d\{?,\}?\d).*(?:\\(?!text|mathrm)[a-z]|[xyn]\^)"
+)
 
 # Passages go before the question, in this order. All column names here are normalized.
 _PASSAGES = (
@@ -394,11 +409,57 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def _read_decimal_comma(draft: Draft) -> None:
+    """Writes the answer with a decimal point, if the setting or a file's semicolons call for it."""
+    text = draft.answer
+    if not isinstance(text, str):
+        return
+    setting = draft.settings.decimal_comma
+    is_decimal = isinstance(text, InDecimalCommaColumn) if setting is None else setting
+    found = _NUMBER_WITH_UNIT.fullmatch(text)
+    draft.answer = str(text)  # A plain str, without the column's mark.
+    if not found:
+        return
+    number = found["number"]
+    if setting is None and "," in number and (is_decimal or not _THOUSANDS.fullmatch(number)):
+        draft.comma_reading = "decimal" if is_decimal else "list"
+        draft.comma_answer = str(text)
+    if is_decimal:
+        draft.answer = re.sub(r"[.\s]", "", number).replace(",", ".") + found["unit"].rstrip()
+
+
+def check_comma_reading(
+    reading: str, answer: str, place: str, rows: Sequence[Row]
+) -> tuple[list[Fault], list[str]]:
+    """Returns a fault unless the other rows support how an answer such as 2,5 was read.
+
+    If they do, it returns a warning. `reading` is "decimal" or "list".
+    """
+    answers = (str(row.get("answer")) for row in rows)
+    if reading == "decimal":
+        is_supported = not any(map(_LIST.search, answers))
+    else:
+        signs = (_DECIMAL_POINT, _LIST, _MATH)
+        is_supported = any(sign.search(other) for other in answers for sign in signs)
+    if is_supported:
+        other_setting = "false" if reading == "decimal" else "true"
+        warning = (
+            f"{place}: answers such as {answer} were read as {reading}s, as the rest of the file "
+            f"suggests. For the other reading, set data.decimal_comma to {other_setting}."
+        )
+        return [], [warning]
+    message = (
+        f"{place} has the answer {answer!r}, which may be a decimal or a list, and the other rows "
+        "don't tell which. Set data.decimal_comma to true for decimals, or to false for lists."
+    )
+    return [Fault("doubtful reading", message)], []
+
+
 # The rules run in this order.
 RULES = (
     Rule(CONVERSATIONS, _split_off_last_reply),
     Rule(("label",), _answer_from_label),
-    Rule((), tables.read_decimal_comma),
+    Rule((), _read_decimal_comma),
     Rule((), _extract_final_answer),
     Rule(("is_multiple_answer",), _read_answer_list),
     Rule(("ground_truth", "reward_model"), _instructions_from_answer),

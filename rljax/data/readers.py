@@ -1,9 +1,10 @@
 """Finds data files and reads their records. The content decides the format, not the extension.
 
-Each record comes with its place, such as "train.csv, line 7", for messages. The last section
-removes the nulls that Arrow adds to nested records.
+Each record comes with its place, such as "train.csv, line 7", for messages. The last two sections
+remove the nulls that Arrow adds to nested records, and read CSV and TSV.
 """
 
+import csv
 import glob
 import gzip
 import io
@@ -14,13 +15,19 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import chardet
 
-from rljax.data import tables
 from rljax.data.messages import function_fields, is_conversation
-from rljax.data.rows import Columns, check_limits_before_parsing, normalize_name, too_deep_error
+from rljax.data.rows import (
+    MAX_ROW_CHARACTERS,
+    Columns,
+    check_limits_before_parsing,
+    normalize_name,
+    too_deep_error,
+    too_large_error,
+)
 from rljax.errors import RljaxError
 
 Records = Iterator[tuple[str, Any]]  # Pairs of a place and a record.
@@ -55,6 +62,16 @@ _ALL_FIELDS = "all"
 # Where a value has padding: by field for a struct, `_ALL_FIELDS` if unknown, or None for nowhere.
 _Layout = dict[str, Any] | str | None
 
+# The tab is first, so that a table of one column keeps the commas in its text.
+_DELIMITERS = "\t,;|"
+_HEADER_LINES = 50  # The header is looked for in this many lines.
+_TITLE_LINES = 2  # A title such as "Problem" looks like a header, so this many more are tried.
+# A quoted TSV cell that has doubled quotation marks inside.
+_ESCAPED_CELL = re.compile(r'(?:^|\t)"[^"\t]*+(?>(?:""[^"\t]*+)+)"(?:\t|$)', re.MULTILINE)
+
+# A number such as 2,5 or 1.250,75, as a European spreadsheet writes it.
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d+,(?!\d{3}\b)|0,|\d{1,3}([. \u00a0]\d{3})+,)\d+[^\d,]*")
+
 
 def read_records(path: Path, columns: Columns) -> Records:
     """Returns the records of a JSON Lines, JSON, CSV, TSV or Parquet file, gzipped or not."""
@@ -70,7 +87,7 @@ def read_records(path: Path, columns: Columns) -> Records:
         raise RljaxError(f"{name} begins with a Markdown fence. Delete the lines with ```.")
     if _OPENS_AS_JSON.match(text) or not text.strip():
         return _read_json(text, name, columns)
-    return tables.read_table(text, name, columns)
+    return _read_table(text, name, columns)
 
 
 def find_files(source: str) -> list[Path]:
@@ -342,3 +359,150 @@ def _without_nulls(value: Any, layout: _Layout) -> Any:
         for name, item in value.items()
         if item is not None
     }
+
+
+# CSV and TSV, as spreadsheets save them. Cells stay as typed, and an empty one is None.
+# `csv.Sniffer` can't find the delimiter, since prompts are full of commas and a title may stand
+# above the header. The header is found by its names.
+
+
+class InDecimalCommaColumn(str):
+    """A cell of a table with semicolons, in a column where some number is written as 2,5."""
+
+
+class _Header(NamedTuple):
+    """A line that may be the header, if it is split at this delimiter."""
+
+    line_index: int
+    delimiter: str
+    known_names: int  # How many of its cells name a prompt's or an answer's column.
+    width: int
+
+
+def _read_table(text: str, name: str, columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Yields the place and the record of each line below the header. `name` is the file's."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    first_lines = [line[: 2**16] for line in text[: 2**22].split("\n")[:_HEADER_LINES]]
+    header = _find_header(first_lines, name, columns)
+    (_, header_cells), *rows = _parse_table(text, name, header, first_lines)
+    names = _column_names(header_cells, f"{name}, line {header.line_index + 1}")
+    if header.delimiter == ";":
+        for index, column in enumerate(names):
+            if normalize_name(column) in columns.answers:
+                _mark_decimal_commas([cells for _, cells in rows], index)
+
+    for line, cells in rows:
+        # The header is repeated where several files were joined into one.
+        if cells == header_cells or not "".join(cells).strip():
+            continue
+        place = f"{name}, line {line}"
+        if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+            raise RljaxError(
+                f"{place} has {len(cells)} cell(s), but the header has {len(names)}. Give every "
+                f"row all its cells, and put quotes around any that holds {header.delimiter!r}."
+            )
+        yield place, {column: cell or None for column, cell in zip(names, cells, strict=False)}
+
+
+def _find_header(first_lines: list[str], name: str, columns: Columns) -> _Header:
+    """Returns the first line that names a prompt column, unless that line is only a title."""
+    lines = [
+        (index, line) for index, line in enumerate(first_lines) if line.strip(" " + _DELIMITERS)
+    ]
+    candidates: list[_Header] = []
+    lines_after_first = 0
+    for index, line in lines:
+        if candidates:
+            lines_after_first += 1
+            opens_multiline_cell = line.count('"') % 2 == 1
+            if lines_after_first > _TITLE_LINES or opens_multiline_cell:
+                break
+        for delimiter in _DELIMITERS:
+            cells = [
+                normalize_name(cell.strip().strip('"')) for cell in _split_line(line, delimiter)
+            ]
+            if set(cells) & set(columns.prompts):
+                known = set(cells) & {*columns.prompts, *columns.answers}
+                header = _Header(
+                    line_index=index, delimiter=delimiter, known_names=len(known), width=len(cells)
+                )
+                candidates.append(header)
+    if not candidates:
+        # The message lists the first line that has several cells, as the likeliest header.
+        rows = [_split_line(line, delimiter) for _, line in lines[:5] for delimiter in _DELIMITERS]
+        likeliest = max(rows, key=lambda cells: min(len(cells), 2), default=[])
+        raise columns.no_prompt_error(name, [cell[:40] for cell in likeliest])
+
+    def rank(header: _Header) -> tuple[int, ...]:
+        return header.known_names, header.width > 1, -header.line_index, header.width
+
+    return max(candidates, key=rank)
+
+
+def _parse_table(
+    text: str, name: str, header: _Header, first_lines: list[str]
+) -> list[tuple[int, list[str]]]:
+    """Returns the line number and the cells of the header and of every row below it."""
+    start = header.line_index
+    body = text.split("\n", start)[-1]
+    is_tsv = header.delimiter == "\t"
+    # A file that was typed as "a, b" has a space at the start of its second column.
+    is_padded = all(
+        cell[:1] in ("", " ")
+        for line in first_lines[start : start + 2]
+        for cell in _split_line(line, header.delimiter)[1:2]
+    )
+    options = {"delimiter": header.delimiter, "skipinitialspace": is_padded and not is_tsv}
+    try:
+        return _parse_rows(body, name, start + 1, options)
+    except RljaxError:
+        # Much TSV has no quoting, and then a cell may begin with a quotation mark.
+        is_quoted = '"' in first_lines[start] or _ESCAPED_CELL.search(body)
+        if not is_tsv or "\t" not in first_lines[start] or is_quoted:
+            raise
+        return _parse_rows(body, name, start + 1, options | {"quoting": csv.QUOTE_NONE})
+
+
+def _parse_rows(
+    body: str, name: str, first_line: int, options: dict[str, Any]
+) -> list[tuple[int, list[str]]]:
+    """Runs `csv.reader`, and returns each row with the number of the line on which it starts."""
+    reader = csv.reader(io.StringIO(body), strict=True, **options)
+    rows = []
+    line = first_line
+    try:
+        for cells in reader:
+            rows.append((line, cells))
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large_error(f"{name}, line {line}") from error
+        raise RljaxError(
+            f"{name}, line {line} has a quotation mark out of place ({error}). "
+            'Put the whole cell in quotes, and write each " inside it as "".'
+        ) from error
+    return rows
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _column_names(header_cells: list[str], place: str) -> list[str]:
+    """Returns the header's names. Blank ones are dropped at the end, and numbered elsewhere."""
+    names = [cell.strip() for cell in header_cells]
+    while not names[-1]:
+        names.pop()
+    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    for name in names:
+        if names.count(name) > 1:
+            raise RljaxError(f"{place} has the column {name!r} twice. Rename one.")
+    return names
+
+
+def _mark_decimal_commas(rows: list[list[str]], column: int) -> None:
+    """Marks all the cells of a column, if any of them is a number with a decimal comma."""
+    rows = [cells for cells in rows if column < len(cells)]
+    if any(_DECIMAL_COMMA.fullmatch(cells[column]) for cells in rows):
+        for cells in rows:
+            cells[column] = InDecimalCommaColumn(cells[column])

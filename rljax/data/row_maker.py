@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rljax.data import layouts, multiple_choice, tables
+from rljax.data import layouts, multiple_choice
 from rljax.data.layouts import RULES, Rule
 from rljax.data.messages import as_messages, is_conversation
 from rljax.data.rows import (
@@ -106,7 +106,7 @@ class RowMaker:
         )
         warnings += self._join_short_passages()
         for reading, (place, answer) in self._comma_places.items():
-            comma_faults, comma_warnings = tables.check_comma_reading(reading, answer, place, rows)
+            comma_faults, comma_warnings = layouts.check_comma_reading(reading, answer, place, rows)
             faults += comma_faults
             warnings += comma_warnings
         for column, place in self._unseen_places.items():

@@ -1,6 +1,6 @@
 """Loads rows from any source: files, Python objects, the Hub, or a generated task.
 
-`load` is the public function. A run calls `read`, which also returns the warnings and faults.
+`load` is the public function. A run calls `read_source`, which also returns warnings and faults.
 Records come from `readers.py`, and `row_maker.py` turns each one into a row.
 """
 

@@ -1,13 +1,19 @@
-"""The settings whose best value depends on the platform (CPU, GPU or TPU), all in one place."""
+"""What rljax knows of each kind of device: the settings that suit it, and its size by its name.
+
+Every setting whose best value depends on the platform (CPU, GPU or TPU) is in `Hardware`. `detect`
+gives it for the devices that are here, and `of_accelerator` for one of `GPUS` or `TPUS`.
+"""
 
 import os
 import warnings
 import weakref
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 
-from rljax.errors import RljaxError
+from rljax.devices import process
+from rljax.errors import RljaxError, unknown_name_error
 
 # The share of a device's memory that plans may use. The rest covers fragmentation and their error.
 USABLE_SHARE = 0.9
@@ -129,3 +135,105 @@ def with_kernels(devices: Hardware, choice: str) -> Hardware:
             f"model.kernels is {choice}, but the devices are {reason}. Set it to auto."
         )
     return devices
+
+
+class Chip(NamedTuple):
+    """What XLA needs to compile for a GPU, in the terms of its backends/gpu/target_config/specs."""
+
+    cores: int
+    units_per_core: int
+    gigahertz: float
+    shared_bytes: int  # For each core.
+    cache_bytes: int
+    threads_per_core: int = 2048
+
+
+class GpuModel(NamedTuple):
+    """A model of GPU. The last three fields are needed only to compile for it."""
+
+    gib: float
+    capability: str  # CUDA's compute capability.
+    name: str
+    bytes_per_second: int
+    chip: Chip
+
+
+class TpuModel(NamedTuple):
+    """A generation of TPU."""
+
+    gib: float
+    name: str  # As JAX knows it.
+    cores: int  # Of one device. The number in a slice's name counts cores.
+
+
+_TURING = Chip(
+    cores=40,
+    units_per_core=64,
+    gigahertz=1.59,
+    shared_bytes=64 * 2**10,
+    cache_bytes=4 * 2**20,
+    threads_per_core=1024,
+)
+_AMPERE = Chip(
+    cores=108, units_per_core=64, gigahertz=1.41, shared_bytes=164 * 2**10, cache_bytes=40 * 2**20
+)
+_HOPPER = Chip(
+    cores=132, units_per_core=128, gigahertz=1.98, shared_bytes=228 * 2**10, cache_bytes=50 * 2**20
+)
+_ADA = Chip(
+    cores=58,
+    units_per_core=128,
+    gigahertz=2.04,
+    shared_bytes=100 * 2**10,
+    cache_bytes=48 * 2**20,
+    threads_per_core=1536,
+)
+GPUS = {
+    "t4": GpuModel(15, "7.5", name="Tesla T4", bytes_per_second=320_000_000_000, chip=_TURING),
+    "l4": GpuModel(22.5, "8.9", name="NVIDIA L4", bytes_per_second=300_000_000_000, chip=_ADA),
+    "a100-40": GpuModel(
+        39.4, "8.0", name="NVIDIA A100-SXM4-40GB", bytes_per_second=1_555_200_000_000, chip=_AMPERE
+    ),
+    "a100-80": GpuModel(
+        79.3, "8.0", name="NVIDIA A100-SXM4-80GB", bytes_per_second=2_039_040_000_000, chip=_AMPERE
+    ),
+    "h100": GpuModel(
+        79.1, "9.0", name="NVIDIA H100 80GB HBM3", bytes_per_second=3_352_320_000_000, chip=_HOPPER
+    ),
+    "h200": GpuModel(
+        141, "9.0", name="NVIDIA H200", bytes_per_second=4_800_000_000_000, chip=_HOPPER
+    ),
+}
+TPUS = {
+    "v4": TpuModel(30.75, "TPU v4", 2),
+    "v5e": TpuModel(15.75, "TPU v5 lite", 1),
+    "v5p": TpuModel(95, "TPU v5", 2),
+    "v6e": TpuModel(31.25, "TPU v6 lite", 1),
+}
+
+
+def parse_accelerator_name(name: str) -> tuple[str, int | None]:
+    """Returns an accelerator's kind, and the device count if it names a TPU slice like v5e-8."""
+    name = name.lower().replace("v5litepod", "v5e")
+    kind, _, size = name.partition("-")
+    if kind in TPUS and size.isdecimal():
+        chips, spare_cores = divmod(int(size), TPUS[kind].cores)
+        if chips and not spare_cores:
+            return kind, chips
+    known = [*GPUS, *TPUS]
+    if name not in known:
+        cause = unknown_name_error("accelerator", name, known)
+        raise RljaxError(f"{cause} Give the number of devices with --count.")
+    return name, None
+
+
+def of_accelerator(kind: str) -> Hardware:
+    """Returns the description of one such device, with the memory that a run would get on it."""
+    if kind in TPUS:
+        return replace(TPU, memory_bytes=int(TPUS[kind].gib * 2**30))
+    gpu = GPUS[kind]
+    share = process.gpu_share()
+    if share > 1:  # A run may ask for that, with unified memory, but a plan can't count on it.
+        raise RljaxError(f"XLA_PYTHON_CLIENT_MEM_FRACTION must be at most 1 to plan, not {share}.")
+    memory_bytes = int(share * gpu.gib * 2**30)
+    return replace(gpu_for_capability(gpu.capability), memory_bytes=memory_bytes)

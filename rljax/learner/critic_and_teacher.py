@@ -31,7 +31,7 @@ from rljax.models import lora
 from rljax.models.architecture import Architecture, is_classifier
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params
-from rljax.trajectories import Group
+from rljax.trajectories import Group, Response
 
 _LONGEST_TOKEN_SHOWN = 40
 _ROUNDING = 1e-4  # Returns that differ by less are equal rewards, summed in another order.
@@ -277,3 +277,16 @@ def _explained_variance(returns: np.ndarray, values: np.ndarray) -> float:
     if not returns.size or not np.ptp(returns) > _ROUNDING * np.abs([returns, values]).max():
         return math.nan
     return float(1 - np.var(returns - values) / np.var(returns))
+
+
+def teacher_metrics(responses: Sequence[Response]) -> dict[str, float]:
+    """Returns the mean of log π_sampler − log π_teacher, if a teacher has scored the responses."""
+    if not all("teacher_logprobs" in response.columns for response in responses):
+        return {}
+    gaps = np.concatenate(
+        [
+            (response.logprobs - response.columns["teacher_logprobs"])[response.written]
+            for response in responses
+        ]
+    )
+    return {"teacher_kl": float(gaps.sum(dtype=np.float64) / max(gaps.size, 1))}

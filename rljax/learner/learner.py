@@ -24,6 +24,7 @@ from rljax.learner.objective import (
     Context,
     Objective,
     Stats,
+    Surrogate,
     Totals,
     abstract_totals,
     accumulate_gradient,
@@ -31,7 +32,6 @@ from rljax.learner.objective import (
 )
 from rljax.learner.optimizer import LossScale, Optimizer, scaled_gradient
 from rljax.learner.packing import Batch, Example, RowShapes, Stack
-from rljax.learner.surrogate import Surrogate
 from rljax.learner.targets import TrainingTargets, examples_by_group
 from rljax.models.architecture import Architecture
 from rljax.models.spec import ModelSpec

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax.errors import RljaxError
+from rljax.learner.objective import ARRAYS
 from rljax.learner.packing import Example
-from rljax.learner.surrogate import ARRAYS
 from rljax.trajectories import COLUMNS, EXPERTS, MODEL_COLUMNS, Group
 
 _DEVICE_DTYPES = {"b": np.bool_, "i": np.int32, "u": np.int32, "f": np.float32}  # By NumPy's kind.

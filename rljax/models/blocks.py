@@ -18,7 +18,7 @@ from flax import nnx
 
 from rljax.devices import sharding
 from rljax.models import experts, rope
-from rljax.models.families import LayerKind
+from rljax.models.architecture import LayerKind
 from rljax.models.kernels import delta_rule, products
 from rljax.models.kernels.dispatch import QuantizedMatrix
 from rljax.models.layout import DELTA_CHANNELS, DELTA_INPUTS, joined_name

@@ -15,12 +15,12 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
 from rljax.devices import sharding
+from rljax.models.architecture import LayerKind
 from rljax.models.blocks import Block, Context, LayerInputs, LayerOutput, RmsNorm
 from rljax.models.experts import recorded_routes
-from rljax.models.families import LayerKind
 from rljax.models.kernels import delta_rule, dispatch, products
 from rljax.models.kernels.dispatch import on_each_device
-from rljax.models.kernels.quantized_portable import dequantize
+from rljax.models.kernels.portable import dequantize
 from rljax.models.layout import PROJECTIONS, UNSTACKED, index_in_stack, is_joined, name_in_layer
 from rljax.models.quantization import part_names
 from rljax.models.spec import ModelSpec

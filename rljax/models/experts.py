@@ -19,7 +19,7 @@ from rljax import buckets
 from rljax.devices import sharding
 from rljax.models.kernels import products
 from rljax.models.kernels.dispatch import Kernels, on_each_device
-from rljax.models.kernels.grouped_portable import groups_of_blocks
+from rljax.models.kernels.portable import groups_of_blocks
 from rljax.models.kernels.products import COSTLY
 
 ExpertWeights = tuple[jax.Array, ...]  # Gate and up [E, width, mlp], and down [E, mlp, width].

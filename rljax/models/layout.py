@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from rljax.devices.sharding import Axes
-from rljax.models.architecture import Architecture
-from rljax.models.families import Experts
+from rljax.models.architecture import Architecture, Experts
 
 # Gated DeltaNet's projections: those that feed its convolution, and all that read its input.
 DELTA_CHANNELS = ("delta_query", "delta_key", "delta_value")

@@ -5,8 +5,8 @@ A matrix [in, out] is cut along its inputs into groups, and each group has a sca
     weight ≈ code × scale + offset
 
 In `params`, the codes take the matrix's place, and the other two are beside it as `NAME_scales` and
-`NAME_offsets`. The embedding, the head and a router aren't quantized. `kernels/quantized_portable`
-says how codes are packed into bytes, and turns them back into weights.
+`NAME_offsets`. The embedding, the head and a router aren't quantized. In kernels/portable.py,
+`pack_codes` packs the codes into bytes, and `dequantize` turns them back into weights.
 
 The GPU's kernel reads this layout in place, so it is defined here and not by a library.
 """
@@ -21,7 +21,7 @@ from jax.sharding import Mesh
 
 from rljax.devices import sharding
 from rljax.errors import RljaxError
-from rljax.models.kernels.quantized_portable import pack
+from rljax.models.kernels.portable import pack_codes
 from rljax.models.layout import PROJECTIONS, Weight, name_in_layer
 
 _BITS = {"int8": 8, "int4": 4}
@@ -92,7 +92,7 @@ def quantize(matrix: jax.Array, bits: int) -> tuple[jax.Array, jax.Array, jax.Ar
     grid = jax.lax.fori_loop(0, _REFITS[bits], refit, grid)
     # The codes are for the grid as it is stored. XLA may leave out a cast, but not this rounding.
     scales, offsets = (jax.lax.reduce_precision(part, 8, 7) for part in grid)
-    codes = pack(codes_on(scales, offsets).astype(jnp.uint8), bits)
+    codes = pack_codes(codes_on(scales, offsets).astype(jnp.uint8), bits)
     return codes, scales.squeeze(-2).astype(jnp.bfloat16), offsets.squeeze(-2).astype(jnp.bfloat16)
 
 

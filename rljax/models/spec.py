@@ -12,8 +12,7 @@ from rljax.devices import hardware
 from rljax.devices.hardware import Hardware
 from rljax.errors import RljaxError
 from rljax.models import lora
-from rljax.models.architecture import Architecture
-from rljax.models.families import LayerKind
+from rljax.models.architecture import Architecture, LayerKind
 from rljax.models.kernels import checks, products, tiles
 from rljax.models.kernels.dispatch import Kernels
 from rljax.models.layout import Weight, weight_table

@@ -8,7 +8,7 @@ from rljax import buckets
 from rljax.devices import sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
-from rljax.models.families import CACHES
+from rljax.models.architecture import CACHES
 from rljax.models.layout import weight_table
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import abstract_params

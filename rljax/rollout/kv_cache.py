@@ -22,7 +22,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from rljax.devices import sharding
-from rljax.models.families import CACHES
+from rljax.models.architecture import CACHES
 from rljax.models.kernels.delta_rule import RecurrentStates
 from rljax.models.kernels.dispatch import PAGE_AXES, Pages, on_each_device
 from rljax.models.kernels.products import pad_to
@@ -252,7 +252,7 @@ class PageAllocator:
 
 
 class CacheSize(NamedTuple):
-    """The pages or state slots that each replica has, in the order of `families.CACHES`."""
+    """The pages or state slots that each replica has, in the order of `architecture.CACHES`."""
 
     full: int
     window: int
@@ -287,7 +287,7 @@ def abstract_cache(placement: Placement, size: CacheSize) -> KVCache:
 
 
 def layers_per_part(placement: Placement, cache: str) -> int:
-    """Returns how many layers share one part of the cache that `families.CACHES` names."""
+    """Returns how many layers share one part of the cache that `architecture.CACHES` names."""
     return 1 if placement.unrolled else len(placement.spec.arch.layers_that_write(cache))
 
 
@@ -321,7 +321,7 @@ def copy(placement: Placement, cache: KVCache, copies: jax.Array) -> KVCache:
 
     Args:
         copies: [replicas × N, 3, 2]. Each entry has a (source, target) for each of
-            `families.CACHES`. (−1, −1) copies nothing.
+            `architecture.CACHES`. (−1, −1) copies nothing.
     """
     mesh = placement.spec.mesh
 
@@ -343,7 +343,7 @@ def copy(placement: Placement, cache: KVCache, copies: jax.Array) -> KVCache:
 
 
 def _part_names(placement: Placement) -> list[str]:
-    """Returns which of `families.CACHES` each part of the cache is, or "" for an empty part."""
+    """Returns which of `architecture.CACHES` each part of the cache is, or "" for an empty part."""
     arch = placement.spec.arch
     if not placement.unrolled:
         return list(arch.caches)

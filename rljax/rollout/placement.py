@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax.devices import sharding
-from rljax.models.families import LayerKind
+from rljax.models.architecture import LayerKind
 from rljax.models.layout import (
     JOINED,
     UNSTACKED,

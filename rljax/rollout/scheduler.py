@@ -8,12 +8,14 @@ A request is one response of one group. It moves between these states:
 
 When the KV cache is full, the youngest running request is preempted: its pages are freed, its
 tokens are kept, and it is prefilled again when there is room. See `Scheduler.dispatch`.
+
+The functions at the end measure what scheduling costs: staleness, and the bubble ratio.
 """
 
 import heapq
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from types import MappingProxyType
@@ -34,6 +36,7 @@ from rljax.trajectories import Group, Prompt, Response, SchedulerState, Tokens
 
 # While every episode waits for a tool, a run can be stopped, and hosts share answers, this often.
 _POLL_SECONDS = 0.02
+_EPISODE_COUNTERS = ("restarted_episodes", "waiting_seconds")
 
 
 @dataclass
@@ -457,3 +460,27 @@ class Scheduler:
     def _response(self, request: RequestId) -> Response:
         number, index = request
         return self.groups[number].responses[index]
+
+
+def staleness_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
+    """Measures how many updates old the sampled tokens are, for weights of this version."""
+    responses = [response for group in groups for response in group.responses]
+    versions = np.concatenate([response.versions[response.written] for response in responses])
+    lags = version - versions[versions >= 0]  # No weights sampled the others.
+    return {
+        "useful_tokens": len(versions),
+        "staleness": float(lags.sum() / max(len(lags), 1)),
+        "max_staleness": int(lags.max(initial=0)),
+    }
+
+
+def schedule_metrics(
+    counters: RolloutCounters, slots: int, is_multi_turn: bool
+) -> dict[str, float]:
+    """Returns the counters, and the bubble ratio: the share of slots that idled while decoding."""
+    slot_steps = counters.decode_steps * slots
+    metrics = {"bubble_ratio": 1 - counters.generated_tokens / slot_steps if slot_steps else 0.0}
+    for name, value in vars(counters).items():
+        if is_multi_turn or name not in _EPISODE_COUNTERS:
+            metrics[name] = value
+    return metrics

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rljax.data.messages import as_turns, is_trained
-from rljax.data.replies import PREFILL_LENGTH
 from rljax.data.rows import Row
 from rljax.errors import ConversationError, RljaxError
 from rljax.models.tokenizer import Prompt, Tokenizer, Turns
 from rljax.tasks import rendering
 from rljax.tasks.rendering import OTHER_TEMPLATE, MarkedConversation, Place, Rendering
+
+# A turn that the prompt began has this key, with the number of characters that the prompt gave.
+PREFILL_LENGTH = "prefill_length"
 
 _CACHE_SIZE = 10_000
 # A dummy turn, with which to see how the template opens and closes the assistant's.

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rljax.config.fields import RolloutConfig
-from rljax.data import replies
 from rljax.errors import ConversationError, RljaxError, errors_name_row
 from rljax.models.spec import ModelSpec
 from rljax.models.tokenizer import Tokenizer
@@ -146,7 +145,7 @@ class GivenResponses:
     def _from_messages(self, group: Group, messages: Sequence[Any], version: int) -> Response:
         """Tokenizes the turns one at a time, as in an episode. The assistant's are `written`."""
         example = {"prompt": group.row["prompt"], "completion": list(messages)}
-        (row,), _ = replies.add_completions([example], "", "the responses")
+        (row,), _ = demonstrations.add_completions([example], "", "the responses")
         trained = SpanFinder(self._tokenizer).trained_text({**group.row, **row})
         prompt_text = self._tokenizer.render(group.row)
         if not trained.text.startswith(prompt_text):

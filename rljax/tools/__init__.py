@@ -4,7 +4,6 @@ episodes.py       opens episodes, and answers each of the model's turns (start h
 toolbox.py        loads a task's tools and environments, and builds their schemas
 call_format.py    finds the chat template's tool-call format, and the tokens between turns
 parsing.py        parses tool calls out of a turn's text
-token_formats.py  parses the calls of Gemma 4 and Mistral, which special tokens mark
 arguments.py      converts a call's arguments to the types in the tool's schema
 calling.py        runs calls concurrently, with a time-out
 workers.py        runs tools that have no state in worker processes

@@ -16,8 +16,7 @@ from rljax.errors import RljaxError
 from rljax.models.tokenizer import BUILT_IN_TEMPLATE, Tokenizer
 from rljax.rewards.contract import opens_thinking
 from rljax.tools import parsing
-from rljax.tools.parsing import CallParser, ToolCall, Turn
-from rljax.tools.token_formats import TokenFormat, token_format_for
+from rljax.tools.parsing import CallParser, TokenFormat, ToolCall, Turn, token_format_for
 
 Message = Mapping[str, Any]
 

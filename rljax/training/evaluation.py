@@ -21,12 +21,12 @@ from rljax.models import hub
 from rljax.models.spec import spec_warnings
 from rljax.rollout.generation import fixed_stream
 from rljax.tasks import demonstrations
-from rljax.tasks.loading import with_rewards_checked
+from rljax.tasks.loading import load_for_evaluation, with_rewards_checked
 from rljax.tasks.prompts import EncodedPrompts, check_has_embedding, encode_split
 from rljax.tasks.scoring import ScoredGroup, Scorer, open_pool
 from rljax.tasks.task import Task
 from rljax.tools.episodes import environment_runner_for
-from rljax.training import pinned_inputs, progress
+from rljax.training import progress
 from rljax.training.logs import sample_records
 from rljax.training.metrics import Metrics, evaluation_metrics, sft_evaluation_metrics
 from rljax.training.progress import Display
@@ -79,7 +79,7 @@ def evaluate_with(
     output_path = Path(output).expanduser() if output and hosts.is_first() else None
     if output_path:
         files.check_is_new(output_path)
-    tasks = pinned_inputs.load_for_evaluation(config, RunFolder(model_or_run), **given)
+    tasks = load_for_evaluation(config, RunFolder(model_or_run), **given)
     if not any(task.eval for task in tasks):
         raise RljaxError("There is no data to evaluate on. Set --config.data.eval=FILE.")
     model = ModelSource(model_or_run, step, config)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rljax.algorithms.loading import PluginLoader, fields_overriding_plugin_defaults, user_plugins
-from rljax.checkpoints import migration, pins, resumed_models, retention, saved_config
+from rljax.checkpoints import migration, pins, resumed_models, run_folder, saved_config
 from rljax.checkpoints.model_source import ModelSource
 from rljax.checkpoints.pins import Pin
 from rljax.checkpoints.run_folder import RunFolder, default_values
@@ -27,11 +27,11 @@ from rljax.learner.optimizer import learning_rate
 from rljax.models import hub
 from rljax.policy import Policy
 from rljax.rewards import contract
+from rljax.tasks.loading import PinnedTasks
 from rljax.tasks.order import Epochs, next_task
 from rljax.tasks.prompts import EncodedPrompts
 from rljax.tasks.task import Task
 from rljax.training import code_digest
-from rljax.training.pinned_inputs import PinnedTasks
 from rljax.training.progress import Display
 
 # The prefixes of the fields that may change on a resume, and may then change an evaluation.
@@ -157,7 +157,7 @@ class RunManifest:
             "models": pins.as_json(self._pins),
             "datasets": self._inputs.dataset_commits,
         }
-        retention.carry_over(folder, self._config.checkpoint, keeps_best=keeps_best)
+        run_folder.carry_over_kept_steps(folder, self._config.checkpoint, keeps_best=keeps_best)
         policy.storage.describe_in(folder, self._settings, record)
         self._compared_settings = self._settings
         self._newly_effective_fields = []

@@ -18,13 +18,13 @@ from rljax.algorithms.advantage_plugin import Estimate
 from rljax.algorithms.training_batch import RewardedGroup
 from rljax.config.fields import Config
 from rljax.errors import RljaxError
+from rljax.learner.critic_and_teacher import teacher_metrics
 from rljax.plugins import is_built_in_metric
 from rljax.rewards import contract, registry
-from rljax.rollout.metrics import episode_metrics, teacher_metrics
 from rljax.tasks.local_graders import RewardModel
 from rljax.tasks.scoring import ScoredGroup
 from rljax.tasks.task import Task
-from rljax.trajectories import Group, Prompt, Tokens
+from rljax.trajectories import Group, Prompt, Response, Tokens
 
 Metrics = dict[str, Any]
 
@@ -378,3 +378,27 @@ def pooled_mean(arrays: Iterable[Any]) -> float:
     values = np.concatenate([[], *map(np.ravel, arrays)])
     values = values[~np.isnan(values)]
     return float(values.mean()) if values.size else math.nan
+
+
+def episode_metrics(responses: Sequence[Response]) -> dict[str, float]:
+    """Returns means over the responses that are episodes, and the share of calls that failed."""
+    episodes = [response.episode for response in responses if response.episode]
+    if not episodes:
+        return {}
+    calls = sum(episode.calls for episode in episodes)
+    totals = {
+        "turns": sum(episode.turns for episode in episodes),
+        "calls": calls,
+        "tool_tokens": sum(_tool_tokens(response) for response in responses if response.episode),
+        "tool_seconds": sum(episode.seconds for episode in episodes),
+        "turn_limit_fraction": sum(episode.is_out_of_turns for episode in episodes),
+    }
+    metrics = {name: total / len(episodes) for name, total in totals.items()}
+    metrics["failed_calls"] = sum(len(episode.errors) for episode in episodes) / max(calls, 1)
+    return metrics
+
+
+def _tool_tokens(response: Response) -> int:
+    """Counts the tokens that the model didn't write, apart from those before its first turn."""
+    opening_tokens = int(response.written.argmax())
+    return len(response) - response.length - opening_tokens

@@ -1,27 +1,30 @@
 """`rljax report`: one HTML page that shows and compares runs.
 
-This file builds the page's table of final scores, its labels and its warnings, and fills in the
-template report.html. `report_data` reads the runs' folders, and `report_charts` draws the curves.
-A sweep is a set of runs that differ only in their seed.
+This file fills the template report.html with a table of final scores and with charts. `report_data`
+reads the runs' folders, and `alarms` diagnoses each run. A sweep is a set of runs that differ only
+in their seed. In the charts, each sweep has a colour and each metric a line style.
 """
 
 import base64
 import hashlib
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jinja2
+from matplotlib import colormaps, colors, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from rljax.checkpoints import files
-from rljax.config.fields import ESTIMATORS, PLUG_IN_FIELDS
+from rljax.config.fields import PLUG_IN_FIELDS
 from rljax.errors import RljaxError, python_placeholder
 from rljax.plugins import is_accuracy_or_pass_at_k
-from rljax.training import alarms, report_charts, report_data
-from rljax.training.alarms import HIGH_TRUNCATED_FRACTION, RECENT_STEPS
-from rljax.training.report_data import RunRecord, Sweep
+from rljax.training import alarms, report_data
+from rljax.training.report_data import RunRecord, Spread, Sweep, metric_names
 
 # The columns of the table of final scores, in order: a pattern of metric names, and its heading.
 _SCORE_COLUMNS = {
@@ -42,16 +45,6 @@ _SCORE_COLUMNS = {
 _PYTHON_OBJECT = re.compile(python_placeholder("(.*)"), re.DOTALL)
 _LONGEST_OBJECT_IN_LABEL = 80
 
-# The thresholds of the warnings.
-_LOW_ENTROPY_RATIO = 0.2  # Of the entropy at the start.
-_HIGH_WAITING_SHARE = 0.2
-_HIGH_FLAT_FRACTION = 0.75
-_HIGH_UNSCORED_FRACTION = 0.1
-_HIGH_REPEAT_RATIO = 0.5
-_HIGH_FLOAT32_GAP = 0.01
-_HIGH_ROUNDED_GAP = 0.5  # In 16 bits, or with an int8 KV cache.
-_LEAST_TREND = 0.1  # A smaller change, as a share of the first value, may be noise.
-
 _SEED_IS_BEHIND = (
     "A seed is behind: its sweep's curves end where it does, and the scores are each seed's last. "
     "Resume it, or leave it out."
@@ -64,6 +57,46 @@ _OTHER_PYTHON = (
     "Another Python: the digests of rewards and plug-ins don't compare across versions of Python, "
     "so runs that may have the same code are kept apart."
 )
+
+Chart = tuple[str, bytes]  # A title and an SVG file.
+
+# Each chart's title, and its metrics with their labels in the legend.
+_CHARTS = {
+    "Training accuracy": {"accuracy": ""},
+    "Reward": {"reward": ""},
+    "Loss": {"loss": "training", "eval_loss": "held out"},
+    "Response length, tokens": {"response_length": ""},
+    "Turns and calls in an episode": {"turns": "turns", "calls": "calls"},
+    "Failed calls, and episodes at the turn limit": {
+        "failed_calls": "calls",
+        "turn_limit_fraction": "episodes",
+    },
+    "Tokens from tools in an episode": {"tool_tokens": ""},
+    "Waiting for tools, seconds": {"tool_seconds": "an episode", "waiting_seconds": "the engine"},
+    "Entropy per token": {"entropy": ""},
+    "KL to the starting model": {"kl": ""},
+    "KL to the teacher": {"teacher_kl": "training", "eval_teacher_kl": "held out"},
+    "Value loss": {"value_loss": ""},
+    "Explained variance": {"explained_variance": ""},
+    "Gradient norm": {"grad_norm": "policy", "critic_grad_norm": "critic"},
+    "Learning rate": {"learning_rate": ""},
+    "Clipping, share of tokens": {"clip_high_fraction": "upper", "clip_low_fraction": "lower"},
+    "Flat and truncated shares": {"flat_fraction": "groups", "truncated_fraction": "responses"},
+    "Bubble, share of slots idle": {"bubble_ratio": ""},
+    "Time by phase, seconds": {
+        "rollout_seconds": "rollout",
+        "update_seconds": "update",
+        "reward_seconds": "reward",
+    },
+    "Waiting for the other side, seconds": {
+        "learner_wait_seconds": "learner",
+        "sampler_wait_seconds": "sampler",
+    },
+    "Largest sampler-learner gap": {"logprob_gap": ""},
+}
+_LINE_STYLES: tuple[Literal["-", "--", ":"], ...] = ("-", "--", ":")
+_MOST_MARKERS = 20  # A curve of more points is drawn as a plain line.
+_COLOURS = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
 
 
 class _Warning(NamedTuple):
@@ -100,15 +133,12 @@ def render(runs: Sequence[RunRecord]) -> str:
         runs=runs,
         sweeps=sweeps,
         labels=_sweep_labels(sweeps),
-        colour=report_charts.colour,
+        colour=colour,
         score_headings=score_headings,
         score_rows=score_rows,
         warnings=[*_comparison_warnings(sweeps), *_health_warnings(sweeps)],
         differences=report_data.config_differences(sweeps),
-        charts=[
-            (title, base64.b64encode(svg).decode())
-            for title, svg in report_charts.draw_charts(sweeps)
-        ],
+        charts=[(title, base64.b64encode(svg).decode()) for title, svg in draw_charts(sweeps)],
     )
 
 
@@ -237,7 +267,7 @@ def _health_warnings(sweeps: Sequence[Sweep]) -> list[_Warning]:
     for sweep in sweeps:
         furthest_step = max(run.last_step for run in sweep.runs)
         for run in sweep.runs:
-            texts = list(warnings_about(run))
+            texts = list(alarms.report_warnings(run))
             if run.last_step < furthest_step:
                 texts.append(_SEED_IS_BEHIND)
             for text in texts:
@@ -247,178 +277,127 @@ def _health_warnings(sweeps: Sequence[Sweep]) -> list[_Warning]:
     return list(by_diagnosis.values())
 
 
-def warnings_about(run: RunRecord) -> Iterator[str]:
-    """Yields a warning, with advice, for each common way in which the run is going wrong."""
-    for check in (
-        _entropy_collapse_warning,
-        _flat_groups_warning,
-        _truncation_warning,
-        _missing_scores_warning,
-        _sampler_mismatch_warning,
-        _unbalanced_devices_warning,
-    ):
-        if text := check(run):  # A check returns "" if all is well.
-            yield text
+def draw_charts(sweeps: Sequence[Sweep]) -> Iterator[Chart]:
+    """Yields each chart that has something to show, starting with the held-out scores."""
+    logged = metric_names(sweeps)
+    yield from _held_out_charts(sweeps, logged)
+    yield from _pass_at_k_charts(sweeps, logged)
+    charts = dict(_CHARTS)
+    for metric in logged:
+        if match := re.fullmatch(r"(.+/|)rewards/(.+)", metric):
+            prefix, reward = match.groups()
+            held_out = f"{prefix}eval_rewards/{reward}"
+            charts[f"Reward: {prefix}{reward}"] = {metric: "training", held_out: "held out"}
+    for sweep in sweeps:
+        for run in sweep.runs:
+            charts |= {metric: {metric: ""} for metric in run.custom_metrics}
+    for title, labels in charts.items():
+        if shown := {metric: label for metric, label in labels.items() if metric in logged}:
+            yield title, _plot_by_step(sweeps, shown)
 
 
-def _entropy_collapse_warning(run: RunRecord) -> str:
-    start = fmean(_values(run, "entropy")[:RECENT_STEPS])
-    entropy = _recent_mean(run, "entropy")
-    if entropy >= _LOW_ENTROPY_RATIO * start:
-        return ""
-    return (
-        f"Entropy collapse: it fell from {start:.2f} to {entropy:.2f}, so the model explores "
-        f"little. Lower optimizer.learning_rate{_suggest_if_off(run, 'loss.mask_mastered')}."
-    )
+def colour(sweep_index: int) -> str:
+    """Returns a sweep's colour, as "#rrggbb"."""
+    return colors.to_hex(_COLOURS[sweep_index % len(_COLOURS)])
 
 
-def _flat_groups_warning(run: RunRecord) -> str:
-    """Warns if most groups are flat, which means that all their rewards are equal."""
-    config = run.config
-    estimator = config.get("advantage.estimator")
-    is_custom_estimator = estimator not in (None, *ESTIMATORS)
-    flat_groups_can_teach = (
-        estimator in ("reinforce_pp", "gae")
-        or config.get("rollout.group_size") == 1
-        or config.get("teacher.name")
-        or (is_custom_estimator and not config.get("rollout.dynamic_sampling"))
-    )
-    if flat_groups_can_teach and run.series("signal_fraction"):
-        share = 1 - _recent_mean(run, "signal_fraction")
-        unit = "responses"
+def _held_out_charts(sweeps: Sequence[Sweep], logged: list[str]) -> Iterator[Chart]:
+    """Yields the accuracy, the reward and the loss on each task and held-out set."""
+    for score in ("accuracy", "reward", "loss"):
+        for metric in logged:
+            match = re.fullmatch(rf"(.+/|)eval_{score}", metric)
+            # The loss over all the held-out rows is drawn beside the training loss.
+            if match and metric != "eval_loss" and any(sweep.series(metric) for sweep in sweeps):
+                yield _title(f"Held-out {score}", match[1]), _plot_by_step(sweeps, {metric: ""})
+
+
+def _pass_at_k_charts(sweeps: Sequence[Sweep], logged: list[str]) -> Iterator[Chart]:
+    """Yields two charts for each held-out set: one k by step, and the last evaluation by k."""
+    runs = [run for sweep in sweeps for run in sweep.runs]
+    sample_counts = {int(count) for run in runs for count in run.series("eval_k").values()}
+    fewest_samples = min(sample_counts - {1}, default=1)
+    if len(sample_counts) == 1:
+        curve_k = fewest_samples
+        curve_metric = "eval_pass_at_k"
     else:
-        share = _recent_mean(run, "flat_fraction")
-        unit = "groups"
-    if share <= _HIGH_FLAT_FRACTION:
-        return ""
-    last = run.history[-1]
-    if last.get("signal_fraction", 1 - last.get("flat_fraction", 0)) == 0:
-        advice = f"In the last step, {alarms.stall_reason(last)}"
-    else:
-        advice = f"Raise rollout.group_size{_suggest_if_off(run, 'rollout.dynamic_sampling')}."
-    return f"Flat groups: {share:.0%} of recent {unit} have no signal. {advice}"
+        # A curve must have the same k throughout, so it takes a power of two that all have.
+        curve_k = 2 ** (fewest_samples.bit_length() - 1)
+        curve_metric = f"eval_pass_at_{curve_k}"
+
+    ks_by_prefix: dict[str, list[int]] = {}
+    for metric in logged:
+        if match := re.fullmatch(r"(.+/|)eval_pass_at_(k|\d+)", metric):
+            prefix, k = match.groups()
+            ks = ks_by_prefix.setdefault(prefix, [])
+            if k != "k":
+                ks.append(int(k))
+    for prefix, ks in ks_by_prefix.items():
+        if curve_k > 1 and prefix + curve_metric in logged:
+            title = _title(f"Held-out pass@{curve_k}", prefix)
+            yield title, _plot_by_step(sweeps, {prefix + curve_metric: ""})
+        if len(ks) > 1:
+            yield _title("Final held-out pass@k", prefix), _plot_by_k(sweeps, prefix, sorted(ks))
 
 
-def _truncation_warning(run: RunRecord) -> str:
-    if warning := alarms.rewarded_truncation_warning(run.history):
-        return warning
-    share = _recent_mean(run, "truncated_fraction")
-    if share <= HIGH_TRUNCATED_FRACTION:
-        return ""
-    diagnosis = "."
-    if length_trend := _trend(run, "response_length"):
-        start, recent = length_trend
-        truncation_trend = _trend(run, "truncated_fraction")
-        if recent > start:
-            diagnosis = f", and they have grown from {start:.0f} to {recent:.0f} tokens."
-        elif not truncation_trend or truncation_trend[1] < truncation_trend[0]:
-            diagnosis = (
-                f", and they have shrunk from {start:.0f} to {recent:.0f} tokens, so the model may "
-                "be learning to stop early."
-            )
-    if _recent_mean(run, "repeat_ratio") > _HIGH_REPEAT_RATIO:
-        advice = "Most of those cut off end in a loop, so add the reward repetition."
-    else:
-        advice = "Raise rollout.max_new_tokens."
-    return f"Truncation: {share:.0%} of recent responses are cut off{diagnosis} {advice}"
+def _title(subject: str, prefix: str) -> str:
+    return f"{subject}: {prefix.removesuffix('/')}" if prefix else subject
 
 
-def _missing_scores_warning(run: RunRecord) -> str:
-    shares = {"recent responses": _recent_mean(run, "unscored_fraction")}
-    evaluation = run.last_evaluation()
-    if responses := evaluation.get("eval_prompts", 0) * evaluation.get("eval_k", 1):
-        shares["the last evaluation's responses"] = evaluation.get("eval_missing", 0) / responses
-    too_high = [
-        f"{share:.0%} of {description}"
-        for description, share in shares.items()
-        if share > _HIGH_UNSCORED_FRACTION
-    ]
-    if not too_high:
-        return ""
-    return (
-        f"Missing scores: {' and '.join(too_high)} have no main reward. Accuracy counts them as "
-        "wrong, and the mean reward leaves them out. Check that function, and any judge it asks."
-    )
+def _plot_by_step(sweeps: Sequence[Sweep], labels: dict[str, str]) -> bytes:
+    """Plots the metrics that `labels` names, with a vertical line where a run's method changed."""
+    figure, axes = _new_figure("step")
+    styles = _LINE_STYLES[: len(labels)]
+    for index, sweep in enumerate(sweeps):
+        for metric, style in zip(labels, styles, strict=True):
+            series = sweep.series(metric)
+            points = {sweep.steps_before + step: spread for step, spread in series.items()}
+            _draw_curve(axes, points, colour(index), style)
+        for change in sweep.changes:
+            step = sweep.steps_before + change.step
+            axes.axvline(step, color=colour(index), linestyle=":", linewidth=1)
+    if len(labels) > 1:
+        handles = [Line2D([], [], linestyle=style, color="grey") for style in styles]
+        figure.legend(handles, labels.values(), loc="outside upper right", ncols=3, frameon=False)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
+    return _as_svg(figure)
 
 
-def _sampler_mismatch_warning(run: RunRecord) -> str:
-    """Warns if the sampler's log-probs differ from the learner's by more than rounding explains."""
-    if run.config.get("rollout.keep_cache") and run.config.get("rollout.schedule") != "sync":
-        gap = _values(run, "logprob_gap")[0]  # Later steps attend to the keys of older weights.
-        step = "the first step"
-    else:
-        gap = _recent_mean(run, "logprob_gap")
-        step = "a recent step"
-    if run.config.get("rollout.cache_dtype"):
-        limit = _HIGH_ROUNDED_GAP
-        advice = "Set rollout.cache_dtype to None"
-    elif run.is_float32:
-        limit = _HIGH_FLOAT32_GAP
-        advice = "Check the engine"
-    else:
-        limit = _HIGH_ROUNDED_GAP
-        advice = "Set model.dtype to float32"
-    if gap <= limit:
-        return ""
-    return (
-        f"Sampler mismatch: {step}'s largest gap in log-prob is about {gap:.2g}. "
-        f"{advice}{_suggest_if_off(run, 'loss.importance_cap')}."
-    )
+def _plot_by_k(sweeps: Sequence[Sweep], prefix: str, ks: list[int]) -> bytes:
+    """Plots the last evaluation's pass@k against k."""
+    figure, axes = _new_figure("k")
+    for index, sweep in enumerate(sweeps):
+        points = {}
+        for k in ks:
+            if final := sweep.final(f"{prefix}eval_pass_at_{k}"):
+                _, points[k] = final
+        _draw_curve(axes, points, colour(index), "-")
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ks, list(map(str, ks)))
+    return _as_svg(figure)
 
 
-def _unbalanced_devices_warning(run: RunRecord) -> str:
-    """Says which side to give more devices, if the sampler and the learner have their own."""
-    if not (run.config.get("rollout.devices") and run.config.get("rollout.asynchronous")):
-        return ""
-
-    def recent_seconds(metric: str) -> float:
-        # The first step compiles, and has no earlier update to sample during.
-        return sum(_values(run, metric)[1:][-RECENT_STEPS:])
-
-    total = recent_seconds("step_seconds")
-    if not total:
-        return ""
-    learner_share = recent_seconds("learner_wait_seconds") / total
-    sampler_share = recent_seconds("sampler_wait_seconds") / total
-    reward_share = recent_seconds("reward_seconds") / total
-    if learner_share - sampler_share > _HIGH_WAITING_SHARE:
-        return (
-            f"Idle learner: it waited for the sampler for {learner_share:.0%} of recent steps' "
-            "time. Give the sampler more devices, by raising rollout.devices."
-        )
-    if sampler_share - learner_share <= _HIGH_WAITING_SHARE:
-        return ""
-    idle = f"Idle sampler: it waited for the learner for {sampler_share:.0%} of recent steps' time."
-    if reward_share > sampler_share / 2:
-        return f"{idle} The learner was waiting for scores, so raise scoring.workers."
-    return f"{idle} Give the learner more devices, by lowering rollout.devices."
+def _new_figure(x_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.2, 2.6), layout="constrained")
+    axes = figure.subplots()
+    axes.set_xlabel(x_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    return figure, axes
 
 
-def _trend(run: RunRecord, metric: str) -> tuple[float, float] | None:
-    """Returns the metric's first and recent means, if it has clearly moved and hasn't turned."""
-    values = _values(run, metric)
-    window = min(RECENT_STEPS, len(values) // 2)
-    if window < 2:
-        return None
-    start = fmean(values[:window])
-    previous = fmean(values[-2 * window : -window])
-    recent = fmean(values[-window:])
-    noise = _LEAST_TREND * start
-    latest_changes = (recent - previous, values[-1] - values[-window])
-    is_rising = recent > start + noise and min(latest_changes) >= -noise
-    is_falling = recent < start - noise and max(latest_changes) <= _LEAST_TREND * recent
-    return (start, recent) if is_rising or is_falling else None
+def _draw_curve(axes: Axes, points: dict[int, Spread], line_colour: str, style: str) -> None:
+    """Draws the mean over the seeds, in a band from the lowest seed to the highest."""
+    spreads = points.values()
+    marker = "." if len(points) <= _MOST_MARKERS else ""
+    means = [spread.mean for spread in spreads]
+    axes.plot(list(points), means, linestyle=style, marker=marker, color=line_colour)
+    if any(spread.std for spread in spreads):
+        lows = [spread.low for spread in spreads]
+        highs = [spread.high for spread in spreads]
+        axes.fill_between(list(points), lows, highs, color=line_colour, alpha=0.15, linewidth=0)
 
 
-def _values(run: RunRecord, metric: str) -> list[float]:
-    """Returns the metric's values in order, or a single 0 if it was never logged."""
-    return list(run.series(metric).values()) or [0.0]
-
-
-def _recent_mean(run: RunRecord, metric: str) -> float:
-    return fmean(_values(run, metric)[-RECENT_STEPS:])
-
-
-def _suggest_if_off(run: RunRecord, field: str) -> str:
-    """Returns a clause that suggests setting a config field, unless the run has it on already."""
-    return "" if run.config.get(field) else f", or set {field}"
+def _as_svg(figure: Figure) -> bytes:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg")
+    return svg.getvalue()

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from rljax import plugins as plugin_contract
 from rljax.algorithms.loading import PluginLoader
-from rljax.checkpoints import pins, resumed_models, retention, saved_config
+from rljax.checkpoints import pins, resumed_models, run_folder, saved_config
 from rljax.checkpoints.model_source import open_for_training
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.store import DamagedCheckpointError
@@ -31,9 +31,10 @@ from rljax.importing import import_function
 from rljax.learner import memory
 from rljax.policy import Policy
 from rljax.rollout.scheduler import RolloutCounters
+from rljax.tasks.loading import load_for_training
 from rljax.tasks.task import Task
 from rljax.tools.toolbox import Toolbox
-from rljax.training import alarms, pinned_inputs, progress
+from rljax.training import alarms, progress
 from rljax.training.logs import Logs, import_wandb, wandb_logger
 from rljax.training.loop import RLLoop, SFTLoop
 from rljax.training.manifest import RunManifest, settings_to_record
@@ -112,7 +113,7 @@ class Trainer:
         valid = saved_config.with_defaults_of_run(valid, assigned, self._folder)
         if not resumes:
             validation.check_quoting(valid)
-        inputs = pinned_inputs.load_for_training(
+        inputs = load_for_training(
             valid,
             self._folder,
             resumes=resumes,
@@ -422,7 +423,9 @@ class Trainer:
         self._display.phase("saving")
         state = {"loop": self._loop_state, "unlogged": self._unlogged}
         self._save_failed = True  # It stays so if the next lines raise.
-        retention.before_saving(folder, policy.step, self._config.checkpoint, self._best_step())
+        run_folder.record_kept_steps(
+            folder, policy.step, self._config.checkpoint, self._best_step()
+        )
         policy.storage.write_checkpoint(
             folder.checkpoints, policy.sampler, background=background, run=state
         )
@@ -440,7 +443,7 @@ class Trainer:
         self._save_failed = True
         self._folder.checkpoints.wait()
         self._save_failed = False
-        retention.prune(self._folder, self._config.checkpoint)
+        run_folder.prune_checkpoints(self._folder, self._config.checkpoint)
 
     def _save_after_error(self, error: Exception) -> None:
         """Saves the last whole step, if the weights are still that step's."""
@@ -464,7 +467,7 @@ class Trainer:
             self._display.say(f"Step {step} is saved. Run the same command to resume.")
 
     def _best_step(self) -> int:
-        return retention.best_step(self.history, self._best_since)
+        return run_folder.best_step(self.history, self._best_since)
 
 
 def train(

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import rljax
 from rljax import cli
-from rljax.algorithms import estimators
+from rljax.algorithms import builtin
 from tests import tiny
 from tests.devices import shapes
 from tests.plain import PlainModel
@@ -86,7 +86,7 @@ def test_the_kl_penalty_equals_a_plain_loop():
     mask = np.array([[[1, 1, 0, 1, 0], [1, 1, 1, 0, 0]]], bool)  # The first has a tool's token.
     values, sampler, reference = rng.normal(size=(3, 1, 2, 5)).astype(np.float32)
     rewards = np.array([[1.0, -0.5]], np.float32)
-    found, outputs = estimators.gae_with_kl_penalty(
+    found, outputs = builtin.gae_with_kl_penalty(
         rewards, values, mask, sampler, reference, kl_penalty=0.3, gamma=0.9, lam=0.8
     )
 

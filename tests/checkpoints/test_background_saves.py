@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax.checkpoints import retention
+from rljax.checkpoints import run_folder
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.store import Checkpoints, PolicyCheckpoint
 from rljax.config.fields import CheckpointConfig
@@ -99,14 +99,14 @@ def test_numpy_arrays_and_the_state_may_change_during_the_write(tmp_path, disk_i
 
 def test_readers_the_next_save_and_pruning_wait_for_the_write(tmp_path, disk_is_ready):
     folder = RunFolder(tmp_path)
-    retention.before_saving(folder, 1, KEEP_ONE)
+    run_folder.record_kept_steps(folder, 1, KEEP_ONE)
     folder.checkpoints.save_policy(policy_at(1))
     disk_is_ready.clear()
     folder.checkpoints.save_policy(policy_at(2), background=True)
     with futures.ThreadPoolExecutor() as pool:
         # A reader that opens the folder for itself, as an export does.
         reading = pool.submit(saved_weights, RunFolder(tmp_path).checkpoints, 2)
-        pruning = pool.submit(retention.prune, folder, KEEP_ONE)
+        pruning = pool.submit(run_folder.prune_checkpoints, folder, KEEP_ONE)
         assert not futures.wait([reading, pruning], timeout=0.2).done
         assert os.listdir(tmp_path / "checkpoints") == ["step_000001"]
         disk_is_ready.set()
@@ -125,18 +125,18 @@ def test_readers_the_next_save_and_pruning_wait_for_the_write(tmp_path, disk_is_
     [
         lambda folder: folder.checkpoints.wait(),
         lambda folder: folder.checkpoints.save_policy(policy_at(3)),
-        lambda folder: retention.before_saving(folder, 3, KEEP_ONE),
-        lambda folder: retention.prune(folder, KEEP_ONE),
+        lambda folder: run_folder.record_kept_steps(folder, 3, KEEP_ONE),
+        lambda folder: run_folder.prune_checkpoints(folder, KEEP_ONE),
     ],
-    ids=["wait", "save_policy", "before_saving", "prune"],
+    ids=["wait", "save_policy", "record_kept_steps", "prune_checkpoints"],
 )
 def test_a_failed_write_is_raised_once_and_costs_no_checkpoint(tmp_path, monkeypatch, next_call):
     folder = RunFolder(tmp_path)
     for step in (0, 1):
-        retention.before_saving(folder, step, KEEP_ONE, best=0)
+        run_folder.record_kept_steps(folder, step, KEEP_ONE, best=0)
         folder.checkpoints.save_policy(policy_at(step))
     fill_the_disk(monkeypatch)
-    retention.before_saving(folder, 2, KEEP_ONE, best=2)  # Pruning would now remove step 0.
+    run_folder.record_kept_steps(folder, 2, KEEP_ONE, best=2)  # Pruning would now remove step 0.
     folder.checkpoints.save_policy(policy_at(2), background=True)
     assert folder.checkpoints.steps() == [0, 1]
     message = r"(?s)Saving step 2 .*No space.*Step 1 is still whole.*free disk space"

@@ -16,7 +16,7 @@ import pytest
 
 import rljax
 from rljax import cli
-from rljax.cli.check import CheckFailed, anonymize, correctness, runner, worker
+from rljax.cli.check import CheckFailed, anonymize, correctness, runner
 from tests import processes
 
 ROOT = Path(rljax.__file__).parents[1]
@@ -64,15 +64,20 @@ def test_every_check_passes_from_a_wheel(installed, tmp_path):
         assert len(timings["tried"]) > 1 and timings["fastest"].items() < fastest.items()
 
 
+CRASHING_KERNEL = """
+def recurrent_step(*arrays, **options):
+    import os
+    os.write(2, b"No such opcode\\n")
+    os.abort()
+"""
+
+
 @pytest.mark.slow
 def test_a_wrong_kernel_and_a_crash_are_named_and_hide_nothing(installed, tmp_path):
     broken = shutil.copytree(installed, tmp_path / "broken")
-    kernels = broken / "rljax/models/kernels"
-    wrong = kernels / "paged_gpu.py"
-    wrong.write_text(wrong.read_text().replace("scale * BITS_PER_NAT", "scale"))
-    (kernels / "recurrent_gpu.py").write_text(
-        "import os\nos.write(2, b'No such opcode\\n')\nos.abort()"
-    )
+    kernels = broken / "rljax/models/kernels/gpu.py"
+    wrong = kernels.read_text().replace("key_scales * scale * BITS_PER_NAT", "key_scales * scale")
+    kernels.write_text(wrong + CRASHING_KERNEL)
     flags = ["--only=paged attention", "--only=delta rule", "--only=dense model"]
     status, printed, found = run_command(broken, tmp_path, *flags)
     assert status == 1 and not found["ok"] and "Failed: paged attention, delta rule." in printed
@@ -80,7 +85,7 @@ def test_a_wrong_kernel_and_a_crash_are_named_and_hide_nothing(installed, tmp_pa
     assert "The gpu kernel for paged attention failed" in paged["detail"]
     assert "tpu" not in paged["detail"]
     assert "died (Aborted)" in recurrent["detail"]
-    assert "recurrent_gpu.py" in recurrent["detail"] and "No such opcode" in recurrent["detail"]
+    assert "gpu.py" in recurrent["detail"] and "No such opcode" in recurrent["detail"]
     assert dense["ok"] and "WITHOUT the kernel for paged attention" in dense["detail"]
 
 
@@ -172,10 +177,10 @@ def test_bad_flags_are_refused_before_any_check(
 
 
 def test_a_host_whose_gpu_jax_cannot_use_fails(monkeypatch, tmp_path):
-    monkeypatch.setattr(worker, "_ACCELERATOR_FILES", [tmp_path])
-    assert worker.run_check("worker:describe_devices", "")["ok"]  # The CPU was asked for.
+    monkeypatch.setattr(runner, "_ACCELERATOR_FILES", [tmp_path])
+    assert runner.run_check("runner:describe_devices", "")["ok"]  # The CPU was asked for.
     monkeypatch.delenv("JAX_PLATFORMS")
-    assert "JAX runs on the CPU" in worker.run_check("worker:describe_devices", "")["detail"]
+    assert "JAX runs on the CPU" in runner.run_check("runner:describe_devices", "")["detail"]
 
 
 def test_a_check_that_hangs_is_stopped():

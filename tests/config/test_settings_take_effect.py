@@ -19,7 +19,7 @@ from rljax.config.fields import HostsConfig
 from rljax.config.validation import validate
 from rljax.devices import hosts
 from rljax.models.architecture import read_architecture
-from rljax.training import progress, report, report_data
+from rljax.training import alarms, progress, report_data
 from tests import tiny
 from tests.devices import shapes
 
@@ -164,7 +164,7 @@ def test_the_reports_warnings_are_true(config, logprob_gaps, expected):
         metrics | {"step": step, "logprob_gap": gap} for step, gap in enumerate(logprob_gaps, 1)
     ]
     record = report_data.RunRecord("run", config, history, {}, is_float32=True)
-    titles = [warning.partition(":")[0] for warning in report.warnings_about(record)]
+    titles = [warning.partition(":")[0] for warning in alarms.report_warnings(record)]
     assert titles == expected
 
 

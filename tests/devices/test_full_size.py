@@ -13,7 +13,7 @@ import pytest
 import rljax
 from rljax import assembly, cli
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import accelerators, flags, plan, plan_compile
+from rljax.cli import flags, plan, plan_compile
 from rljax.config.validation import validate
 from rljax.devices import hardware
 from rljax.learner import learner
@@ -152,12 +152,12 @@ def test_compiling_for_a_gpu_takes_either_version_of_cuda(monkeypatch, installed
 
     monkeypatch.setattr(importlib.metadata, "version", version)
     topology = SimpleNamespace(devices=jax.devices()[:1])
-    monkeypatch.setattr(accelerators.topologies, "get_topology_desc", lambda *_, **__: topology)
+    monkeypatch.setattr(plan_compile.topologies, "get_topology_desc", lambda *_, **__: topology)
     if is_enough:
-        assert accelerators.mesh_for("h100", (1, 1, 1)).size == 1
+        assert plan_compile.mesh_for("h100", (1, 1, 1)).size == 1
     else:
         with pytest.raises(rljax.RljaxError, match="needs XLA's GPU compiler"):
-            accelerators.mesh_for("h100", (1, 1, 1))
+            plan_compile.mesh_for("h100", (1, 1, 1))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import pytest
 
-from rljax.cli import accelerators
-from rljax.devices import sharding
+from rljax.cli import plan_compile
+from rljax.devices import hardware, sharding
 from rljax.models.kernels import tiles
 from rljax.models.kernels.dispatch import Kernels, QuantizedMatrix
 from rljax.models.layout import Weight
@@ -26,7 +26,7 @@ KERNEL_NAMES = (
 
 def compile_kernels(gpu, head_dim, dtype, tiles_override=None):
     """Compiles every kernel for a GPU that needn't be present, and returns the program's text."""
-    mesh = accelerators.mesh_for(gpu, (1, 1, 1))
+    mesh = plan_compile.mesh_for(gpu, (1, 1, 1))
     kernels = Kernels(
         packed="gpu",
         paged="gpu",
@@ -34,7 +34,7 @@ def compile_kernels(gpu, head_dim, dtype, tiles_override=None):
         recurrent="gpu",
         quantized="gpu",
         on_cpu=False,
-        generation=accelerators.hardware_for(gpu).generation,
+        generation=hardware.of_accelerator(gpu).generation,
         tiles_override=tiles_override,
     )
 

@@ -10,8 +10,9 @@ import pytest
 
 from rljax import assembly, cli
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import accelerators, flags, plan, plan_compile
+from rljax.cli import flags, plan, plan_compile
 from rljax.config.validation import validate
+from rljax.devices import hardware
 from rljax.models.architecture import read_architecture
 from rljax.models.layout import weight_table
 from tests.devices import hlo_traffic, shapes
@@ -44,7 +45,7 @@ class PlannedRun:
         config = validate(values)
         full_arch = read_architecture(folder)
         arch = dataclasses.replace(full_arch, layers=layers or full_arch.layers, **sizes)
-        devices = accelerators.hardware_for(gpu)
+        devices = hardware.of_accelerator(gpu)
         if layers:  # The memory shrinks too, so that the weights are placed as at full size.
             share = weight_count(arch) / weight_count(full_arch)
             devices = dataclasses.replace(devices, memory_bytes=int(devices.memory_bytes * share))

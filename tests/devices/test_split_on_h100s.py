@@ -7,9 +7,9 @@ import pytest
 
 from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import accelerators, flags, plan, plan_compile
+from rljax.cli import flags, plan, plan_compile
 from rljax.config.validation import validate
-from rljax.devices import sharding
+from rljax.devices import hardware, sharding
 from rljax.models.architecture import read_architecture
 from rljax.models.weights import abstract_params
 from rljax.rollout.ahead import abstract_copy
@@ -34,7 +34,7 @@ def sides(tmp_path_factory):
     arguments = [f"--config.{name}={value}" for name, value in FLAGS.items()]
     config = validate(flags.parse(["--config=lite_ppo", *arguments]))
     arch = read_architecture(shapes.write_config(config.model.name, tmp_path_factory.mktemp("4b")))
-    spec = plan.abstract_spec(config, arch, accelerators.hardware_for("h100"), count=8)
+    spec = plan.abstract_spec(config, arch, hardware.of_accelerator("h100"), count=8)
     spec = plan_compile.spec_on_target_mesh(spec, "h100")
     learners = assembly.build_learners(spec, config, PluginLoader(config, print), 512)
     mesh = plan_compile.sampling_mesh(spec, 4, "h100")

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax.cli import accelerators, plan
+from rljax.cli import plan
 from rljax.config.validation import validate
+from rljax.devices import hardware
 from tests import processes, tiny
 from tests.devices import shapes
 
@@ -54,7 +55,7 @@ def training_cells(replacements=()):
 
 def configure_on(accelerator, monkeypatch):
     """Runs the cells before any training as if on that accelerator, and returns their config."""
-    stats = {"bytes_limit": accelerators.hardware_for(accelerator).memory_bytes}
+    stats = {"bytes_limit": hardware.of_accelerator(accelerator).memory_bytes}
     device = SimpleNamespace(device_kind=accelerator, memory_stats=lambda: stats)
     variables = {}
     with monkeypatch.context() as patch:

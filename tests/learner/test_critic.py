@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import rljax
 from rljax import cli
-from rljax.algorithms import estimators
+from rljax.algorithms import builtin
 from rljax.assembly import memory_needs
 from rljax.cli import plan
 from rljax.config.validation import validate
@@ -160,7 +160,7 @@ def test_a_value_is_read_before_its_token_at_any_temperature(model, scorer, tmp_
 def test_the_reward_is_on_the_last_written_token_and_others_are_skipped():
     values = np.array([[[0.4, np.nan, 0.2, 0.6, np.nan, np.nan]]])
     mask = np.array([[[1, 0, 1, 1, 0, 0]]], bool)
-    advantages, columns = estimators.gae(np.ones((1, 1)), values, mask, 1.0, 0.5)
+    advantages, columns = builtin.gae(np.ones((1, 1)), values, mask, 1.0, 0.5)
     raw = np.array([0.1, 0.6, 0.4])
     assert_allclose(advantages[mask], (raw - raw.mean()) / raw.std(ddof=1), atol=1e-4)
     assert_allclose(columns["returns"], [[[0.5, 0, 0.8, 1, 0, 0]]], atol=1e-6)
@@ -171,7 +171,7 @@ def test_the_policys_lambda_follows_the_length_and_the_critics_does_not():
     mask = np.arange(4) < np.array([[[4], [1]]])
     values = np.array([[[0.5, 0.1, 0.3, 0.6], [0.2, 0, 0, 0]]])
     # λ = 1 − 1 / (0.5 · 4) = 0.5, and the second's would be negative.
-    advantages, columns = estimators.gae(np.array([[1.0, 0.0]]), values, mask, 1.0, 1.0, 0.5)
+    advantages, columns = builtin.gae(np.array([[1.0, 0.0]]), values, mask, 1.0, 1.0, 0.5)
     raw = np.array([-0.175, 0.45, 0.5, 0.4, -0.2])
     assert_allclose(advantages[mask], (raw - raw.mean()) / raw.std(ddof=1), atol=1e-4)
     assert_allclose(columns["returns"], [[[1, 1, 1, 1], [0, 0, 0, 0]]], atol=1e-6)

@@ -5,7 +5,7 @@ import pytest
 import rljax
 from rljax import assembly
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import accelerators, plan
+from rljax.cli import plan
 from rljax.config.validation import validate
 from rljax.devices import hardware
 from rljax.learner import memory
@@ -27,7 +27,7 @@ def config_with(folder, changes):
 
 def row_lengths(folder, changes, kind="h100", count=1, grader_bytes=0):
     config = config_with(folder, changes)
-    devices = accelerators.hardware_for(kind)
+    devices = hardware.of_accelerator(kind)
     spec = plan.abstract_spec(config, read_architecture(folder), devices, count)
     plugins = PluginLoader(config, print)
     learners = assembly.build_learners(spec, config, plugins, 512, grader_bytes=grader_bytes)

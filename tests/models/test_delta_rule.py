@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rljax.models.families import Recurrence
+from rljax.models.architecture import Recurrence
 from rljax.models.kernels import delta_rule
 from rljax.models.kernels.delta_rule import DeltaRuleInputs, RecurrentStates
 from rljax.models.kernels.dispatch import Kernels

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from functools import partial
 
 import jax
@@ -15,7 +16,7 @@ from rljax.cli.check import synthetic
 from rljax.config.fields import Config, LearnerConfig, RolloutConfig
 from rljax.devices import hardware, sharding
 from rljax.learner.targets import TrainingTargets
-from rljax.models.kernels import checks, flash_attention, paged_gpu, tiles
+from rljax.models.kernels import checks, gpu, portable, tiles
 from rljax.models.kernels.dispatch import Kernels
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.engine import Engine
@@ -164,10 +165,10 @@ def test_exactly_the_blocks_that_see_each_other_are_visited(seed):
     rng = np.random.default_rng(seed)
     ends, _, visible = packed_row([rng.integers(1, 70, parts) for parts in (4, 2, 3)], 640)
     needed = visible.reshape(-1, 16, 80, 8).any(axis=(1, 3))  # [query blocks, key blocks]
-    for row, *fields in zip(needed, *flash_attention.key_blocks(ends, 16, 8), strict=True):
-        to_visit = flash_attention.KeyBlocks(*fields)
+    for row, *fields in zip(needed, *portable.key_blocks_to_visit(ends, 16, 8), strict=True):
+        to_visit = portable.KeyBlocks(*fields)
         assert to_visit.block(np.arange(to_visit.visits)).tolist() == np.flatnonzero(row).tolist()
-    stops = flash_attention.query_block_stops(ends, 16, 8)
+    stops = portable.query_block_stops(ends, 16, 8)
     assert stops.tolist() == [np.flatnonzero(column)[-1] + 1 for column in needed.T]
 
 
@@ -175,8 +176,8 @@ def test_exactly_the_blocks_that_see_each_other_are_visited(seed):
 def test_a_window_counts_positions_and_ends_each_key_at_its_last_query(window):
     ends, positions, visible = packed_row([(30, 50, 1, 9), (0, 20, 20), (3, 90), (60, 5, 5)], 300)
     visible &= positions[:, None] - positions < window
-    mask = flash_attention.PackedMask.build(jnp.asarray(ends), jnp.asarray(positions), window)
-    whole_row = flash_attention.TokenBlock(slice(None), jnp.arange(300))
+    mask = portable.PackedMask.build(jnp.asarray(ends), jnp.asarray(positions), window)
+    whole_row = portable.TokenBlock(slice(None), jnp.arange(300))
     assert (mask.visible(whole_row, whole_row) == visible).all()
     assert mask.ends.tolist() == [np.flatnonzero(column)[-1] + 1 for column in visible.T]
 
@@ -312,7 +313,7 @@ def test_a_kernel_that_fails_is_replaced_only_under_auto(
     request.addfinalizer(checks.find_fault.cache_clear)
     devices = dataclasses.replace(hardware.detect(), kernels="gpu")
     monkeypatch.setattr(hardware, "detect", lambda: devices)
-    monkeypatch.setattr(paged_gpu, "attend", broken)
+    monkeypatch.setattr(gpu, "attend_paged", broken)
     trainer = rljax.Trainer(tiny.config(model, tmp_path))
     printed = " ".join(capsys.readouterr().out.split())
     assert "paged attention failed" in printed
@@ -324,7 +325,19 @@ def test_a_kernel_that_fails_is_replaced_only_under_auto(
         rljax.Trainer(tiny.config(model, tmp_path, changes={"model.kernels": "gpu"}))
 
 
-@pytest.mark.parametrize(("operation", "name"), [("packed", "attend"), ("grouped", "multiply")])
+def test_a_tpu_kernel_that_jax_has_moved_fails_alone(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "rljax.models.kernels.tpu", raising=False)
+    monkeypatch.delattr("jax.experimental.pallas.ops.tpu.megablox", raising=False)
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.ops.tpu.megablox", None)
+    kernels = Kernels(packed="tpu", paged="tpu", grouped="tpu")
+    spec, _ = tiny.load(tiny.write_model(tmp_path, "qwen3_moe"))
+    assert "megablox" in checks.find_fault.__wrapped__("grouped", kernels, spec.arch, "float32")
+    assert kernels.as_pages(jnp.ones((1, 8)), jnp.ones((1, 8))).keys.shape == (1, 128)
+
+
+@pytest.mark.parametrize(
+    ("operation", "name"), [("packed", "attend_packed"), ("grouped", "multiply_grouped")]
+)
 def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch, operation, name):
     kernels = Kernels(packed="gpu", paged="gpu", grouped="gpu")
     portable = getattr(Kernels()._module(operation), name)

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose
 
 from rljax import RljaxError, assembly
 from rljax.algorithms.loading import PluginLoader
-from rljax.cli import accelerators, plan
+from rljax.cli import plan
 from rljax.config.fields import Config, LoraConfig, ModelConfig, RolloutConfig
+from rljax.devices import hardware
 from rljax.models.architecture import read_architecture
 from rljax.rollout import forward_passes
 from rljax.rollout.capacity import Capacity
@@ -367,7 +368,7 @@ def test_gemma_3_4b_holds_four_times_as_many_long_responses(tmp_path, monkeypatc
         rollout=RolloutConfig(max_new_tokens=2**15 - 512, prompts=32),
     )
     spec = plan.abstract_spec(
-        config, read_architecture(tmp_path), accelerators.hardware_for("h100"), 1
+        config, read_architecture(tmp_path), hardware.of_accelerator("h100"), 1
     )
     learners = assembly.build_learners(spec, config, PluginLoader(config, print), 512)
     monkeypatch.setattr("rljax.rollout.engine.DeviceState", mock.Mock())

@@ -19,7 +19,7 @@ from rljax.checkpoints.store import Checkpoints
 from rljax.learner.learner import Learner
 from rljax.rollout.engine import Engine
 from rljax.rollout.scheduler import Scheduler
-from rljax.training import report
+from rljax.training import alarms
 from rljax.training.report_data import RunRecord
 from tests import processes, tiny, worker_rewards
 from tests.devices import shapes
@@ -383,7 +383,7 @@ def test_the_report_says_which_side_needs_more_devices(waits, advice):
     line = {"step_seconds": 10, **dict(zip(names, waits, strict=True))}
     history = [line | {"step": step} for step in range(1, 5)]
     run = RunRecord("run", ASYNCHRONOUS | ONE_AND_ONE, history, samples={}, is_float32=True)
-    assert [advice in warning for warning in report.warnings_about(run)] == (
+    assert [advice in warning for warning in alarms.report_warnings(run)] == (
         [True] if advice else []
     )
 

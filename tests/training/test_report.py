@@ -13,7 +13,7 @@ import pytest
 
 import rljax
 from rljax import cli
-from rljax.training import report, report_charts, report_data
+from rljax.training import alarms, report, report_data
 from tests import tiny
 
 # A page that failed to escape this would break its table, and run a script.
@@ -40,14 +40,14 @@ def runs(model, tmp_path_factory):
 
 def skip_rendering_charts(monkeypatch):
     """Saves most of a report's time, where a test doesn't look at the charts."""
-    monkeypatch.setattr(report_charts, "_as_svg", lambda figure: b"")
+    monkeypatch.setattr(report, "_as_svg", lambda figure: b"")
 
 
 def warnings_for(history, config=None, is_float32=True):
     run = report_data.RunRecord(
         name="run", config=config or {}, history=history, samples={}, is_float32=is_float32
     )
-    return list(report.warnings_about(run))
+    return list(alarms.report_warnings(run))
 
 
 def test_a_run_that_is_still_going_is_reported(runs, tmp_path):
@@ -176,7 +176,7 @@ def test_a_reward_that_favours_truncation_gives_a_warning(tmp_path, capsys, rewa
     lines = rljax.train(config, data=tiny.ROWS)
     assert any(line["truncated_advantage"] for line in lines) == warns
     assert "".join(capsys.readouterr()).count("favours truncated responses") == warns
-    in_report = " ".join(report.warnings_about(report_data.read_run(config.workdir)))
+    in_report = " ".join(alarms.report_warnings(report_data.read_run(config.workdir)))
     assert ("favours truncated responses" in in_report) == warns
 
 
@@ -190,7 +190,7 @@ def test_warnings_advise_no_setting_that_is_already_on(is_on):
 
 
 def test_24_sweeps_have_different_colours():
-    assert len({report_charts.colour(index) for index in range(24)}) == 24
+    assert len({report.colour(index) for index in range(24)}) == 24
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from rljax.training import report, report_charts, report_data
+from rljax.training import alarms, report, report_data
 from tests import tiny
 
 LINES = [{"step": step, "reward": step / 10} for step in range(1, 5)]
@@ -29,7 +29,7 @@ def charts_as_points(tmp_path, monkeypatch):
         lines = [np.transpose(line.get_data()).tolist() for line in figure.axes[0].lines]
         return json.dumps(lines).encode()
 
-    monkeypatch.setattr(report_charts, "_as_svg", points)
+    monkeypatch.setattr(report, "_as_svg", points)
     monkeypatch.chdir(tmp_path)
 
 
@@ -59,9 +59,7 @@ def final_scores(*runs):
 
 def curves(*runs):
     """Returns each chart's lines by its title. A line is a list of [x, y] points."""
-    return {
-        title: json.loads(image) for title, image in report_charts.draw_charts(sweeps_of(*runs))
-    }
+    return {title: json.loads(image) for title, image in report.draw_charts(sweeps_of(*runs))}
 
 
 def page_of(*runs):
@@ -72,7 +70,7 @@ def warnings_for(history, config=None):
     run = report_data.RunRecord(
         name="run", config=config or {}, history=history, samples={}, is_float32=True
     )
-    return list(report.warnings_about(run))
+    return list(alarms.report_warnings(run))
 
 
 def labels_in(text):

@@ -1,14 +1,12 @@
 """`rljax check`: whether this host's devices run rljax correctly, and how fast.
 
     runner.py       lists the checks, starts a process for each, and reports their results
-    worker.py       is that process
     correctness.py  checks the kernels and short training runs
-    speed.py        measures decoding, training, memory and the schedules
-    tile_timing.py  times the kernels with several tile sizes
+    speed.py        measures decoding, training, memory, the schedules and the kernels' tiles
     synthetic.py    makes random models, and responses of forced lengths
 
 A check is a function that returns a `Finding` or raises `CheckFailed`. Both are defined here, since
-the worker runs as `__main__`, and a class that it defined would exist twice.
+a worker runs runner.py as `__main__`, and a class defined there would exist twice.
 """
 
 import contextlib

@@ -24,8 +24,13 @@ import rljax
 from rljax.checkpoints.store import Checkpoints
 from rljax.cli.check import CheckFailed, Finding, synthetic
 from rljax.devices import hardware, process, sharding
-from rljax.models.architecture import Architecture, read_architecture
-from rljax.models.families import Experts, LayerKind, Recurrence
+from rljax.models.architecture import (
+    Architecture,
+    Experts,
+    LayerKind,
+    Recurrence,
+    read_architecture,
+)
 from rljax.models.kernels import checks
 from rljax.models.kernels.dispatch import Kernels
 from rljax.models.layout import weight_table

@@ -1,11 +1,18 @@
-"""Lists the checks, runs each in a separate process, and reports their results.
+"""Lists the checks, runs each in a separate worker process, and reports their results.
 
-This process never starts JAX, since it would then hold the device that the checks need.
+The main process never starts JAX, since it would then hold the device that the checks need. A
+worker runs this module, as `python -m rljax.cli.check.runner MODULE:FUNCTION ARGUMENT FILE`, and
+writes its result into the file as JSON.
 """
 
 import contextlib
+import dataclasses
+import faulthandler
+import importlib
 import importlib.metadata
+import io
 import json
+import logging
 import math
 import os
 import platform
@@ -15,14 +22,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from rljax.checkpoints.files import replace_file
-from rljax.cli.check import anonymize
-from rljax.devices import process
+from rljax.cli.check import CheckFailed, Finding, anonymize
+from rljax.devices import hardware, process
 from rljax.errors import RljaxError, printable, unknown_name_error
 
 _HUNG_SECONDS = 900  # A check that takes longer has failed.
@@ -40,10 +50,18 @@ _REPORTED_PACKAGES = (
     *("flax", "orbax-checkpoint", "transformers"),
 )
 
-Host = dict[str, Any]  # The figures of `worker.describe_devices`.
+Host = dict[str, Any]  # The figures of `describe_devices`.
 # Every result has `ok`, `detail` and `seconds`. One that passed has `platform` and `figures` too,
 # and one whose process was stopped has `timed_out`.
 Result = dict[str, Any]
+
+_SHOWN_FRAMES = 4
+_ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/accel0")
+_OPERATIONS_WITH_KERNELS = {
+    "gpu": ["packed", "paged", "grouped", "recurrent", "quantized"],
+    "tpu": ["packed", "paged", "grouped"],
+    "portable": [],
+}
 
 
 class Check(NamedTuple):
@@ -54,7 +72,7 @@ class Check(NamedTuple):
     argument: str = ""
 
 
-DEVICES = Check("devices", "worker:describe_devices")
+DEVICES = Check("devices", "runner:describe_devices")
 _ALL_DEVICES = Check("all devices", "correctness:check_all_devices")
 _RESUME = Check("kill and resume", "correctness:check_resume")
 _KERNELS = [
@@ -64,7 +82,7 @@ _KERNELS = [
     Check("delta rule", "correctness:check_kernel", "recurrent"),
     Check("quantized weights", "correctness:check_kernel", "quantized"),
 ]
-_TILES = Check("tile sizes", "tile_timing:measure_tiles")
+_TILES = Check("tile sizes", "speed:measure_tiles")
 # The slowest come first, since several run at once.
 CORRECTNESS = [
     _RESUME,
@@ -243,7 +261,7 @@ def run_in_subprocess(
     started = time.monotonic()
     # With this process's path, the worker imports the same rljax, wherever that came from.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
-    command = [sys.executable, "-P", "-m", "rljax.cli.check.worker", function, argument]
+    command = [sys.executable, "-P", "-m", "rljax.cli.check.runner", function, argument]
     result: Result
     with tempfile.TemporaryDirectory(prefix="rljax-check-") as scratch:
         log_file = Path(scratch, "log.txt")
@@ -393,3 +411,73 @@ def _print_row(name: str, result: str, seconds: str, detail: str) -> None:
     start = f"{name:20}{result:8}{seconds:>8}  "
     aligned_detail = detail.replace("\n", "\n" + " " * len(start))
     print(printable(start + aligned_detail).rstrip(), flush=True)
+
+
+# The rest of this file runs in a worker, which does start JAX.
+
+
+def _worker_main() -> None:
+    function, argument, result_file = sys.argv[1:]
+    # On a crash or a time-out, the runner reports the stack that these print.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)
+    Path(result_file).write_text(json.dumps(run_check(function, argument)))
+
+
+def run_check(function: str, argument: str) -> dict[str, Any]:
+    """Calls a check, named as `module:name`, and returns its result even if it raises."""
+    module, _, name = function.partition(":")
+    try:
+        process.set_up_jax()
+        check = getattr(importlib.import_module(f"rljax.cli.check.{module}"), name)
+        finding = check(argument) if argument else check()
+    except (CheckFailed, RljaxError) as failure:
+        return {"ok": False, "detail": str(failure)}
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[-_SHOWN_FRAMES:]
+        places = ", ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+        return {"ok": False, "detail": f"{type(error).__name__} at {places}: {error}"}
+    return {"ok": True, "platform": jax.default_backend(), **dataclasses.asdict(finding)}
+
+
+def describe_devices() -> Finding:
+    """Checks that JAX starts on one host. The figures tell the runner which other checks apply."""
+    _start_jax()
+    devices = hardware.detect()
+    kinds = [device.device_kind for device in jax.local_devices()]
+    if jax.process_count() > 1:
+        raise CheckFailed(
+            f"These devices belong to {jax.process_count()} hosts, but `rljax check` checks one."
+        )
+    host = {
+        "platform": devices.platform,
+        "devices": kinds,
+        "memory_bytes": devices.memory_bytes,
+        "kernels": _OPERATIONS_WITH_KERNELS["gpu" if devices.is_cpu else devices.kernels],
+    }
+    detail = f"{len(kinds)} × {kinds[0]}, in {devices.compute_dtype}"
+    if devices.is_cpu:
+        detail += ". JAX sees no GPU or TPU, so the models are tiny and the kernels interpreted."
+    else:
+        detail += f", with {devices.memory_bytes / 2**30:.1f} GiB each for JAX"
+    return Finding(detail, host)
+
+
+def _start_jax() -> None:
+    """Starts JAX, and raises if it falls back from the host's accelerator, which JAX only logs."""
+    log = io.StringIO()
+    logging.getLogger("jax").addHandler(logging.StreamHandler(log))
+    platforms = os.environ.get("JAX_PLATFORMS")
+    try:
+        is_cpu = jax.default_backend() == "cpu"
+    except AssertionError:
+        raise CheckFailed(f"JAX finds no device for JAX_PLATFORMS={platforms}.") from None
+    if is_cpu and not platforms and any(map(os.path.exists, _ACCELERATOR_FILES)):
+        raise CheckFailed(
+            "This host has a GPU or a TPU, but JAX runs on the CPU. Install rljax with its cuda or "
+            f"tpu extra, or set JAX_PLATFORMS=cpu to check the CPU.\n{log.getvalue()[-1200:]}"
+        )
+
+
+if __name__ == "__main__":
+    _worker_main()

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax import buckets
-from rljax.models.families import Recurrence
+from rljax.models.architecture import Recurrence
 from rljax.models.kernels.products import contract, pad_to
 
 CHUNK_TOKENS = 64
@@ -145,7 +145,7 @@ def decode(
 ) -> tuple[jax.Array, RecurrentStates]:
     """Continues the states in `slots` [B] by one token each. Returns the outputs and the states.
 
-    No two rows may have the same slot. `step` is a version of `recurrent_portable.step`.
+    No two rows may have the same slot. `step` is a version of `portable.recurrent_step`.
     """
     history = jnp.concatenate([states.recent[slots].swapaxes(1, 2), inputs.channels], axis=1)
     convolved = _convolve(filters, history, positions)

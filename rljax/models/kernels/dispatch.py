@@ -15,7 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from rljax import buckets
 from rljax.devices import sharding
-from rljax.models.families import Recurrence
+from rljax.models.architecture import Recurrence
 from rljax.models.kernels import delta_rule, tiles
 from rljax.models.kernels.delta_rule import DeltaRuleInputs, RecurrentStates
 from rljax.models.kernels.products import pad_to
@@ -148,7 +148,7 @@ class Kernels:
         `inputs` is [M, in], `matrices` is [E, in, out], and the result is [M, out]. Matrix e takes
         the next `group_blocks[e]` × `block_rows` rows. Rows past the last group mean nothing.
         """
-        return self._module("grouped").multiply(
+        return self._module("grouped").multiply_grouped(
             inputs, matrices, group_blocks, block_rows=block_rows, **self._options("grouped")
         )
 
@@ -164,7 +164,9 @@ class Kernels:
         _, in_axes, out_axes = stack_spec
         rows = "data" if len(inputs) % mesh.shape["data"] == 0 else None
         multiply = partial(
-            self._module("quantized").multiply, bits=layout.bits, **self._options("quantized")
+            self._module("quantized").multiply_quantized,
+            bits=layout.bits,
+            **self._options("quantized"),
         )
 
         def on_device(inputs: jax.Array, stacks: list[jax.Array], layer: jax.Array) -> jax.Array:
@@ -177,8 +179,8 @@ class Kernels:
         return on_each_device(on_device, mesh, in_specs, out_spec)(inputs, *matrix)
 
     def recurrent_step(self, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Runs the delta rule for one token, on one device. See `recurrent_portable.step`."""
-        return self._module("recurrent").step(*arrays, **self._options("recurrent"))
+        """Runs the delta rule for one token, on one device. See `portable.recurrent_step`."""
+        return self._module("recurrent").recurrent_step(*arrays, **self._options("recurrent"))
 
     def _attend_packed_shard(
         self,
@@ -193,7 +195,7 @@ class Kernels:
         version = self._module("packed")
         options = self._options("packed")
         tokens = ends.size
-        length = buckets.round_up(tokens, version.block_tokens(tokens, **options))
+        length = buckets.round_up(tokens, version.packed_block_tokens(tokens, **options))
         ends = (ends + jnp.arange(0, tokens, ends.shape[1])[:, None]).ravel()
         row_positions, *row_inputs = (
             pad_to(jax.lax.collapse(array, 0, 2), length, axis=0)
@@ -201,7 +203,7 @@ class Kernels:
         )
         # Each padding token sees only itself.
         ends = jnp.concatenate([ends, jnp.arange(tokens, length) + 1])
-        output = version.attend(*row_inputs, ends, row_positions, window=window, **options)
+        output = version.attend_packed(*row_inputs, ends, row_positions, window=window, **options)
         return output[:tokens].reshape(queries.shape)
 
     def _attend_paged_shard(
@@ -223,7 +225,7 @@ class Kernels:
         if window:
             tables, starts = _skip_pages_before_window(window, page_tokens, tables, starts)
         by_head = pad_to(queries, cached_head_dim).swapaxes(1, 2)
-        output = self._module("paged").attend(
+        output = self._module("paged").attend_paged(
             by_head.reshape(rows, kv_heads, -1, *by_head.shape[2:]),
             pages.keys,
             pages.values,
@@ -280,7 +282,7 @@ class Kernels:
     def _module(self, operation: str) -> Any:
         """Imports the operation's version. Done late, a failed import is only a failed kernel."""
         version = getattr(self, operation)
-        return importlib.import_module(f"rljax.models.kernels.{operation}_{version}")
+        return importlib.import_module(f"rljax.models.kernels.{version}")
 
 
 def packed_delta_rule(

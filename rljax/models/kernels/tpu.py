@@ -1,24 +1,109 @@
-"""Attention over the paged KV cache on a TPU.
+"""Attention and the grouped matmul on a TPU, by JAX's own kernels wherever they can do the job.
 
-JAX's paged attention kernel does the decoding in bfloat16. It has no prefill and no window, it
-rounds a float32 cache to bfloat16, and it would copy an int8 cache's scales out to the size of its
-pages. A plainer kernel that reads one page at a time does those.
+Each public function has a namesake in portable.py, whose docstring gives the shapes. Each of JAX's
+kernels is imported where it is used, so that if a release of JAX moves one, the others still run.
 """
 
 import contextlib
-from functools import partial
+import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
-from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
 from rljax import buckets
-from rljax.models.kernels.flash_attention import causal_mask
-from rljax.models.kernels.products import MASKED, pad_to, tile_product
+from rljax.models.kernels.portable import causal_mask
+from rljax.models.kernels.products import COSTLY, MASKED, at_full_precision, pad_to, tile_product
 from rljax.models.kernels.tiles import Tiles
+
+# Attention over a packed row.
+
+
+def packed_block_tokens(length: int, *, tiles: Tiles, on_cpu: bool) -> int:
+    """Returns the number of tokens of which a row's length must be a multiple."""
+    return max(tiles.packed.block, tiles.packed_backward.block)
+
+
+def attend_packed(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    ends: jax.Array,
+    positions: jax.Array,
+    *,
+    window: int,
+    tiles: Tiles,
+    on_cpu: bool,
+) -> jax.Array:
+    """Returns the attention output for one packed row, by JAX's Splash kernel.
+
+    Splash has no mask for a shared prompt, so each sequence in the row has a copy of its prompt.
+    """
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    length, heads, head_dim = queries.shape
+    mask = _quick_mask_class()((length, length), (window - 1 if window else None, 0), offset=0)
+    forward = tiles.packed
+    backward = tiles.packed_backward
+    block_sizes = splash.BlockSizes(
+        block_q=forward.block,
+        block_kv=forward.step,
+        block_kv_compute=forward.step,
+        block_q_dkv=backward.step,
+        block_kv_dkv=backward.block,
+        block_kv_dkv_compute=backward.block,
+        block_q_dq=backward.block,
+        block_kv_dq=backward.step,
+    )
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads),
+        block_sizes=block_sizes,
+        residual_checkpoint_name=COSTLY,
+        interpret=on_cpu,
+    )
+    by_head = [
+        pad_to(array, buckets.round_up(head_dim, 128)).swapaxes(0, 1)
+        for array in (queries * head_dim**-0.5, keys, values)
+    ]
+    # All the tokens of a sequence have the same end, so that serves as the sequence's id.
+    output = at_full_precision(_call_splash, *by_head, splash.SegmentIds(ends, ends), kernel)
+    return output.swapaxes(0, 1)[..., :head_dim]
+
+
+@functools.cache
+def _quick_mask_class() -> type:
+    """Returns a class of causal masks that is quick for blocks that are all true or all false.
+
+    Splash reads the whole mask while tracing, which otherwise takes minutes at 128k tokens.
+    """
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    class QuickMask(splash.LocalMask):
+        def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+            queries, keys = (range(self.shape[0])[part] for part in index)
+            least_distance = queries[0] - keys[-1]
+            most_distance = queries[-1] - keys[0]
+            reach = self.shape[0] if self.window_size[0] is None else self.window_size[0]
+            all_visible = least_distance >= 0 and most_distance <= reach
+            none_visible = most_distance < 0 or least_distance > reach
+            if all_visible or none_visible:
+                return np.full((len(queries), len(keys)), all_visible)
+            return super().__getitem__(index)
+
+    return QuickMask
+
+
+def _call_splash(*inputs: Any) -> jax.Array:
+    """Calls the last input on the others. A Splash kernel holds arrays, so it must be an input."""
+    *arrays, kernel = inputs
+    return kernel(*arrays)
+
+
+# Attention over the paged KV cache.
 
 TRANSPOSED_KEYS = False
 _MOST_TABLE_ENTRIES = 2**16  # A call's page tables must fit in scalar memory.
@@ -29,7 +114,7 @@ def cached_head_dim(head_dim: int) -> int:
     return buckets.round_up(head_dim, 128)
 
 
-def attend(
+def attend_paged(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
@@ -42,14 +127,19 @@ def attend(
     tiles: Tiles,
     on_cpu: bool,
 ) -> jax.Array:
-    """Returns the attention output of each row's tokens. `paged_portable.attend` has the shapes."""
+    """Returns the attention output of each row's tokens, for decoding and for prefill.
+
+    JAX's paged attention kernel does the decoding in bfloat16. It has no prefill and no window, it
+    rounds a float32 cache to bfloat16, and it would copy an int8 cache's scales out to the size of
+    its pages. A plainer kernel that reads one page at a time does those.
+    """
     rows, kv_heads, _, tokens, _ = queries.shape
     entries_per_row = tables.shape[1]
     if tokens == 1 and keys.dtype == jnp.bfloat16 and not window:
-        kernel = partial(_decode, tiles.paged.step // keys.shape[2])
+        kernel = functools.partial(_paged_decode, tiles.paged.step // keys.shape[2])
         entries_per_row *= kv_heads
     else:
-        kernel = partial(_page_by_page, window, cache_scales)
+        kernel = functools.partial(_page_by_page, window, cache_scales)
     rows_per_call = max(_MOST_TABLE_ENTRIES // entries_per_row, 1)
     parts = [slice(first, first + rows_per_call) for first in range(0, rows, rows_per_call)]
     # Rounded as in training, which scales the queries before Splash attention too.
@@ -60,8 +150,10 @@ def attend(
     return jnp.concatenate(outputs).reshape(queries.shape)
 
 
-def _decode(pages_per_step: int, interpret: bool, *inputs: jax.Array) -> jax.Array:
+def _paged_decode(pages_per_step: int, interpret: bool, *inputs: jax.Array) -> jax.Array:
     """Decodes with JAX's kernel. That wants the heads before the pages, so each head is a row."""
+    from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
+
     queries, keys, values, tables, starts = inputs
     _, kv_heads, group, _, head_dim = queries.shape
     pages_per_step = min(pages_per_step, tables.shape[1])
@@ -102,7 +194,7 @@ def _page_by_page(
     cache = (keys, values, *cache_scales)
     page_specs = [pl.BlockSpec((None, None, *array.shape[2:]), page_to_fetch) for array in cache]
     return pl.pallas_call(
-        partial(_kernel, window, tokens),
+        functools.partial(_page_kernel, window, tokens),
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(rows, kv_heads, starts.max() // page_tokens + 1),
@@ -121,7 +213,7 @@ def _page_by_page(
     )(starts, tables.ravel(), queries.reshape(rows, kv_heads, query_count, head_dim), *cache)
 
 
-def _kernel(window: int, tokens: int, *refs: Any) -> None:
+def _page_kernel(window: int, tokens: int, *refs: Any) -> None:
     """Adds one page to the online softmax of one row and key-value head.
 
     It can't use `OnlineSoftmax`, because every array needs two axes, as a TPU's registers have.
@@ -162,3 +254,35 @@ def _kernel(window: int, tokens: int, *refs: Any) -> None:
     @pl.when(index == last)
     def end() -> None:
         output[...] = (value_sum[...] / weight_sum[...]).astype(output.dtype)
+
+
+# The grouped matmul.
+
+
+def multiply_grouped(
+    inputs: jax.Array,
+    matrices: jax.Array,
+    group_blocks: jax.Array,
+    *,
+    block_rows: int,
+    tiles: Tiles,
+    on_cpu: bool,
+) -> jax.Array:
+    """Multiplies each group of rows by its matrix, by JAX's Megablox kernel."""
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    # The backward pass swaps the two widths and keeps the tiles, so one size must suit both.
+    widths = [buckets.round_up(width, 128) for width in matrices.shape[1:]]
+    tile = math.gcd(tiles.grouped.block, *widths)
+
+    def product(inputs: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        return megablox.gmm(
+            inputs,
+            matrices,
+            group_sizes,
+            preferred_element_type=inputs.dtype,
+            tiling=(block_rows, tile, tile),
+            interpret=on_cpu,
+        )
+
+    return at_full_precision(product, inputs, matrices, group_blocks * block_rows)

@@ -1,35 +1,48 @@
-"""The advantage estimators that `advantage.estimator` names. A user's is written in the same way.
+"""The built-in advantage estimators and losses, as plug-ins. A user's are written in the same way.
 
-These wrap the pure functions of `rljax.advantages`, which have the formulas. An estimator gets the
-arguments that it names: `rewards` [P, G], `reward_vectors` [P, G, R], `weights` [P, R], per-token
-arrays [P, G, T] and config fields, for P prompts with G responses and R rewards. The estimators
-that read each reward also return the components that they summed, for the η diagnostics.
+`advantage.estimator` names an estimator, which wraps the pure functions of `rljax.advantages`. It
+gets the arguments that it names: `rewards` [P, G], `reward_vectors` [P, G, R], `weights` [P, R],
+per-token arrays [P, G, T] and config fields, for P prompts with G responses and R rewards. The
+estimators that read each reward also return the components that they summed, for the η diagnostics.
+
+`loss.surrogate` names a loss, which wraps the pure functions of `rljax.losses`. Its arrays are
+[B, T], with one response in a row. It returns each token's loss and per-token metrics, and the
+learner reduces both. In its formula, A is the advantage and ρ = π / π_old.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rljax import advantages
+from rljax import advantages, losses
 from rljax.advantages import moments
 from rljax.advantages.decorrelation import WhiteningState
 
-Result = tuple[jax.Array, dict[str, jax.Array]]  # The advantages, and named arrays beside them.
+# The advantages, and named arrays beside them.
+EstimatorResult = tuple[jax.Array, dict[str, jax.Array]]
+# Each token's loss, and the metrics.
+LossResult = tuple[jax.Array, dict[str, jax.Array]]
 
 _MAQ_SETTINGS = ("maq_beta", "recenter")
 _WHITENING_SETTINGS = ("whitening_alpha", "whitening_warmup")
 
 
+# The estimators.
+
+
 @jax.jit
-def gdpo(reward_vectors: jax.Array, weights: jax.Array) -> Result:
+def gdpo(reward_vectors: jax.Array, weights: jax.Array) -> EstimatorResult:
     """Sums each reward's z-score in its group, and standardises the sum (arXiv 2601.05242)."""
     return _combine(advantages.z_scores(reward_vectors), weights)
 
 
 @partial(jax.jit, static_argnames=_MAQ_SETTINGS)
-def maq(reward_vectors: jax.Array, weights: jax.Array, maq_beta: float, recenter: bool) -> Result:
+def maq(
+    reward_vectors: jax.Array, weights: jax.Array, maq_beta: float, recenter: bool
+) -> EstimatorResult:
     """Computes GDPO with magnitude-aware quantiles in place of z-scores (arXiv 2605.13641)."""
     return _combine(advantages.maq(reward_vectors, beta=maq_beta, recenter=recenter), weights)
 
@@ -42,7 +55,7 @@ def gae(
     gamma: float,
     lam: float,
     adaptive_lam: float | None = None,
-) -> Result:
+) -> EstimatorResult:
     """Computes each token's advantage by GAE, standardised over the batch, and a critic's returns.
 
     The reward falls on the last token that the model wrote. `adaptive_lam` is VAPO's α
@@ -62,7 +75,7 @@ def gae_with_kl_penalty(
     gamma: float,
     lam: float,
     adaptive_lam: float | None = None,
-) -> Result:
+) -> EstimatorResult:
     """Computes `gae` with the KL in the reward, as classic RLHF does (arXiv 1909.08593).
 
     Each token's reward is lowered by kl_penalty · (log π_sampler − log π_ref).
@@ -86,7 +99,7 @@ def _gae(
     gamma: float,
     lam: float,
     adaptive_lam: float | None,
-) -> Result:
+) -> EstimatorResult:
     shape = mask.shape
     token_rewards = token_rewards.reshape(-1, shape[-1])
     values = values.reshape(-1, shape[-1])
@@ -118,7 +131,7 @@ class WhitenedGdpo(_Whitening):
         weights: jax.Array,
         whitening_alpha: float,
         whitening_warmup: int,
-    ) -> tuple[Result, WhiteningState]:
+    ) -> tuple[EstimatorResult, WhiteningState]:
         scores = advantages.z_scores(reward_vectors)
         scores, state = advantages.whiten(
             state, scores, alpha=whitening_alpha, warmup=whitening_warmup
@@ -139,7 +152,7 @@ class Rdpo(_Whitening):
         recenter: bool,
         whitening_alpha: float,
         whitening_warmup: int,
-    ) -> tuple[Result, WhiteningState]:
+    ) -> tuple[EstimatorResult, WhiteningState]:
         scores = advantages.maq(reward_vectors, beta=maq_beta, recenter=recenter)
         scores, state = advantages.whiten(
             state, scores, alpha=whitening_alpha, warmup=whitening_warmup
@@ -147,12 +160,12 @@ class Rdpo(_Whitening):
         return _combine(scores, weights), state
 
 
-def _combine(scores: jax.Array, weights: jax.Array) -> Result:
+def _combine(scores: jax.Array, weights: jax.Array) -> EstimatorResult:
     """Returns the standardised weighted sum of [P, G, R] scores, with the terms of the sum."""
     return advantages.combine(scores, weights), {"components": scores * weights[:, None]}
 
 
-BY_NAME: dict[str, Any] = {
+ESTIMATORS_BY_NAME: dict[str, Any] = {
     "lite_ppo": jax.jit(advantages.lite_ppo),
     "grpo": jax.jit(advantages.grpo),
     "dr_grpo": jax.jit(advantages.dr_grpo),
@@ -164,3 +177,79 @@ BY_NAME: dict[str, Any] = {
     "whitened_gdpo": WhitenedGdpo,
     "rdpo": Rdpo,
 }
+
+
+# The losses. Their argument `advantages` is an array, and hides the module of that name.
+
+
+def _skips_zero_advantages(function: Any) -> Callable[..., LossResult]:
+    """Marks a loss with no gradient where A = 0, so such responses need no backward pass."""
+    function.skips_zero_advantages = True
+    return function
+
+
+@_skips_zero_advantages
+def ppo_clip(
+    logprobs: jax.Array,
+    old_logprobs: jax.Array,
+    advantages: jax.Array,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    dual_clip: float | None = None,
+) -> LossResult:
+    """Returns −min(ρ·A, clip(ρ, 1 − clip_low, 1 + clip_high)·A) (arXiv 1707.06347)."""
+    limits = {"clip_low": clip_low, "clip_high": clip_high}
+    loss = losses.ppo_clip(logprobs, old_logprobs, advantages, dual_clip=dual_clip, **limits)
+    return loss, _clip_metrics(logprobs - old_logprobs, advantages < 0, advantages > 0, **limits)
+
+
+@_skips_zero_advantages
+def gspo(
+    logprobs: jax.Array,
+    old_logprobs: jax.Array,
+    advantages: jax.Array,
+    mask: jax.Array,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+) -> LossResult:
+    """Returns PPO's clipped loss with one ratio for each response (arXiv 2507.18071)."""
+    limits = {"clip_low": clip_low, "clip_high": clip_high}
+    loss = losses.gspo(logprobs, old_logprobs, advantages, mask, segment_ids=None, **limits)
+    log_ratio = jnp.mean(logprobs - old_logprobs, axis=-1, where=mask, keepdims=True)
+    return loss, _clip_metrics(log_ratio, advantages < 0, advantages > 0, **limits)
+
+
+@_skips_zero_advantages
+def cispo(
+    logprobs: jax.Array,
+    old_logprobs: jax.Array,
+    advantages: jax.Array,
+    mask: jax.Array,
+    clip_low: float = 1.0,
+    clip_high: float = 4.0,
+) -> LossResult:
+    """Returns −clip(ρ)·A·log π, with no gradient through the clipped ratio (arXiv 2506.13585)."""
+    limits = {"clip_low": clip_low, "clip_high": clip_high}
+    loss = losses.cispo(logprobs, old_logprobs, advantages, **limits)
+    return loss, _clip_metrics(logprobs - old_logprobs, mask, mask, **limits)
+
+
+@_skips_zero_advantages
+def cross_entropy(logprobs: jax.Array, advantages: jax.Array) -> LossResult:
+    """Returns −A·log π, the loss of SFT, in which every trained token has A = 1."""
+    return -advantages * logprobs, {}
+
+
+def _clip_metrics(
+    log_ratio: jax.Array,
+    low_applies: jax.Array,
+    high_applies: jax.Array,
+    clip_low: float,
+    clip_high: float,
+) -> dict[str, jax.Array]:
+    """Marks the tokens whose ratio is past a bound, among those to which that bound applies."""
+    ratio = jnp.exp(log_ratio)
+    return {
+        "clip_low_fraction": low_applies & (ratio < 1 - clip_low),
+        "clip_high_fraction": high_applies & (ratio > 1 + clip_high),
+    }
