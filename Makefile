@@ -3,6 +3,7 @@ VENV ?= .venv
 CONSTRAINTS ?= -c constraints.txt
 WORKERS ?= 2
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 # tests/conftest.py orders the files, and xdist would otherwise sort them by their number of tests.
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
@@ -66,17 +67,17 @@ $(VENV)/installed: pyproject.toml constraints.txt
 		"rljax needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@echo "Installing rljax into $(VENV); this takes a minute or two."
-	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev]"
+	$(INSTALL) --quiet $(CONSTRAINTS) -e ".[dev]"
 	touch $@
 
 $(VENV)/installed-compile: $(VENV)/installed
-	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev,compile]"
+	$(INSTALL) --quiet $(CONSTRAINTS) -e ".[dev,compile]"
 	touch $@
 
 $(VENV)/installed-docs: $(VENV)/installed
-	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev,docs]"
+	$(INSTALL) --quiet $(CONSTRAINTS) -e ".[dev,docs]"
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed
-	$(BIN)/pip install --quiet $(CONSTRAINTS) -e ".[dev,slow-tests]"
+	$(INSTALL) --quiet $(CONSTRAINTS) -e ".[dev,slow-tests]"
 	touch $@

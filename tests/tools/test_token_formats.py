@@ -8,8 +8,7 @@ import pytest
 from rljax import RljaxError
 from rljax.models import hub
 from rljax.rewards import in_process
-from rljax.tools.call_format import GEMMA_4, MISTRAL
-from rljax.tools.parsing import ToolCall, Turn
+from rljax.tools.parsing import GEMMA_4, MISTRAL, ToolCall, Turn
 from tests.tools import scripted
 from tests.tools.scripted import EpisodeHarness, results
 
