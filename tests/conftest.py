@@ -13,8 +13,9 @@ import pytest
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("RLJAX_TEST_DEVICES", "4")
-# Small models spend their time compiling, not running.
-_flags = "--xla_backend_optimization_level=0"
+# Small models spend their time compiling, not running. `tiny.optimized` is for the other cases.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+_flags = "--xla_backend_optimization_level=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _flags += " --xla_cpu_use_fusion_emitters=false"  # Later versions have only the slower kind.
     _flags += " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"

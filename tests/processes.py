@@ -24,9 +24,6 @@ from unittest import mock
 ROOT = Path(__file__).parents[1]
 FAST_STARTUP = ROOT / "tests/fast_startup"
 
-# For a process that runs for longer than it compiles. conftest.py turns XLA's optimizations off.
-OPTIMIZING_XLA_FLAGS = os.environ.get("XLA_FLAGS", "").replace("level=0", "level=1")
-
 _PRELOADED = [
     "rljax.cli",
     "rljax.training.trainer",

@@ -213,6 +213,16 @@ def judge_server(reply):
             server.shutdown()
 
 
+@contextlib.contextmanager
+def optimized():
+    """Has XLA optimize what is compiled inside, for work that runs for longer than it compiles."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 def load(folder, mesh=(1, 1, 1), dtype="float32", kernels="auto", **device_changes):
     """Returns a model's spec and weights, on a mesh with the sizes (data, fsdp, tensor)."""
     devices = dataclasses.replace(hardware.detect(), **device_changes)

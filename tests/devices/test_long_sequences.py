@@ -1,7 +1,5 @@
 """Sequences far longer than one block of attention."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import jax
@@ -10,7 +8,7 @@ import pytest
 import rljax
 from rljax.devices import sharding
 from rljax.models.kernels.dispatch import Kernels
-from tests import processes, tiny
+from tests import tiny
 
 
 def test_attention_is_blockwise_at_any_length():
@@ -24,7 +22,7 @@ def test_attention_is_blockwise_at_any_length():
 
 
 @pytest.mark.slow
-def test_a_32k_response_is_generated_in_segments_and_trained(tmp_path, monkeypatch):
+def test_a_32k_response_is_generated_in_segments_and_trained(tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     # The only end token is one that is never drawn.
     model = tiny.write_model(tmp_path / "model", end_tokens=[271], **sizes)
@@ -39,10 +37,8 @@ def test_a_32k_response_is_generated_in_segments_and_trained(tmp_path, monkeypat
         "rollout.segments": 8,
     }
     config = tiny.config(model, tmp_path / "run", changes=changes)
-    # This test runs for far longer than it compiles, so it gets a process with XLA's optimizations.
-    monkeypatch.setenv("XLA_FLAGS", processes.OPTIMIZING_XLA_FLAGS)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        (metrics,) = pool.submit(rljax.train, config, data=tiny.ROWS, rewards=tiny.low_ids).result()
+    with tiny.optimized():
+        (metrics,) = rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids)
     assert metrics["response_length"] == 2**15
     assert metrics["trained_tokens"] == 2**16
     assert metrics["updates"] == 1

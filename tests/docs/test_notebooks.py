@@ -132,8 +132,8 @@ def test_the_notebook_resumes_from_drive_after_a_disconnect(model, tmp_path):
 def run_notebook(name, folder, replacements=(), *, source=ROOT, install=False, optimize=False):
     """Runs a notebook in `folder`, after replacing parts of its text, and returns its outputs.
 
-    Without `install` it skips the call to pip. With `optimize` it has XLA's usual flags, which
-    real weights need, and not those that make small models compile quickly.
+    Without `install` it skips the call to pip. With `optimize` XLA optimizes its programs,
+    which real weights need.
     """
     import nbclient
     import nbformat
@@ -157,7 +157,7 @@ def run_notebook(name, folder, replacements=(), *, source=ROOT, install=False, o
         "PIP_NO_DEPS": "1",
     }
     if optimize:
-        environment["XLA_FLAGS"] = ""
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"
     nbclient.NotebookClient(notebook, timeout=900).execute(cwd=str(folder), env=environment)
     if install:
         assert any(folder.glob("pip/**/rljax/training/report.html"))

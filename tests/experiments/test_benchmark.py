@@ -169,7 +169,8 @@ def test_the_time_to_the_first_step(model, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_scheduling_study(tmp_path, monkeypatch, capsys):
     sizes = ("updates=2", "engine_updates=1", "width=16")
-    run_experiment(monkeypatch, "scheduling", f"workdir={tmp_path}", *sizes)
+    with tiny.optimized():
+        run_experiment(monkeypatch, "scheduling", f"workdir={tmp_path}", *sizes)
     printed = capsys.readouterr().out
     assert printed.count("| sorted, overlapping |") == 2
     assert "Simulation" in printed
@@ -177,9 +178,10 @@ def test_the_scheduling_study(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_episodes_at_a_tiny_size(model, capsys):
+def test_the_episodes_at_a_tiny_size(model, monkeypatch, capsys):
+    monkeypatch.setattr(episodes, "_EPISODES", 8)  # The engine then has fewer sizes to compile.
     episodes.report(str(model), "tiny", rounds=1)
-    assert re.search(r"(?s)alone \| \S+ \| 1.00.*all 64 \| \d.*lockstep", capsys.readouterr().out)
+    assert re.search(r"(?s)alone \| \S+ \| 1.00.*all 8 \| \d.*lockstep", capsys.readouterr().out)
 
 
 @pytest.mark.slow

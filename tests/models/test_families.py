@@ -232,6 +232,7 @@ def test_adapters_learn_from_sorted_episodes_on_a_mesh_and_resume(
     run = tmp_path / "run"
     changes = {"lora.rank": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "rollout.max_new_tokens": 96}
     changes["learner.micro_batch_tokens"] = 256  # One length of row, so one gradient to compile.
+    changes["rollout.group_size"] = 2
     arguments = {"data": tiny.ROWS, "rewards": tiny.low_ids, "tools": [echo], "parser": parser}
     for workdir, steps in ((run, 1), (run, 3), (tmp_path / "whole", 3)):
         config = tiny.config(start, workdir, "sorted_rl", changes | {"steps": steps})

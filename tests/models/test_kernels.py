@@ -1,5 +1,6 @@
 """Every version of each operation against a plain reference. A CPU interprets the kernels."""
 
+import contextlib
 import dataclasses
 import re
 import sys
@@ -246,7 +247,9 @@ def sample_and_differentiate(folder, kernels, mesh, new_tokens):
     advantages = np.array([[1, -0.5], [0.3, 2]])
     every_response = np.ones(advantages.shape, bool)
     targets = TrainingTargets(advantages, every_response, every_response)
-    grads, stats = learner.gradient(tiny.minibatch(learner, groups, targets))
+    is_real_model = spec.arch.width > 100
+    with tiny.optimized() if is_real_model else contextlib.nullcontext():
+        grads, stats = learner.gradient(tiny.minibatch(learner, groups, targets))
     assert stats.logprob_gap < 1e-4
     columns = (response.columns for group in groups for response in group.responses)
     return jax.tree.map(lambda *parts: np.concatenate(parts), *columns), grads
@@ -258,7 +261,7 @@ def assert_same_step(actual, expected):
     assert columns["token_ids"].tolist() == expected_columns["token_ids"].tolist()
     assert_allclose(columns["logprobs"], expected_columns["logprobs"], atol=1e-4)
     for name, grad in expected_grads.items():
-        assert_allclose(grads[name], grad, atol=1e-4 * np.abs(grad).max(), err_msg=name)
+        assert np.abs(np.subtract(grads[name], grad)).max() <= 1e-4 * np.abs(grad).max(), name
 
 
 @pytest.mark.slow

@@ -315,7 +315,9 @@ def test_the_host_never_holds_the_whole_model(tmp_path, quantize, most_share):
     command = [sys.executable, "-c", MEASURE_LOADING, str(model), quantize]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # So that freed arrays leave the process.
-        patch.setenv("XLA_FLAGS", "")  # At this size, running takes longer than compiling.
+        # At this size, running takes longer than compiling.
+        patch.setenv("XLA_FLAGS", "")
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
         beside_weights = int(subprocess.check_output(command))
     share = beside_weights / (model / "model.safetensors").stat().st_size
     print(f"Beside the loaded weights, the peak is {share:.1%} of the checkpoint's size.")
