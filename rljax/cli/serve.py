@@ -13,7 +13,7 @@ from rljax.devices import process, sharding
 from rljax.errors import RljaxError
 from rljax.rollout.capacity import Capacity
 from rljax.rollout.jetstream import server
-from rljax.rollout.jetstream.server import JetStreamEngine
+from rljax.rollout.jetstream.served_engine import JetStreamEngine
 from rljax.rollout.sampler import weight_bytes
 from rljax.rollout.sampling import SamplingParams
 

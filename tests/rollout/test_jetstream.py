@@ -31,7 +31,7 @@ def greedy(model, prompt, count):
 
 
 def test_a_missing_extra_names_its_install_command(model, monkeypatch, capsys):
-    for name in ("cli.serve", "rollout.jetstream.server"):
+    for name in ("cli.serve", "rollout.jetstream.server", "rollout.jetstream.served_engine"):
         monkeypatch.delitem(sys.modules, f"rljax.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "jetstream.engine", None)
     assert cli.main(["serve", str(model)]) == 1
@@ -42,7 +42,7 @@ def test_a_missing_extra_names_its_install_command(model, monkeypatch, capsys):
 def test_our_engine_is_a_jetstream_engine(model):
     from jetstream.engine import engine_api
 
-    from rljax.rollout.jetstream.server import JetStreamEngine
+    from rljax.rollout.jetstream.served_engine import JetStreamEngine
 
     spec, params = tiny.load(model)
     engine = JetStreamEngine(
