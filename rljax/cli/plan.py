@@ -48,7 +48,8 @@ _ARITHMETIC_SHARE = 0.4
 _FLOPS_PER_WEIGHT_TRAINED = 8  # For each token: a forward pass, its recomputation, and a backward.
 _FLOPS_PER_WEIGHT_SCORED = 2
 _MOST_SPLITS_TRIED = 16
-_FEWEST_DEVICES_PER_HOST = 4  # As in a TPU slice.
+_TPUS_PER_HOST = 4
+_GPUS_PER_HOST = 8
 
 # Takes a value of `rollout.devices`, and returns the run's two sides, or None if they don't fit.
 BuildSplit = Callable[[int], tuple[Sampler, Learners] | None]
@@ -130,7 +131,7 @@ def plan(
     lines += _caveats(config, spec)
     may_split = config.rollout.asynchronous or config.rollout.devices
     if count > 1 and may_split and not config.data.supervised:
-        lines += _suggest_split(config, build_split, count, kind)
+        lines += _suggest_split(config, build_split, count, kind, devices.platform)
     yield "\n".join(lines)
     if target_spec:
         yield from plan_compile.report(*build(target_spec, config), hlo)
@@ -319,7 +320,7 @@ def _larger_meshes(count: int, kv_heads: int) -> Iterator[tuple[int, int]]:
 
 
 def _suggest_split(
-    config: Config, build: BuildSplit, count: int, kind: str | None
+    config: Config, build: BuildSplit, count: int, kind: str | None, platform: str
 ) -> Iterator[str]:
     """Yields the split of `count` devices with the shortest step, and how sharing compares.
 
@@ -347,7 +348,8 @@ def _suggest_split(
         + flags
         + _flags_to_unset_mesh(config)
     )
-    if config.hosts.count == 1 and count > _FEWEST_DEVICES_PER_HOST:
+    devices_per_host = _TPUS_PER_HOST if platform == "tpu" else _GPUS_PER_HOST
+    if config.hosts.count == 1 and count > devices_per_host:
         yield "If the devices are on several hosts, round that to a multiple of their number."
     if shared:
         yield (

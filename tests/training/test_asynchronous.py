@@ -342,6 +342,7 @@ def test_the_plan_sizes_both_sides_and_suggests_a_split(tmp_path, capsys):
     assert list(map(float, rows["weights"])) == pytest.approx(expected, rel=0.01)
     assert list(map(float, rows["optimizer"])) == pytest.approx([0, 8 * weights / 4], rel=0.01)
     assert "It fits" in long
+    assert "several hosts" not in long  # One host holds eight GPUs.
     assert suggested(long) > suggested(plan(prompts=512, max_new_tokens=128))
 
 
@@ -360,6 +361,14 @@ def test_the_flags_of_a_suggested_split_are_ones_that_a_run_takes(tmp_path, caps
     assert cli.main([*command, *flags]) == 0
     printed = capsys.readouterr().out
     assert "on 16 × h100" in printed and "It fits" in printed
+
+
+@pytest.mark.parametrize("devices", ["--accelerator=v5p --count=8", "--accelerator=h100 --count=9"])
+def test_the_plan_warns_that_a_split_may_span_hosts(model, capsys, devices):
+    command = ["plan", "--config=lite_ppo", f"--config.model.name={model}", *devices.split()]
+    command += ["--config.rollout.asynchronous", "--config.rollout.max_new_tokens=16"]
+    assert cli.main(command) == 0
+    assert "If the devices are on several hosts" in capsys.readouterr().out
 
 
 def test_the_plan_suggests_no_split_for_supervised_training(model, capsys):
