@@ -337,10 +337,9 @@ def _media_faults(rows: Sequence[Row], source: str, columns: Columns) -> Iterato
         numbers = [number for number, row in enumerate(rows, 1) if _is_media(name, row.get(name))]
         if numbers and normalize_name(name) not in columns.ignored:
             message = (
-                f"The column {name!r} is filled in {format_row_numbers(numbers)} "
-                f"of {source}, but the models "
-                "read only text. Remove those rows, or if the questions don't need that column, "
-                "name it in data.ignore_columns."
+                f"{source}: the column {name!r} is filled in {format_row_numbers(numbers)}, but "
+                "the models read only text. Remove those rows, or if the questions don't need "
+                "that column, name it in data.ignore_columns."
             )
             yield Fault("media", message)
 
