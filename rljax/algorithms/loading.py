@@ -199,7 +199,8 @@ class PluginLoader:
 
     def check_optimizer(self, spec: ModelSpec) -> None:
         """Tries a user's optimizer on the shapes of this model's weights."""
-        if _chosen_plugin("optimizer", self.config, self.given) != "adamw":
+        _, definition, _ = self._resolve("optimizer")
+        if not _is_built_in("optimizer", definition):
             self.optimizer.check(spec)
 
     def with_plugin_values(self, config_json: dict[str, Any]) -> dict[str, Any]:
