@@ -23,7 +23,14 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rljax import buckets
-from rljax.models.kernels.products import COSTLY, MASKED, contract, contract_then_transpose, pad_to
+from rljax.models.kernels.products import (
+    COSTLY,
+    MASKED,
+    contract,
+    contract_then_transpose,
+    materialized,
+    pad_to,
+)
 from rljax.models.kernels.tiles import Tiles
 
 BITS_PER_NAT = math.log2(math.e)
@@ -299,9 +306,10 @@ def _visible(
 # Attention over the paged KV cache.
 
 TRANSPOSED_KEYS = True  # A CPU would otherwise repack each page for its product.
-# How many bytes of keys a CPU gathers at a time. More don't fit in the processor's cache, and with
-# fewer the loop itself is the cost.
-_MOST_VISIT_BYTES = 2**20
+# How many bytes of keys a CPU gathers at a time. With more, the keys and values don't fit in a
+# core's cache, and more idle rows are gathered beside a long one. With fewer, the loop itself is
+# the cost.
+_MOST_VISIT_BYTES = 2**19
 _LEAST_VISIT_BYTES = 2**18
 _ACCELERATOR_PAGES_PER_VISIT = 4
 
@@ -351,7 +359,9 @@ def attend_paged(
     def gather(cache: jax.Array, pages: jax.Array) -> jax.Array:
         """Returns the contents of `pages` [rows, pages], as [rows, K, pages, ...]."""
         heads = pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
-        return jax.lax.collapse(cache, 0, 2).at[heads].get(mode="promise_in_bounds")
+        contents = jax.lax.collapse(cache, 0, 2).at[heads].get(mode="promise_in_bounds")
+        # Only float32 is a plain copy, since a CPU converts any other dtype as it gathers.
+        return materialized(contents) if on_cpu and cache.dtype == jnp.float32 else contents
 
     def attend_rows(inputs: tuple[jax.Array, ...]) -> jax.Array:
         queries, tables, starts = inputs

@@ -65,7 +65,7 @@ def contract_then_transpose(subscripts: str, left: jax.Array, right: jax.Array) 
 
     A CPU is much faster when a product's first operand needs no transposition or repacking.
     """
-    return _materialized(contract(subscripts, left, right)).mT
+    return materialized(contract(subscripts, left, right)).mT
 
 
 def tile_product(left: jax.Array, right: jax.Array, over: tuple[int, int] = (1, 0)) -> jax.Array:
@@ -97,7 +97,7 @@ def _project_backward(dtype: Any, residuals: tuple, doutput: jax.Array) -> tuple
     transposed, input_factor = narrowed(jax.lax.collapse(inputs, 0, 2).T, weight.dtype)
     if inputs.shape[-1] <= doutput.shape[-1]:
         transposed = jax.lax.platform_dependent(
-            transposed, cpu=_materialized, default=lambda array: array
+            transposed, cpu=materialized, default=lambda array: array
         )
     by_output, output_factor = narrowed(jax.lax.collapse(doutput, 0, 2), weight.dtype, axis=0)
     dweight = contract("it,to->io", transposed, by_output) * input_factor * output_factor
@@ -187,14 +187,18 @@ def pad_to(array: jax.Array, size: int, axis: int = -1) -> jax.Array:
     return jnp.pad(array, widths)
 
 
+def materialized(array: jax.Array) -> jax.Array:
+    """Returns the same values, by an operation that the compiler can't remove.
+
+    On a CPU, that stops XLA from folding a transpose into a product beside it. It also makes LLVM
+    vectorize a copy with a short last axis, which it would unroll into moves of single numbers.
+    """
+    return jnp.maximum(array, max(MASKED, float(jnp.finfo(array.dtype).min)))
+
+
 def _precision_for(operand: jax.Array) -> str | None:
     """Returns a product's precision. By default, accelerators round float32 operands."""
     return "highest" if operand.dtype == jnp.float32 else None
-
-
-def _materialized(array: jax.Array) -> jax.Array:
-    """Returns the same values, but stops XLA from folding a transpose into a product beside it."""
-    return jnp.maximum(array, max(MASKED, float(jnp.finfo(array.dtype).min)))
 
 
 def _inverse_rms(inputs: jax.Array, eps: float) -> jax.Array:
