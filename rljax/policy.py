@@ -212,7 +212,6 @@ class Policy:
         count = check_value("count", rollout.prompts if count is None else count, Count)
         source = rows if isinstance(rows, PromptStream) else self._cycle_through(rows)
         self._make_room_for(source.longest)
-        process.reuse_freed_memory()
         self._send_weights()
         with self._waiting_for_sampler():
             groups = self.sampler.next_batch(
@@ -528,6 +527,7 @@ class Policy:
 
     def _send_weights(self) -> None:
         self.storage.load()
+        process.reuse_freed_memory()
         self.sampler.update_params(self.learner.all_params, self.step)
 
     def _hand_devices_to_learners(self) -> None:

@@ -137,7 +137,7 @@ class PolicyStorage:
         self.load()
         if any(learner.is_mid_step for learner in self._learners.all):
             raise RljaxError("The last update was cut short, so these weights belong to no step.")
-        process.reuse_freed_memory()  # Orbax's threads can't use what this one has freed.
+        process.return_freed_memory()  # Orbax's threads can't use what this one has freed.
         fingerprints = {
             learner.role: learner.fingerprint
             for learner in self._learners.auxiliary

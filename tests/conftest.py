@@ -111,7 +111,7 @@ def room_for_programs():
 def untrimmed_heap(request, monkeypatch):
     """A run trims the heap at each phase, which in a worker's old heap outlasts a tiny step."""
     if not request.node.get_closest_marker("measures_memory"):
-        monkeypatch.setattr("rljax.devices.process.return_freed_memory", lambda: None)
+        monkeypatch.setattr("rljax.devices.process.return_freed_memory", lambda **_: None)
 
 
 @pytest.fixture(autouse=True)

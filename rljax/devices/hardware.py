@@ -61,7 +61,7 @@ _CPU = Hardware(
     micro_batch_choices=(768,),
     row_unit=64,
     remat_from_tokens=2048,
-    short_rows=(256, 384, 512, 640, 768, 896, 1024),
+    short_rows=(256, 384, 512, 576, 640, 704, 768, 896, 1024),
     compiles_ahead=False,
     scans_layers=True,
 )

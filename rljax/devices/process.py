@@ -25,6 +25,7 @@ _M_MMAP_MAX = -4
 _WORTH_CACHING_SECONDS = 0.1
 _CACHE_BYTES = 4 * 2**30
 _HEAP_AHEAD_BYTES = 2**31
+_KEPT_BETWEEN_PHASES_BYTES = 2**29  # Of the heap's end, where the next large arrays will lie.
 _MAX_COMPILING_THREADS = 8  # Each may take a GiB of the host's memory.
 _GPU_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _GPU_SHARE = 0.9  # JAX would take 0.75. The rest is for CUDA's libraries and for NCCL.
@@ -93,26 +94,36 @@ def compile_in_parallel(programs: Iterable[jax.stages.Lowered]) -> None:
 def reuse_freed_memory() -> None:
     """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
 
-    Each call gives what is free now back to the system, so that one phase's holes don't add to the
-    next one's peak. It then asks for huge pages ahead of the heap, which are cheap to take again.
+    Each call also returns what is free now, so that one phase's holes don't add to the next one's
+    peak. Call it as a phase begins, and not as one ends: a virtual machine's host takes back pages
+    that stay free for a few seconds, and they then cost ten times as much to touch again.
     """
     if not _computes_in_glibcs_heap():
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    return_freed_memory()
+    return_freed_memory(keep_bytes=_KEPT_BETWEEN_PHASES_BYTES)
+
+
+def return_freed_memory(keep_bytes: int = 0) -> None:
+    """On a CPU, gives the heap's free memory back to the system. It changes no setting of malloc.
+
+    It then asks for huge pages ahead of the heap, which are cheap to take again. That is needed
+    each time, since the request is lost with the addresses that the heap gives back.
+
+    Args:
+        keep_bytes: how much to keep of the free memory at the heap's end.
+    """
+    if not _computes_in_glibcs_heap():
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(ctypes.c_size_t(keep_bytes))
     libc.malloc.restype = ctypes.c_void_p
     size = ctypes.c_size_t(_HEAP_AHEAD_BYTES)
     if block := libc.malloc(size):  # It is never touched, so it takes addresses but no memory.
         libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
-
-
-def return_freed_memory() -> None:
-    """On a CPU, gives the heap's free memory back to the system. It changes no setting."""
-    if _computes_in_glibcs_heap():
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _enable_compilation_cache() -> None:

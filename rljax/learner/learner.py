@@ -211,7 +211,6 @@ class Learner:
             if not was_applied:
                 skipped += 1
         jax.block_until_ready(self.params)
-        process.return_freed_memory()  # Or whatever runs next would add to the update's peak.
 
         counted_tokens = sum(example.response.length for group in examples for example in group)
         trained_tokens = sum(_token_count(minibatch) for minibatch in minibatches)

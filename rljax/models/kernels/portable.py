@@ -360,7 +360,7 @@ def attend_paged(
         """Returns the contents of `pages` [rows, pages], as [rows, K, pages, ...]."""
         heads = pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
         contents = jax.lax.collapse(cache, 0, 2).at[heads].get(mode="promise_in_bounds")
-        # Only float32 is a plain copy, since a CPU converts any other dtype as it gathers.
+        # Only float32 was timed. In float16, `materialized` would also hide an overflow to -inf.
         return materialized(contents) if on_cpu and cache.dtype == jnp.float32 else contents
 
     def attend_rows(inputs: tuple[jax.Array, ...]) -> jax.Array:
