@@ -222,7 +222,7 @@ class Learner:
             "skipped_updates": skipped,
             **({"loss_scale": self.loss_scale.scale} if self.loss_scale else {}),
             "trained_tokens": trained_tokens,
-            "logprob_gap": float(total.logprob_gap),
+            "logprob_gap": float(total.logprob_gap) if trained_tokens else math.nan,
             **_token_means(total, counted_tokens * config.epochs, trained_tokens * config.epochs),
         }
 

@@ -197,7 +197,9 @@ def test_zero_advantages_and_old_logprobs_cost_no_work(model, groups, monkeypatc
     metrics = learner.update(groups, TARGETS)
     assert metrics["trained_tokens"] == lengths[TARGETS.counted & (TARGETS.advantages != 0)].sum()
     before = jax.tree.map(np.array, learner.params)
-    assert learner.update(groups, TARGETS._replace(advantages=np.zeros((3, 3))))["updates"] == 0
+    metrics = learner.update(groups, TARGETS._replace(advantages=np.zeros((3, 3))))
+    assert metrics["updates"] == 0
+    assert np.isnan(metrics["logprob_gap"])  # A gap of 0 would claim that the sampler agrees.
     jax.tree.map(assert_array_equal, learner.params, before)
 
 
