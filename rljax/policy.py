@@ -527,7 +527,7 @@ class Policy:
 
     def _send_weights(self) -> None:
         self.storage.load()
-        process.reuse_freed_memory()
+        process.reuse_freed_memory()  # Or the sampler's arrays would add to the last update's peak.
         self.sampler.update_params(self.learner.all_params, self.step)
 
     def _hand_devices_to_learners(self) -> None:

@@ -25,7 +25,7 @@ _M_MMAP_MAX = -4
 _WORTH_CACHING_SECONDS = 0.1
 _CACHE_BYTES = 4 * 2**30
 _HEAP_AHEAD_BYTES = 2**31
-_KEPT_BETWEEN_PHASES_BYTES = 2**29  # Of the heap's end, where the next large arrays will lie.
+_KEPT_BETWEEN_PHASES_BYTES = 2**29  # About what a small model's update needs beyond its rollout.
 _MAX_COMPILING_THREADS = 8  # Each may take a GiB of the host's memory.
 _GPU_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _GPU_SHARE = 0.9  # JAX would take 0.75. The rest is for CUDA's libraries and for NCCL.
@@ -94,9 +94,11 @@ def compile_in_parallel(programs: Iterable[jax.stages.Lowered]) -> None:
 def reuse_freed_memory() -> None:
     """On a CPU, stops glibc mapping each large array afresh. Page faults took a tenth of a step.
 
-    Each call also returns what is free now, so that one phase's holes don't add to the next one's
-    peak. Call it as a phase begins, and not as one ends: a virtual machine's host takes back pages
-    that stay free for a few seconds, and they then cost ten times as much to touch again.
+    Each call also returns the free memory, so that one phase's holes don't add to the next one's
+    peak. It keeps up to half a GiB at the heap's end, where the next large arrays will lie.
+
+    Call it as a phase begins, and not as one ends. A virtual machine's host may take back pages
+    that stay free for a few seconds, and they then cost several times as much to touch again.
     """
     if not _computes_in_glibcs_heap():
         return

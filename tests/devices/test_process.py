@@ -1,6 +1,8 @@
-"""The compilation cache and the share of GPU memory, which are set for a whole process."""
+"""The compilation cache, the share of GPU memory and malloc, which are set for a whole process."""
 
 import os
+import platform
+import re
 import subprocess
 import sys
 
@@ -72,3 +74,28 @@ def test_jax_is_asked_for_most_of_a_gpu_unless_the_user_has_set_a_share(
     process.set_up_jax()
     assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == share
     assert process.gpu_share() == share
+
+
+HEAP_PROGRAM = """
+import ctypes, pathlib
+from rljax.devices import process
+process.reuse_freed_memory()
+process.return_freed_memory()
+malloc = ctypes.CDLL(None).malloc
+malloc.restype = ctypes.c_void_p
+print(malloc(2**30) + 2**29)
+print(pathlib.Path("/proc/self/smaps").read_text())
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or not os.path.exists("/sys/kernel/mm/transparent_hugepage"),
+    reason="It needs glibc and Linux's huge pages.",
+)
+def test_large_arrays_still_get_huge_pages_after_memory_is_returned():
+    printed = subprocess.check_output([sys.executable, "-c", HEAP_PROGRAM], text=True)
+    address = int(printed.split()[0])
+    mappings = re.findall(r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", printed)
+    (flags,) = (flags for start, end, flags in mappings if int(start, 16) <= address < int(end, 16))
+    assert "hg" in flags.split()

@@ -190,9 +190,9 @@ def pad_to(array: jax.Array, size: int, axis: int = -1) -> jax.Array:
 def materialized(array: jax.Array) -> jax.Array:
     """Returns the array through an operation that the compiler can't remove.
 
-    The operation is a maximum, so it changes only values below `MASKED` or the dtype's range.
     On a CPU, that stops XLA from folding a transpose into a product beside it. It also makes LLVM
     vectorize a copy with a short last axis, which it would unroll into moves of single numbers.
+    The operation is a maximum, so it changes only values below `MASKED` or the dtype's range.
     """
     return jnp.maximum(array, max(MASKED, float(jnp.finfo(array.dtype).min)))
 
