@@ -377,6 +377,7 @@ class Policy:
         """Writes the model to a new folder, as `rljax.export` does."""
         if jax.process_count() > 1:
             raise RljaxError("On several hosts, save the policy, and run `rljax export` on one.")
+        process.return_freed_memory()  # Or the export's copies would add to the last update's peak.
         export.write_export(self.model, self.storage.trained_weights, folder, adapter, dtype)
 
     def warm_up(self, *, samples: bool = True) -> None:
