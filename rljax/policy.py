@@ -8,7 +8,6 @@ memory before the learner computes.
 
 import contextlib
 import copy
-import math
 import time
 import warnings
 import weakref
@@ -328,9 +327,8 @@ class Policy:
         responses = [response for group in groups for response in group.responses]
         metrics |= staleness_metrics(groups, self.step)
         metrics |= teacher_metrics(responses)
-        is_on_policy = any(self.step in response.versions for response in responses)
         self._end_step()
-        return {"step": self.step, **metrics, **self._sampler_metrics(is_on_policy)}
+        return {"step": self.step, **metrics, **self._sampler_metrics()}
 
     def logprobs(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
         """Returns each response's token log-probs, at the present weights and its temperature."""
@@ -512,7 +510,7 @@ class Policy:
         yield
         self._learner_wait_seconds += time.perf_counter() - started
 
-    def _sampler_metrics(self, is_on_policy: bool) -> dict[str, Any]:
+    def _sampler_metrics(self) -> dict[str, Any]:
         """Returns the metrics of the sampler's work in the step that has just ended."""
         sampler = self.sampler
         if not sampler.last_counters:
@@ -521,8 +519,6 @@ class Policy:
         if self.config.rollout.asynchronous:
             metrics["learner_wait_seconds"] = self._learner_wait_seconds
             metrics["sampler_wait_seconds"] = sampler.idle_seconds
-            if not is_on_policy:  # The gap is only defined between the same weights.
-                metrics["logprob_gap"] = math.nan
         self._learner_wait_seconds = 0.0
         return metrics
 

@@ -200,12 +200,14 @@ class Learner:
         rate = optimizer.learning_rate(config, step, self.config.steps, self.idle_steps)
         total = Stats.filled(objective.metrics, 0.0)
         norms: list[float] = []
+        gaps: list[float] = []
         skipped = 0
         for minibatch in minibatches * config.epochs:
             stats, norm, was_applied = self.apply(*self.gradient(minibatch), rate)
-            if norms and not minibatch.old_logprobs:
-                # Only the first update has the weights that the sampler had.
-                stats = stats._replace(logprob_gap=0.0)
+            # After the first update, only `old_logprobs` are of the weights that the sampler had.
+            has_samplers_weights = not norms or minibatch.old_logprobs
+            if has_samplers_weights and stats.on_policy_tokens:
+                gaps.append(stats.logprob_gap)
             total = total.merge(stats)
             norms.append(norm)
             if not was_applied:
@@ -222,7 +224,7 @@ class Learner:
             "skipped_updates": skipped,
             **({"loss_scale": self.loss_scale.scale} if self.loss_scale else {}),
             "trained_tokens": trained_tokens,
-            "logprob_gap": float(total.logprob_gap) if trained_tokens else math.nan,
+            "logprob_gap": float(np.max(gaps)) if gaps else math.nan,
             **_token_means(total, counted_tokens * config.epochs, trained_tokens * config.epochs),
         }
 

@@ -202,12 +202,14 @@ class Stats(NamedTuple):
     """What is summed over the micro-batches, beside the gradient."""
 
     loss: Any
-    logprob_gap: Any  # The largest difference from the sampler's log-probs.
     sums: dict[str, Any]  # Of each metric, over the tokens that the model wrote.
+    on_policy_tokens: Any = 0.0  # How many tokens the step's own weights sampled.
+    logprob_gap: Any = 0.0  # Their largest difference from the sampler's log-probs.
 
     @classmethod
     def filled(cls, metrics: Sequence[str], value: Any) -> "Stats":
-        return cls(value, value, dict.fromkeys(metrics, value))
+        sums = dict.fromkeys(metrics, value)
+        return cls(loss=value, sums=sums, on_policy_tokens=value, logprob_gap=value)
 
     def merge(self, other: "Stats") -> "Stats":
         total = jax.tree.map(lambda first, second: first + second, self, other)
@@ -365,7 +367,12 @@ class Objective:
         is_on_policy = constants["mask"] & (constants["versions"] == context.step - 1)
         gap = jnp.max(jnp.abs(old_logprobs - sampler_logprobs), where=is_on_policy, initial=0.0)
         (gradients,) = backward(context.scaled(score_gradients))
-        return gradients, stats._replace(logprob_gap=gap, sums=stats.sums | router_sums)
+        return gradients, Stats(
+            loss=stats.loss,
+            sums=stats.sums | router_sums,
+            on_policy_tokens=jnp.sum(is_on_policy, dtype=jnp.float32),
+            logprob_gap=gap,
+        )
 
     def _loss(self, context: Context, arrays: Arrays) -> tuple[jax.Array, Stats]:
         """Returns some responses' share of the loss. Each array is [B, T], a response to a row."""
@@ -406,7 +413,7 @@ class Objective:
         sums = {
             name: jnp.sum(values, where=mask, dtype=jnp.float32) for name, values in metrics.items()
         }
-        return loss, Stats(loss, jnp.float32(0), sums)
+        return loss, Stats(loss, sums)
 
 
 @dataclass(frozen=True)
@@ -455,7 +462,7 @@ class ValueObjective:
 
         value, backward = jax.vjp(loss, params)
         (gradients,) = backward(context.scaled(jnp.ones_like(value)))
-        return gradients, Stats(value, jnp.float32(0), {})
+        return gradients, Stats(value, sums={})
 
 
 AnyObjective = Objective | ValueObjective

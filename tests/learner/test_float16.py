@@ -84,7 +84,7 @@ def test_float16_gives_float32s_gradient_even_past_its_range(
 def gradient_that_overflows_above(limit, scales_tried, loss=1.0):
     def gradient_at(scale):
         scales_tried.append(scale)
-        return {"w": jnp.array([3.0 * scale if scale <= limit else jnp.inf])}, Stats(loss, 0, {})
+        return {"w": jnp.array([3.0 * scale if scale <= limit else jnp.inf])}, Stats(loss, {})
 
     return gradient_at
 

@@ -203,6 +203,32 @@ def test_zero_advantages_and_old_logprobs_cost_no_work(model, groups, monkeypatc
     jax.tree.map(assert_array_equal, learner.params, before)
 
 
+@pytest.mark.parametrize(
+    ("versions", "advantages", "settings", "is_compared"),
+    [
+        ([1, 0], [1, 1], {}, True),
+        ([0, 0], [1, 1], {}, False),  # Both responses are stale.
+        ([-1, -1], [1, 1], {}, False),  # No sampler drew them.
+        ([1, 0], [0, 1], {}, False),  # Only the stale one is trained.
+        ([0, 1], [1, 1], {"minibatches": 2}, False),  # The weights have moved before the new one.
+    ],
+)
+def test_the_gap_is_missing_unless_some_token_was_compared(
+    model, groups, versions, advantages, settings, is_compared
+):
+    prompt = groups[0].prompt.token_ids
+    tokens = groups[0].responses[0].token_ids
+    exact = PlainModel(model).logprobs([*prompt, *tokens], temperature=TEMPERATURE)
+    sampled = exact[len(prompt) - 1 :] + 0.25
+    batch = [tiny.group(prompt, [tiny.response(tokens, sampled, version)]) for version in versions]
+    advantages = np.array(advantages, np.float32)[:, None]
+    learner = make_learner(model, FROM_SAMPLER, **settings)
+    learner.step = 1
+    metrics = learner.update(batch, TrainingTargets(advantages, advantages >= 0, advantages > 0))
+    assert metrics["trained_tokens"] > 0
+    assert_allclose(metrics["logprob_gap"], 0.25 if is_compared else np.nan, atol=1e-4)
+
+
 @pytest.mark.heavy
 def test_many_rows_are_all_trained(model):
     many = [tiny.group([5, 6], [tiny.response([7] * LIMIT)] * 3)] * 36
@@ -230,7 +256,7 @@ def test_small_updates_survive_a_bfloat16_run(tmp_path):
     grads = jax.tree.map(jnp.ones_like, params)
     learner = tiny.learner(spec, Config(), params, 1)
     for _ in range(1000):
-        learner.apply(grads, objective.Stats(0.0, 0.0, {}), 1e-6)
+        learner.apply(grads, objective.Stats(0.0, {}), 1e-6)
     assert_allclose(learner.params["up"], 0.999, atol=2e-5)
 
 
