@@ -1,4 +1,4 @@
-"""`rljax plan`: whether a config fits some accelerators, worked out with no weights.
+"""`rljax plan`: whether a config fits some accelerators, worked out without its weights.
 
 For asynchronous rollouts it also suggests how many of the devices should sample: `_suggest_split`.
 """
@@ -16,12 +16,13 @@ from rljax.algorithms.loading import PluginLoader
 from rljax.assembly import Learners
 from rljax.checkpoints.model_source import open_for_training
 from rljax.cli import plan_compile
-from rljax.config.fields import Config, MeshConfig
+from rljax.config.fields import Config, LoraConfig, MeshConfig
 from rljax.devices import hardware, process, sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
 from rljax.learner.critic_and_teacher import open_auxiliary_models
 from rljax.learner.memory import REMEDIES
+from rljax.models import hub, lora
 from rljax.models.architecture import Architecture
 from rljax.models.layout import weight_table
 from rljax.models.spec import ModelSpec, make_spec, spec_warnings
@@ -75,6 +76,8 @@ def plan(
     config = model.settings
     prompt_tokens = config.data.max_prompt_tokens or min(_ASSUMED_PROMPT_TOKENS, arch.context // 8)
     prompt_limit(arch, prompt_tokens, config.rollout.max_new_tokens)
+    if config.lora.init_from:
+        _check_starting_adapter(config.lora, arch)
 
     if config.data.supervised:  # Nothing samples, so every device trains.
         config = _with_sampling_devices(config, 0)
@@ -146,6 +149,15 @@ def abstract_spec(
     sizes = sharding.axis_sizes(count, config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     mesh = sharding.abstract_mesh(sizes)
     return make_spec(arch, arch.vocab_size, mesh, config.model, devices, config.rollout.cache_dtype)
+
+
+def _check_starting_adapter(config: LoraConfig, arch: Architecture) -> None:
+    """Refuses a `lora.init_from` that isn't an adapter of this model's sizes and `lora.rank`."""
+    folder = hub.locate(config.init_from, weights=False)  # A whole model's weights aren't wanted.
+    if not (folder / hub.ADAPTER_CONFIG).is_file():
+        raise RljaxError(f"{config.init_from} is a whole model. Give it as model.name.")
+    adapters = lora.read_peft_adapter(hub.locate(config.init_from, weights=True), arch)
+    lora.check_rank_suffices(adapters, config)
 
 
 def _with_sampling_devices(config: Config, count: int) -> Config:

@@ -68,16 +68,9 @@ def continued_adapters(fresh: Params, given: dict[str, np.ndarray], config: Lora
         fresh: from `init_adapters`. They fill the ranks and the projections that `given` lacks.
         given: from `read_peft_adapter`.
     """
-    # The ranks at which B is zero do nothing, such as those of a fused projection's other parts.
-    used = {name: np.abs(b).max(axis=2) > 0 for name, b in given.items() if name.endswith("_b")}
-    needed_rank = max(int(ranks.sum(axis=1).max()) for ranks in used.values())
-    if needed_rank > config.rank:
-        raise RljaxError(
-            f"The adapter {config.init_from} has the rank {needed_rank}. Set lora.rank to that, "
-            "or higher."
-        )
+    check_rank_suffices(given, config)
     adapters = dict(fresh)
-    for b_name, ranks_by_layer in used.items():
+    for b_name, ranks_by_layer in _used_ranks(given).items():
         a_name = b_name.removesuffix("_b") + "_a"
         a = np.array(hosts.fetch(fresh[a_name]))
         b = np.zeros(fresh[b_name].shape, np.float32)
@@ -89,6 +82,24 @@ def continued_adapters(fresh: Params, given: dict[str, np.ndarray], config: Lora
                 values.shape, fresh[name].sharding, values.__getitem__
             )
     return adapters
+
+
+def check_rank_suffices(given: dict[str, np.ndarray], config: LoraConfig) -> None:
+    """Refuses adapters from `read_peft_adapter` whose rank is above `lora.rank`."""
+    needed_rank = max(int(ranks.sum(axis=1).max()) for ranks in _used_ranks(given).values())
+    if needed_rank > config.rank:
+        raise RljaxError(
+            f"The adapter {config.init_from} has the rank {needed_rank}. Set lora.rank to that, "
+            "or higher."
+        )
+
+
+def _used_ranks(adapters: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns for each B which of its ranks aren't zero, as booleans of [layers, rank].
+
+    The others do nothing, such as those of a fused projection's other parts.
+    """
+    return {name: np.abs(b).max(axis=2) > 0 for name, b in adapters.items() if name.endswith("_b")}
 
 
 def merge(base: Params, adapters: Params, config: LoraConfig) -> Params:

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 
 import rljax
 from rljax.checkpoints.store import Checkpoints
+from rljax.cli import plan
+from rljax.config.validation import validate
 from rljax.models.weights import write_params
 from tests import tiny
 
@@ -18,6 +20,11 @@ LORA = {"lora.rank": 4, "lora.alpha": 8.0}
 def train(model, workdir, changes=None, recipe="grpo", **options):
     config = tiny.config(model, workdir, recipe, LORA | (changes or {}))
     return rljax.train(config, data=tiny.ROWS, rewards=tiny.low_ids, **options)
+
+
+def planned(model, workdir, changes):
+    config = validate(tiny.config(model, workdir, "grpo", LORA | changes))
+    return "".join(plan.plan(config, "h100", 1))
 
 
 def test_only_the_adapters_train_and_the_base_is_the_reference(model, tmp_path):
@@ -65,7 +72,14 @@ def test_an_adapter_goes_on_training_on_its_own_base(tmp_path, family):
     train(model, tmp_path / "pieces", changes | {"steps": 1})
     with pytest.raises(rljax.RljaxError, match=r"has the rank 4\. Set lora\.rank"):
         train(model, tmp_path / "narrow", changes | {"lora.rank": 2})
+    assert "It fits" in planned(model, tmp_path, changes)
+    with pytest.raises(rljax.RljaxError, match=r"has the rank 4\. Set lora\.rank"):
+        planned(model, tmp_path, changes | {"lora.rank": 2})
+    with pytest.raises(rljax.RljaxError, match="is a whole model"):
+        planned(model, tmp_path, {"lora.init_from": str(model)})
     shutil.rmtree(tmp_path / "adapter")
+    with pytest.raises(rljax.RljaxError, match="/adapter"):
+        planned(model, tmp_path, changes)
     train(model, tmp_path / "pieces", changes | {"steps": 3})
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "pieces")
 
