@@ -208,7 +208,9 @@ def _step_line(metrics: Metrics) -> str:
     template = _join_formats(_RL_STEP_FORMATS, metrics) if is_rl else "loss {loss:.3f}"
     if metrics.get("unscored_fraction", 0) > 0:
         template += "  unscored {unscored_fraction:.0%}"
-    template += "  grad norm {grad_norm:5.2f}  {step_seconds:.1f} s"
+    had_no_gradient = metrics.get("updates") == 0 and not metrics.get("skipped_updates")
+    template += "  no update" if had_no_gradient else "  grad norm {grad_norm:5.2f}"
+    template += "  {step_seconds:.1f} s"
     return template.format_map(metrics)
 
 

@@ -99,6 +99,19 @@ def test_the_terminal_counts_unscored_responses(capsys):
     assert "unscored 50%" in printed and "2 responses unscored" in printed
 
 
+@pytest.mark.parametrize(
+    ("update", "expected"),
+    [
+        ({"updates": 1, "skipped_updates": 0, "grad_norm": 0.001}, "grad norm  0.00"),
+        ({"updates": 0, "skipped_updates": 0, "grad_norm": 0}, "no update"),
+        ({"updates": 0, "skipped_updates": 1, "grad_norm": None}, "grad norm   nan"),
+    ],
+)
+def test_the_terminal_says_when_a_step_made_no_update(capsys, update, expected):
+    Display().print_metrics({"step": 1, "reward": 0, "step_seconds": 2} | update, 1)
+    assert f"reward 0.000  {expected}  2.0 s" in capsys.readouterr().out
+
+
 def test_a_run_with_a_continuous_reward_prints_it_and_keeps_the_best_step(model, tmp_path, capsys):
     # One score for each of the four evaluations, of which step 2's is the best.
     held_out_scores = iter(np.repeat([0.1, 0.2, 0.9, 0.3], len(tiny.ROWS)))
