@@ -1,4 +1,4 @@
-"""Multi-host runs through jax.distributed, and stopping every host cleanly on a signal.
+"""Multi-host runs through jax.distributed: joining the other hosts, and exchanging values.
 
 Every host runs the same code and makes the same decisions. What only one of them knows, such as a
 reward or a signal, is exchanged through this module, so each host must call these functions in the
@@ -8,16 +8,12 @@ same order.
 import contextlib
 import json
 import os
-import signal
-import threading
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rljax import buckets
@@ -26,7 +22,6 @@ from rljax.devices import process, sharding
 from rljax.errors import RljaxError
 
 _JOINING_SECONDS = 300  # The default wait for the other hosts, which start at different times.
-_POLL_SECONDS = 0.2
 
 _message_mesh: ContextVar[Mesh | None] = ContextVar("message_mesh", default=None)
 
@@ -82,14 +77,21 @@ def all_gather(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
-    padded = text.ljust(buckets.round_up_by_doubling(4096, _max_over_hosts(len(text))))
+    padded = text.ljust(buckets.round_up_by_doubling(4096, max_over_hosts(len(text))))
     gathered = _gather_array(np.frombuffer(padded, np.uint8))
     return [json.loads(row.tobytes()) for row in gathered]
 
 
+def max_over_hosts(number: int) -> int:
+    """Returns the largest of the hosts' numbers."""
+    if jax.process_count() == 1:
+        return number
+    return int(_gather_array(np.array(number, np.int32)).max())
+
+
 def is_true_on_any(condition: bool) -> bool:
     """Returns whether the condition holds on some host."""
-    return bool(_max_over_hosts(condition))
+    return bool(max_over_hosts(condition))
 
 
 @contextlib.contextmanager
@@ -124,79 +126,7 @@ def run_on_all(work: Callable[[], Any]) -> list[Any]:
 
 def fetch(arrays: Any) -> Any:
     """Returns a tree of arrays as whole NumPy arrays on every host, however they are sharded."""
-    return multihost_utils.process_allgather(arrays, tiled=True)
-
-
-class Interrupted(BaseException):
-    """Stops a run. It is no `Exception`, so that a reward function can't catch it by accident."""
-
-
-class StopRequest:
-    """Turns Ctrl-C and SIGTERM into a request to stop at the next point where a run can save."""
-
-    def __init__(self) -> None:
-        self._signal = 0  # The number of the signal that was received, or 0.
-        self._raises = False  # Whether the handler raises at once.
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Handles the two signals inside the block. Only the main thread can, so others don't."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = {
-            number: signal.signal(number, self._receive)
-            for number in (signal.SIGINT, signal.SIGTERM)
-        }
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def check(self) -> None:
-        """Raises Interrupted on every host, if any host has received a signal."""
-        if number := _max_over_hosts(self._signal):
-            self._signal = number
-            raise Interrupted
-
-    def wait_for(self, futures: Collection[Future]) -> None:
-        """Waits until, on every host, the futures are done or one has raised. A signal stops it."""
-
-        def is_waiting() -> bool:
-            done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
-            return bool(pending) and not any(future.exception() for future in done)
-
-        while _max_over_hosts(is_waiting()):
-            self.check()
-
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Makes a signal raise anywhere in the block, unless other hosts would be left waiting."""
-        self._raises = jax.process_count() == 1
-        try:
-            if self._raises:
-                self.check()
-            yield
-        finally:
-            self._raises = False
-
-    def exception(self) -> BaseException:
-        """Returns the usual exception for the signal: KeyboardInterrupt, or an exit for SIGTERM."""
-        return KeyboardInterrupt() if self._signal == signal.SIGINT else SystemExit(143)
-
-    def _receive(self, number: int, frame: Any) -> None:
-        if self._signal == number == signal.SIGINT:  # A second Ctrl-C doesn't wait.
-            raise KeyboardInterrupt
-        self._signal = number
-        if self._raises:
-            raise Interrupted
-
-
-def _max_over_hosts(number: int) -> int:
-    if jax.process_count() == 1:
-        return number
-    return int(_gather_array(np.array(number, np.int32)).max())
+    return jax.tree.map(_fetch_array, arrays)
 
 
 def _gather_array(array: np.ndarray) -> np.ndarray:
@@ -210,10 +140,17 @@ def _gather_array(array: np.ndarray) -> np.ndarray:
         NamedSharding(by_host, PartitionSpec("hosts")),
         lambda index: array[None],
     )
-    gathered = sharding.converter(array.dtype, NamedSharding(by_host, PartitionSpec()))(stacked)
+    return _fetch_array(stacked)
+
+
+def _fetch_array(array: jax.Array) -> np.ndarray:
+    if not array.is_fully_addressable:
+        assert isinstance(array.sharding, NamedSharding)
+        on_every_device = array.sharding.update(spec=PartitionSpec())
+        array = sharding.converter(array.dtype, on_every_device)(array)
     # JAX's `process_allgather` waits for one local device only. On a CPU, the next program of
-    # another device could then overtake the message, and be paired with the other hosts' message.
-    return np.asarray(jax.block_until_ready(gathered))
+    # another device could then overtake the gather, and be paired with the other hosts' gather.
+    return np.asarray(jax.block_until_ready(array))
 
 
 def _slurm_task_gpus() -> list[int] | None:

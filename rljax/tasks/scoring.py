@@ -15,7 +15,7 @@ import numpy as np
 
 from rljax.config.fields import ScoringConfig
 from rljax.devices import hosts
-from rljax.devices.hosts import StopRequest
+from rljax.devices.interrupts import StopRequest
 from rljax.errors import RljaxError
 from rljax.models.tokenizer import Tokenizer
 from rljax.rewards import contract

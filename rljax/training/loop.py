@@ -15,7 +15,7 @@ from rljax.algorithms.loading import PluginLoader
 from rljax.algorithms.training_batch import AdvantageComputer, RewardCombiner, RewardedGroup
 from rljax.checkpoints.model_source import ModelSource
 from rljax.devices import hosts
-from rljax.devices.hosts import StopRequest
+from rljax.devices.interrupts import StopRequest
 from rljax.policy import Policy
 from rljax.tasks import demonstrations
 from rljax.tasks.order import PromptStream

@@ -25,7 +25,7 @@ from rljax.config.conversion import ConfigWatcher, assigned_fields
 from rljax.config.fields import Config
 from rljax.data.sources import Source
 from rljax.devices import hosts
-from rljax.devices.hosts import Interrupted, StopRequest
+from rljax.devices.interrupts import Interrupted, StopRequest
 from rljax.errors import RljaxError, advice_for
 from rljax.importing import import_function
 from rljax.learner import memory

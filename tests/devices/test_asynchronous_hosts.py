@@ -89,14 +89,18 @@ def train_on_a_host(kind, model, workdir, flags):
 
 
 def alternate_messages_and_sampler_programs(flags):
-    """Follows each message, which all the devices carry, with a collective of the samplers only."""
+    """Follows each message or fetch, which all devices carry, with a collective of the samplers."""
     hosts.connect(HostsConfig(**{name.removeprefix("hosts."): flags[name] for name in flags}))
     mesh = Mesh(sharding.split_devices(2)[1], ("hosts",))
     numbers = np.arange(512)
     split = jax.device_put(numbers, NamedSharding(mesh, PartitionSpec("hosts")))
     gather = jax.jit(lambda array: array, out_shardings=sharding.replicated(mesh))
+    everywhere = NamedSharding(Mesh(jax.devices(), ("devices",)), PartitionSpec("devices"))
+    scores = jax.device_put(-numbers, everywhere)
     for _ in range(500):
         assert hosts.is_true_on_any(jax.process_index() == 1)
+        np.testing.assert_array_equal(gather(split), numbers)
+        np.testing.assert_array_equal(hosts.fetch(scores), -numbers)
         np.testing.assert_array_equal(gather(split), numbers)
     jax.distributed.shutdown()
 
