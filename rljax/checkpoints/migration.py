@@ -30,7 +30,7 @@ from rljax.checkpoints.files import read_lines
 from rljax.config.fields import Config, EvalConfig
 from rljax.errors import RljaxError
 from rljax.models import hub
-from rljax.rewards import contract
+from rljax.rewards import response_text
 from rljax.trajectories import Group, Prompt, Response, SchedulerState, response_from_tokens
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def has_same_data(
         return record["data"] == now["data"]
     files = sorted((run_folder / "samples").glob("step_*.jsonl"))[:_STEPS_COMPARED]
     logged = {
-        sample["group"]: contract.text_of(sample["prompt"])
+        sample["group"]: response_text.text_of(sample["prompt"])
         for file in files
         for sample in read_lines(file)
     }

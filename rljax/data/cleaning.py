@@ -13,10 +13,10 @@ from rljax.data.messages import as_turns
 from rljax.data.rows import PROMPTS, Row, normalize_name
 from rljax.errors import RljaxError
 from rljax.rewards import contract
-from rljax.rewards.contract import after_thinking, text_of
 from rljax.rewards.judges import Conversation, Judge, ask_yes_no, yes_no_question
 from rljax.rewards.math_extraction import final_answer, last_box
 from rljax.rewards.math_reward import math_answer
+from rljax.rewards.response_text import after_thinking, text_of
 
 # Each reason for dropping a row, with the question that the judge answers about it.
 _QUESTIONS_FOR_THE_JUDGE = {

@@ -1,7 +1,8 @@
 """Reward functions, in TRL's calling convention."""
 
 # `contract` defines how a function is called, `workers` runs the calls in other processes, and
-# `registry` maps a config's names to functions. The other modules are the built-in rewards.
+# `registry` maps a config's names to functions. `response_text` takes the thinking out of what
+# they read. The other modules are the built-in rewards.
 #
 # Worker processes import this package, so it must stay free of JAX and other slow imports.
 

@@ -23,7 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError
-from rljax.rewards.contract import PromptTexts, texts_after_thinking
+from rljax.rewards.response_text import PromptTexts, texts_after_thinking
 from rljax.rewards.sandbox import Sandbox, check_sandbox
 
 Tests = str | Sequence[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]

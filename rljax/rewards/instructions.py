@@ -16,7 +16,7 @@ from typing import Any
 from langdetect import LangDetectException, detector_factory
 
 from rljax.errors import RljaxError, unknown_name_error
-from rljax.rewards.contract import PromptTexts, texts_after_thinking
+from rljax.rewards.response_text import PromptTexts, texts_after_thinking
 
 Arguments = Mapping[str, Any] | None
 

@@ -9,14 +9,9 @@ from typing import Any, NamedTuple
 
 from rljax.errors import RljaxError
 from rljax.rewards import contract
-from rljax.rewards.contract import (
-    JudgeTally,
-    PromptTexts,
-    after_thinking,
-    text_of,
-    texts_after_thinking,
-)
+from rljax.rewards.contract import JudgeTally
 from rljax.rewards.math_reward import alternatives, math_answer
+from rljax.rewards.response_text import PromptTexts, after_thinking, text_of, texts_after_thinking
 
 Conversation = list[dict[str, str]]
 # One reply for each conversation, or None where the judge failed.

@@ -16,9 +16,9 @@ from typing import Any
 
 from rljax.errors import RljaxError
 from rljax.rewards import math_text, math_units
-from rljax.rewards.contract import PromptTexts, after_thinking, texts_after_thinking
 from rljax.rewards.math_extraction import AnswerKind, find_answer, marked_answer
 from rljax.rewards.math_units import Quantity
+from rljax.rewards.response_text import PromptTexts, after_thinking, texts_after_thinking
 from rljax.rewards.workers import CallFailed, Worker
 
 COMPARISON_SECONDS = 3.0

@@ -8,8 +8,8 @@ from typing import Any
 
 from rljax.errors import RljaxError
 from rljax.importing import import_extra
-from rljax.rewards.contract import PromptTexts, texts_after_thinking
 from rljax.rewards.math_extraction import last_box
+from rljax.rewards.response_text import PromptTexts, texts_after_thinking
 
 # "Ann is a knave" or "Ann: knave", but not "Ann is a knight or a knave".
 _STATED_ROLE = re.compile(r"\b(\w+)(?: is an?|:) ((?i:knight|knave))\b(?! or\b|/)")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rljax.errors import RljaxError
-from rljax.rewards.contract import PromptTexts, opens_thinking, text_of
 from rljax.rewards.math_reward import math_answer
+from rljax.rewards.response_text import PromptTexts, opens_thinking, text_of
 
 _HASH_BASE = 0x9E3779B97F4A7C15
 _TAG = re.compile(r"(</?(?:think|answer)>)")

@@ -27,9 +27,10 @@ from rljax.models.decoder import Decoder
 from rljax.models.kernels.products import contract
 from rljax.models.spec import ModelSpec
 from rljax.models.weights import Params, abstract_params
-from rljax.rewards.contract import PromptTexts, in_process, opens_thinking, texts_after_thinking
+from rljax.rewards.contract import in_process
 from rljax.rewards.endpoint import EndpointJudge
 from rljax.rewards.judges import Conversation, CutOff, Judge
+from rljax.rewards.response_text import PromptTexts, opens_thinking, texts_after_thinking
 from rljax.rollout.sampler import ReservedMemory, Sampler
 from rljax.trajectories import Prompt, Response
 

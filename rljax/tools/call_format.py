@@ -14,7 +14,7 @@ from rljax.data.messages import as_turns
 from rljax.data.rows import Row
 from rljax.errors import RljaxError
 from rljax.models.tokenizer import BUILT_IN_TEMPLATE, Tokenizer
-from rljax.rewards.contract import opens_thinking
+from rljax.rewards.response_text import opens_thinking
 from rljax.tools import parsing
 from rljax.tools.parsing import CallParser, TokenFormat, ToolCall, Turn, token_format_for
 

@@ -26,7 +26,7 @@ from rljax.importing import function_name
 from rljax.learner.optimizer import learning_rate
 from rljax.models import hub
 from rljax.policy import Policy
-from rljax.rewards import contract
+from rljax.rewards import response_text
 from rljax.tasks.loading import PinnedTasks
 from rljax.tasks.order import Epochs, next_task
 from rljax.tasks.prompts import EncodedPrompts
@@ -370,5 +370,5 @@ def _drawn_prompts(
     while True:
         task = next_task(counts, weights)
         row = rows_by_task[task][orders[task].pick(counts[task])]
-        yield contract.text_of(row["prompt"])
+        yield response_text.text_of(row["prompt"])
         counts[task] += 1

@@ -89,11 +89,6 @@ def test_the_in_process_mark_survives_partial(function):
     assert score(marked) == [1.0, 2.0]
 
 
-def test_the_text_of_messages_is_the_last_ones_content():
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    assert contract.text_of("b") == contract.text_of(messages) == "b"
-
-
 def test_rewards_import_nothing_slow():
     code = (
         "import sys, rljax.rewards.workers, rljax.rewards.registry; "

@@ -7,7 +7,7 @@ import pytest
 
 import rljax
 from rljax import rewards
-from rljax.rewards import contract, math_answer
+from rljax.rewards import math_answer, response_text
 from tests import tiny
 
 SCORES_FILE = Path(__file__).with_name("scores.jsonl")
@@ -192,7 +192,12 @@ def test_tests_that_pytest_would_pass_over_are_refused(tests):
     ("opening", "closing"), [("<|channel>thought\n", "<channel|>"), ("[THINK]", "[/THINK]")]
 )
 def test_gemmas_and_mistrals_thinking_is_no_answer(opening, closing):
-    assert contract.after_thinking(f"{opening}It is 5.{closing}It is 6.") == "It is 6."
-    assert contract.after_thinking(f"{opening}It is 5.") == ""
-    assert contract.after_thinking("It is 5.", f"model\n{opening}") == ""
-    assert contract.after_thinking("It is 5.", f"model\n{opening}{closing}") == "It is 5."
+    assert response_text.after_thinking(f"{opening}It is 5.{closing}It is 6.") == "It is 6."
+    assert response_text.after_thinking(f"{opening}It is 5.") == ""
+    assert response_text.after_thinking("It is 5.", f"model\n{opening}") == ""
+    assert response_text.after_thinking("It is 5.", f"model\n{opening}{closing}") == "It is 5."
+
+
+def test_the_text_of_messages_is_the_last_ones_content():
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert response_text.text_of("b") == response_text.text_of(messages) == "b"

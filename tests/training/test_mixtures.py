@@ -14,7 +14,7 @@ from rljax.checkpoints.store import Checkpoints
 from rljax.cli import flags
 from rljax.config.validation import validate
 from rljax.rewards import in_process
-from rljax.rewards.contract import after_thinking
+from rljax.rewards.response_text import after_thinking
 from rljax.tasks.loading import load_tasks
 from tests import tiny
 
