@@ -566,7 +566,7 @@ def _count_calls(episode: Episode, calls: int, errors: Sequence[str] = ()) -> Ep
     return episode._replace(calls=episode.calls + calls, errors=[*episode.errors, *errors])
 
 
-# Episodes on several hosts. Here a call is one to the runner, and not to a tool.
+# Episodes on several hosts.
 
 
 class _SharedWork(NamedTuple):
@@ -574,36 +574,38 @@ class _SharedWork(NamedTuple):
 
     group: Group
     responses: list[Response]  # Those that it may change.
-    local: Future[Change] | None  # None if another host makes the call.
+    local: Future[Change] | None  # None if another host does the work.
     shared: Future[Change]  # What the scheduler waits for.
 
 
 class SharedEpisodeRunner:
-    """An `EnvironmentRunner` that has each group run by the `local` runner of one host."""
+    """Runs each group's episodes on one host, and sends the results to the others."""
 
     def __init__(self, local: EnvironmentRunner) -> None:
         self._local = local
-        self._calls: dict[int, _SharedWork] = {}  # By a number that is the same on every host.
-        self._calls_made = 0
+        self._pending: dict[int, _SharedWork] = {}  # Its keys are the same on every host.
+        self._next_number = 0
 
     def needs_opening(self, group: Group) -> bool:
         return self._local.needs_opening(group)
 
     def open(self, group: Group) -> Future[Change]:
-        return self._call(group, group.responses, functools.partial(self._local.open, group))
+        return self._share(group, group.responses, functools.partial(self._local.open, group))
 
     def answer(self, group: Group, response: Response) -> Future[Change]:
-        return self._call(group, [response], functools.partial(self._local.answer, group, response))
+        return self._share(
+            group, [response], functools.partial(self._local.answer, group, response)
+        )
 
     def poll(self) -> None:
-        if not self._calls:
+        if not self._pending:
             return
         for host, outcomes in enumerate(hosts.run_on_all(self._apply_local_changes)):
             for number, outcome in outcomes:
-                call = self._calls.pop(number)
-                if not hosts.owns(host):
-                    _apply_outcome(call, outcome)
-                call.shared.set_result(lambda: None)
+                work = self._pending.pop(number)
+                if host != jax.process_index():
+                    _apply_outcome(work, outcome)
+                work.shared.set_result(lambda: None)
 
     def resume(self, group: Group) -> bool:
         is_ours = hosts.owns(group.number)
@@ -613,34 +615,34 @@ class SharedEpisodeRunner:
         hosts.run_on_all(self._local.end_batch)
 
     def close(self, groups: list[Group]) -> None:
-        for call in self._calls.values():
-            if call.local:
-                call.local.cancel()
-        self._calls = {}
+        for work in self._pending.values():
+            if work.local:
+                work.local.cancel()
+        self._pending = {}
         self._local.close(groups)
 
-    def _call(
+    def _share(
         self, group: Group, responses: list[Response], start: Callable[[], Future[Change]]
     ) -> Future[Change]:
         local = start() if hosts.owns(group.number) else None
-        call = _SharedWork(group=group, responses=responses, local=local, shared=Future())
-        self._calls[self._calls_made] = call
-        self._calls_made += 1
-        return call.shared
+        work = _SharedWork(group=group, responses=responses, local=local, shared=Future())
+        self._pending[self._next_number] = work
+        self._next_number += 1
+        return work.shared
 
     def _apply_local_changes(self) -> list[tuple[int, dict[str, Any]]]:
-        """Applies this host's completed calls, and returns what each did, as JSON."""
+        """Applies the work that this host has completed, and returns its outcomes as JSON."""
         outcomes = []
-        for number, call in self._calls.items():
-            if call.local and call.local.done():
-                lengths = [len(response) for response in call.responses]
-                prompt = call.group.prompt
-                apply_change = call.local.result()
+        for number, work in self._pending.items():
+            if work.local and work.local.done():
+                lengths = [len(response) for response in work.responses]
+                prompt = work.group.prompt
+                apply_change = work.local.result()
                 apply_change()
-                has_new_prompt = call.group.prompt is not prompt
+                has_new_prompt = work.group.prompt is not prompt
                 outcome = {
-                    "prompt": list(call.group.prompt.token_ids) if has_new_prompt else None,
-                    "responses": list(map(_describe_changes, call.responses, lengths)),
+                    "prompt": list(work.group.prompt.token_ids) if has_new_prompt else None,
+                    "responses": list(map(_describe_changes, work.responses, lengths)),
                 }
                 outcomes.append((number, outcome))
         return outcomes
@@ -656,11 +658,11 @@ def _describe_changes(response: Response, earlier_length: int) -> dict[str, Any]
     }
 
 
-def _apply_outcome(call: _SharedWork, outcome: dict[str, Any]) -> None:
-    """Does to this host's copy of a group what a call did to the other host's."""
+def _apply_outcome(work: _SharedWork, outcome: dict[str, Any]) -> None:
+    """Does to this host's copy of a group what the work did to the other host's copy."""
     if outcome["prompt"] is not None:
-        call.group.prompt = call.group.prompt._replace(token_ids=array("i", outcome["prompt"]))
-    for response, changes in zip(call.responses, outcome["responses"], strict=True):
+        work.group.prompt = work.group.prompt._replace(token_ids=array("i", outcome["prompt"]))
+    for response, changes in zip(work.responses, outcome["responses"], strict=True):
         response.add_unwritten(changes["added"])
         response.episode = Episode(**changes["episode"])
         response.finished = changes["finished"]
