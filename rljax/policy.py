@@ -24,7 +24,7 @@ from rljax.algorithms.loading import PluginLoader
 from rljax.checkpoints import export, saved_config
 from rljax.checkpoints.model_source import ModelSource, PathLike, StartingModel, open_for_training
 from rljax.checkpoints.run_folder import RunFolder
-from rljax.config.conversion import ConfigWatcher, assigned_fields, check_value
+from rljax.config.conversion import ConfigWatcher, assigned_fields, check_value, fields_set_by_user
 from rljax.config.fields import Config, Count, RolloutConfig
 from rljax.config.validation import unused_field_warnings, validate
 from rljax.data.rows import Columns, Row
@@ -103,7 +103,13 @@ class Policy:
         valid = model.settings
         model.tokenizer.now = hosts.all_gather(model.tokenizer.now)[0]
         prompt_limit(model.arch, valid.data.max_prompt_tokens, valid.rollout.max_new_tokens)
-        plugins = PluginLoader(valid, warnings.warn, assigned_fields(config), **given_plugins)
+        plugins = PluginLoader(
+            valid,
+            warnings.warn,
+            assigned_fields(config),
+            fields_set_by_user(config),
+            **given_plugins,
+        )
         self._open(valid, model, starting_model, {}, plugins, toolbox, valid.data.max_prompt_tokens)
         self._config_watcher: ConfigWatcher | None = ConfigWatcher(config)
         if toolbox:
@@ -210,7 +216,7 @@ class Policy:
         rollout = self.config.rollout
         count = check_value("count", rollout.prompts if count is None else count, Count)
         source = rows if isinstance(rows, PromptStream) else self._cycle_through(rows)
-        self._make_room_for(source.longest)
+        self._resize_for_prompts(source.longest)
         self._send_weights()
         with self._waiting_for_sampler():
             groups = self.sampler.next_batch(
@@ -359,7 +365,7 @@ class Policy:
         sampler = self._new_sampler()
         state = self.storage.restore(folder, step, sampler, like)
         for learner in self.learners.all:
-            learner.reset_room(self._longest_prompt)
+            learner.set_longest_prompt(self._longest_prompt)
         sampler.reserved = assembly.reserved_memory(self.learners, sampler.spec, self._grader_bytes)
         self.sampler.close()
         self.sampler = sampler
@@ -531,12 +537,12 @@ class Policy:
         self.storage.load()
         self.sampler.release_memory()
 
-    def _make_room_for(self, prompt_tokens: int) -> None:
+    def _resize_for_prompts(self, prompt_tokens: int) -> None:
         """Sizes the learners for a schedule's prompts, and the KV cache for what they leave."""
         self.check_fits(prompt_tokens, self.config.rollout.max_new_tokens)
         needs_longer_rows = prompt_tokens > self.learner.longest_prompt
         for learner in self.learners.all:
-            learner.make_room_for(prompt_tokens)
+            learner.raise_longest_prompt(prompt_tokens)
         if needs_longer_rows:
             self.sampler.reserved = assembly.reserved_memory(
                 self.learners, self.sampler.spec, self._grader_bytes

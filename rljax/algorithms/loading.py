@@ -80,7 +80,8 @@ class PluginLoader:
 
     Args:
         warn: is called with each warning, such as for a setting that a plug-in ignores.
-        assigned: the fields that the user has set, which beat a plug-in's defaults.
+        assigned: the fields that the recipe or the user has set, which beat a plug-in's defaults.
+        set_by_user: those of them that aren't the recipe's.
         given: definitions from Python, by kind, such as `loss=my_loss`. None counts as not given.
     """
 
@@ -89,11 +90,13 @@ class PluginLoader:
         config: Config,
         warn: Callable[[str], None],
         assigned: Collection[str] = (),
+        set_by_user: Collection[str] = (),
         **given: Any,
     ) -> None:
         self.config = config
         self.warn = warn
         self.assigned = assigned
+        self.set_by_user = set_by_user
         self.given = given
         self.extra = Extra(config.extra)
         self._estimator: Estimator | None = None
@@ -142,7 +145,7 @@ class PluginLoader:
         width = self.config.rollout.max_new_tokens
         if _is_built_in("loss", definition):
             surrogate = _built_in_surrogate(label, definition, settings, width)
-            self._warn_all(validation.unused_clipping_warnings(self.config))
+            self._warn_all(validation.unused_clipping_warnings(self.config, self.set_by_user))
         else:
             surrogate = _make_surrogate(
                 label, definition, settings, width, self.extra, columns or {}

@@ -17,6 +17,7 @@ from rljax.assembly import Learners
 from rljax.checkpoints.model_source import open_for_training
 from rljax.cli import plan_compile
 from rljax.config.fields import Config, LoraConfig, MeshConfig
+from rljax.config.validation import unused_field_warnings
 from rljax.devices import hardware, process, sharding
 from rljax.devices.hardware import USABLE_SHARE
 from rljax.errors import RljaxError
@@ -129,7 +130,7 @@ def plan(
     lines.append(_describe_micro_batches(learners))
     lines += _describe_rollouts(sampler)
     lines += _memory_table(needs)
-    lines += [*spec_warnings(spec), *warnings]
+    lines += [*unused_field_warnings(model.settings), *spec_warnings(spec), *warnings]
     lines += _verdict(config, learners, needs, build_if_fits)
     lines += _caveats(config, spec)
     may_split = config.rollout.asynchronous or config.rollout.devices

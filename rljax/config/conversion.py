@@ -12,7 +12,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -31,29 +31,38 @@ TYPE_DESCRIPTIONS = {
     str: "text",
     tuple: "a list",
 }
-_UNASSIGNED_ATTRIBUTE = "_unassigned"
+_ORIGINS_ATTRIBUTE = "_origins"
 
-# What TRL, verl and Tunix call our fields. These names are never accepted, only used for hints.
+# What TRL, verl, vLLM and Tunix call our fields. These names are used only for hints.
 _NAMES_IN_OTHER_LIBRARIES = {
     "steps": "max_steps total_training_steps num_train_epochs total_epochs",
     "workdir": "output_dir default_local_dir",
     "model.name": "model_name_or_path model_name path",
     "model.revision": "model_revision",
+    "model.dtype": "bf16 fp16 torch_dtype",
+    "model.quantize": "load_in_4bit load_in_8bit quantization",
     "model.template_kwargs": "chat_template_kwargs apply_chat_template_kwargs",
     "lora.rank": "lora_r lora_rank r",
     "lora.alpha": "lora_alpha",
     "data.train": "train_dataset train_files dataset_name",
     "data.eval": "eval_dataset val_files",
     "data.prompt_column": "prompt_key",
-    "data.max_prompt_tokens": "max_prompt_length",
+    "data.max_prompt_tokens": "max_prompt_length max_model_len",
     "rewards": "reward_funcs reward_fns reward_weights custom_reward_function",
     "rollout.prompts": (
         "batch_size train_batch_size generation_batch_size per_device_train_batch_size"
     ),
     "rollout.group_size": "num_generations n",
     "rollout.max_new_tokens": (
-        "max_completion_length max_response_length max_tokens_to_generate response_length"
+        "max_completion_length max_response_length max_tokens_to_generate response_length "
+        "max_tokens max_model_len"
     ),
+    "rollout.slots": "max_num_seqs",
+    "rollout.cache_tokens": (
+        "gpu_memory_utilization vllm_gpu_memory_utilization rollout_vllm_hbm_utilization"
+    ),
+    "rollout.cache_dtype": "kv_cache_dtype",
+    "mesh.tensor": "tensor_parallel_size tensor_model_parallel_size vllm_tensor_parallel_size",
     "rollout.stop": "stop_strings",
     "advantage.estimator": "adv_estimator scale_rewards",
     "advantage.truncated": "mask_truncated_completions",
@@ -243,8 +252,16 @@ def default_config_dict(section: type = Config) -> ConfigDict:
         else:
             fields[field.name] = field.default
     values = _SectionDict(fields)
-    _set_unassigned(values, frozenset(fields))
+    _set_origins(values, dict.fromkeys(fields, "default"))
     return values
+
+
+def mark_as_recipe(values: ConfigDict) -> None:
+    """Records that the fields which have been set so far are a recipe's, and not the user's."""
+    _set_origins(values, dict.fromkeys(values, "recipe") | _get_origins(values))
+    for value in values.values():
+        if isinstance(value, _SectionDict):
+            mark_as_recipe(value)
 
 
 class _NeverLockedDict(ConfigDict):
@@ -263,22 +280,23 @@ class _SectionDict(ConfigDict):
             if suggestions:
                 raise KeyError(f"There is no field {key} here. Did you mean {suggestions}?")
         super().__setitem__(key, value)
-        _set_unassigned(self, _get_unassigned(self) - {key})
+        origins = _get_origins(self)
+        _set_origins(self, {name: origins[name] for name in origins if name != key})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Copies and pickles pass through here, and ConfigDict restores only its own attributes.
         super().__setstate__(state)
-        _set_unassigned(self, state.get(_UNASSIGNED_ATTRIBUTE, frozenset()))
+        _set_origins(self, state.get(_ORIGINS_ATTRIBUTE, {}))
 
 
-def _get_unassigned(values: Any) -> frozenset[str]:
-    """Returns the keys that were never assigned. Only a `_SectionDict` has any."""
-    return getattr(values, "__dict__", {}).get(_UNASSIGNED_ATTRIBUTE, frozenset())
+def _get_origins(values: Any) -> dict[str, str]:
+    """Returns "default" or "recipe" for each key of a `_SectionDict` that the user hasn't set."""
+    return getattr(values, "__dict__", {}).get(_ORIGINS_ATTRIBUTE, {})
 
 
-def _set_unassigned(values: ConfigDict, keys: frozenset[str]) -> None:
+def _set_origins(values: ConfigDict, origins: dict[str, str]) -> None:
     # A plain assignment would make the attribute a config field.
-    object.__setattr__(values, _UNASSIGNED_ATTRIBUTE, keys)
+    object.__setattr__(values, _ORIGINS_ATTRIBUTE, origins)
 
 
 def suggest_fields(unknown: str) -> list[str]:
@@ -306,18 +324,25 @@ def set_field(values: ConfigDict, name: str, value: Any) -> None:
     section[field_name] = value
 
 
-def assigned_fields(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> frozenset[str]:
-    """Returns the dotted names of the fields that were set, even if to their defaults.
+def assigned_fields(values: ConfigDict | Mapping[str, Any]) -> frozenset[str]:
+    """Returns the dotted names of the fields that the recipe or the user set, even to a default."""
+    return frozenset(name for name, origin in _origins_by_field(values) if origin != "default")
 
-    In a mapping that didn't come from a recipe, every field counts as set.
-    """
-    assigned: set[str] = set()
+
+def fields_set_by_user(values: ConfigDict | Mapping[str, Any]) -> frozenset[str]:
+    """Returns the dotted names of the fields that were set after the recipe had been applied."""
+    return frozenset(name for name, origin in _origins_by_field(values) if origin == "user")
+
+
+def _origins_by_field(
+    values: ConfigDict | Mapping[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Yields each field's dotted name and origin. In a plain mapping, all are the user's."""
     for name, value in values.items():
         if _is_mapping(value):
-            assigned |= assigned_fields(value, f"{prefix}{name}.")
-        elif name not in _get_unassigned(values):
-            assigned.add(f"{prefix}{name}")
-    return frozenset(assigned)
+            yield from _origins_by_field(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", _get_origins(values).get(name, "user")
 
 
 def flatten(values: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rljax.config.conversion import default_config_dict
+from rljax.config.conversion import default_config_dict, mark_as_recipe
 from rljax.config.fields import Config
 from rljax.errors import unknown_name_error
 
@@ -93,6 +93,7 @@ def recipe(name: str) -> ConfigDict:
         raise unknown_name_error("recipe", name, RECIPES)
     values = default_config_dict()
     values.update_from_flattened_dict({"workdir": f"runs/{name}", **RECIPES[name]})
+    mark_as_recipe(values)
     return values.lock()
 
 

@@ -7,7 +7,7 @@ declared in `fields`. The functions named `unused_*_warnings` yield warnings for
 import dataclasses
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -26,7 +26,6 @@ from rljax.config.fields import (
     RolloutConfig,
     fields_by_name,
 )
-from rljax.config.recipes import is_recipe_value
 from rljax.errors import RljaxError, is_python_placeholder, python_placeholder, unknown_name_error
 from rljax.importing import function_name
 
@@ -401,34 +400,43 @@ def _unmet_requirements(config: Config) -> Iterator[tuple[Sequence[str], str]]:
         yield ["reward_model.low", "reward_model.high"], "reward_model.name"
 
 
-def unused_clipping_warnings(config: Config) -> Iterator[str]:
+def unused_clipping_warnings(config: Config, set_by_user: Collection[str]) -> Iterator[str]:
     """Yields a warning for each clipping range that a built-in loss would never reach.
 
     If π_old is the learner's, the ratio is exactly 1 in a step's first update.
     """
     updates_per_step = config.optimizer.minibatches * config.optimizer.epochs
     if updates_per_step == 1 and config.loss.old_logprobs == "learner":
-        for field in _fields_set_by_user(config, ("loss.clip_", "loss.dual_clip")):
+        for field in _changed_fields(config, set_by_user, ("loss.clip_", "loss.dual_clip")):
             yield (
                 f"{field} has no effect without a second update in a step. "
                 "Raise optimizer.minibatches or optimizer.epochs."
             )
 
 
-def unused_evaluation_warnings(config: Config) -> Iterator[str]:
+def unused_evaluation_warnings(config: Config, set_by_user: Collection[str]) -> Iterator[str]:
     """Yields a warning for each `eval` field that the user set, for a run with no held-out rows."""
-    for field in _fields_set_by_user(config, ("eval.",)):
+    for field in _changed_fields(config, set_by_user, ("eval.",)):
         yield f"{field} has no effect without held-out rows. Set data.eval."
 
 
-def _fields_set_by_user(config: Config, prefixes: tuple[str, ...]) -> list[str]:
-    """Returns the fields with these prefixes whose values come from no recipe."""
-    return [
-        field
-        for field in fields_by_name()
-        if field.startswith(prefixes)
-        and not is_recipe_value(field, operator.attrgetter(field)(config))
-    ]
+def unused_rewards_warnings(config: Config, set_by_user: Collection[str]) -> Iterator[str]:
+    """Yields a warning if the user set `rewards` for a run whose tasks each have their own."""
+    if config.tasks and _changed_fields(config, set_by_user, ("rewards",)):
+        yield "rewards has no effect beside `tasks`. Give each task its rewards."
+
+
+def _changed_fields(
+    config: Config, set_by_user: Collection[str], prefixes: tuple[str, ...]
+) -> list[str]:
+    """Returns the fields with these prefixes that the user set to other than their defaults."""
+    changed = []
+    for field in fields_by_name():
+        if field.startswith(prefixes) and field in set_by_user:
+            get_value = operator.attrgetter(field)
+            if get_value(config) != get_value(Config()):
+                changed.append(field)
+    return changed
 
 
 def unused_flag_warnings(command: str, fields: Sequence[str]) -> Iterator[str]:

@@ -84,7 +84,7 @@ class Learner:
         self.objective = objective
         self.optimizer = optimizer
         self.config = config
-        self.reset_room(longest_prompt)
+        self.set_longest_prompt(longest_prompt)
         least_tokens = self.spec.hardware.micro_batch_choices[0]
         self.micro_batch_tokens = config.learner.micro_batch_tokens or least_tokens
 
@@ -158,12 +158,12 @@ class Learner:
         self.frozen_params = None
         self.optimizer_state = {}
 
-    def reset_room(self, longest_prompt: int) -> None:
+    def set_longest_prompt(self, longest_prompt: int) -> None:
         """Sizes all later batches for prompts of exactly this length, whatever came before."""
         self.longest_prompt = longest_prompt
         self._longest_sequence = longest_prompt + self.config.rollout.max_new_tokens
 
-    def make_room_for(self, prompt_tokens: int) -> None:
+    def raise_longest_prompt(self, prompt_tokens: int) -> None:
         """Sizes all later batches for prompts of this length, so that they share their programs."""
         self.longest_prompt = buckets.prompt_bucket(self.longest_prompt, prompt_tokens)
         sequence_tokens = prompt_tokens + self.config.rollout.max_new_tokens
@@ -203,7 +203,9 @@ class Learner:
         gaps: list[float] = []
         skipped = 0
         for minibatch in minibatches * config.epochs:
-            stats, norm, was_applied = self.apply(*self.gradient(minibatch), rate)
+            gradients, stats = self.gradient(minibatch)
+            stats, norm, was_applied = self.apply(gradients, stats, rate)
+            del gradients  # Or they would stay in memory while the next ones are computed.
             # After the first update, only `old_logprobs` are of the weights that the sampler had.
             has_samplers_weights = not norms or minibatch.old_logprobs
             if has_samplers_weights and stats.on_policy_tokens:

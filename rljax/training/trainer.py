@@ -21,7 +21,7 @@ from rljax.checkpoints.model_source import open_for_training
 from rljax.checkpoints.run_folder import RunFolder
 from rljax.checkpoints.store import DamagedCheckpointError
 from rljax.config import validation
-from rljax.config.conversion import ConfigWatcher, assigned_fields
+from rljax.config.conversion import ConfigWatcher, assigned_fields, fields_set_by_user
 from rljax.config.fields import Config
 from rljax.data.sources import Source
 from rljax.devices import hosts
@@ -138,7 +138,13 @@ class Trainer:
             model, starting_model = open_for_training(valid, self._folder, self._display.warn)
             pinned = resumed_models.verified_pins(self._folder, valid) if resumes else {}
             pinned_sources = resumed_models.open_critic_and_teacher(self._folder, valid, pinned)
-            plugins = PluginLoader(model.settings, self._display.warn, assigned, **given_plugins)
+            plugins = PluginLoader(
+                model.settings,
+                self._display.warn,
+                assigned,
+                fields_set_by_user(config),
+                **given_plugins,
+            )
             sources = {"train": data, "eval": eval_data}
             settings = settings_to_record(
                 model.settings, given_plugins, sources, rewards, self._tasks
@@ -217,8 +223,11 @@ class Trainer:
         """Shows a prompt, and warns of whatever may not be as its user means."""
         display = self._display
         training = self._loop.training
+        set_by_user = self._unloaded_policy.plugins.set_by_user
+        for warning in validation.unused_rewards_warnings(self._config, set_by_user):
+            display.warn(warning)
         if not self._loop.held_out.prompts:
-            for warning in validation.unused_evaluation_warnings(self._config):
+            for warning in validation.unused_evaluation_warnings(self._config, set_by_user):
                 display.warn(warning)
         tokenizer = self._unloaded_policy.model.tokenizer
         progress.describe_prompts(self._tasks, training, tokenizer, display)

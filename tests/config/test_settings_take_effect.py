@@ -1,5 +1,6 @@
 """A setting either takes effect or gets a warning, and the warnings and errors are accurate."""
 
+import copy
 import io
 import json
 from pathlib import Path
@@ -106,6 +107,9 @@ def test_a_tokenizer_that_loses_spaces_is_refused(tmp_path):
         ({"eval.samples": 4}, {"data.eval": "arithmetic:eval"}, "without held-out rows"),
         ({"eval.samples": 2, "eval.temperature": 0}, {"eval.samples": 1}, "all alike"),
         ({"loss.clip_high": 0.3}, {"optimizer.epochs": 2}, "without a second update"),
+        # The next two values are also those of other recipes.
+        ({"loss.clip_high": 0.28}, {"optimizer.epochs": 2}, "without a second update"),
+        ({"eval.every": 8}, {"data.eval": "arithmetic:eval"}, "without held-out rows"),
         ({"loss.clip_low": 0.3}, {"loss.old_logprobs": "sampler"}, "without a second update"),
         ({"judge.model": "any"}, {"judge.model": ""}, "no reward uses it"),
         ({"reward_model.name": "any"}, {"reward_model.name": ""}, "no reward uses it"),
@@ -123,6 +127,19 @@ def test_values_from_a_recipe_are_not_warned_of(model, tmp_path, capsys, recipe)
     config = tiny.config(model, tmp_path, recipe, {"selection.keep": 8})
     rljax.Trainer(config, data=tiny.ROWS)
     assert "no effect" not in unwrapped_output(capsys)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "is_warned"),
+    [("gdpo", {}, False), ("lite_ppo", {"rewards": "math,repetition"}, True)],
+)
+def test_rewards_beside_tasks_are_warned_of_unless_the_recipe_set_them(
+    model, tmp_path, capsys, recipe, changes, is_warned
+):
+    config = tiny.config(model, tmp_path, recipe, changes)
+    config.tasks = [{"name": "sums", "train": "arithmetic", "rewards": "math,repetition"}]
+    rljax.Trainer(copy.deepcopy(config))
+    assert ("rewards has no effect" in unwrapped_output(capsys)) == is_warned
 
 
 def test_unused_settings_and_layers_are_warned_of(tmp_path, capsys):

@@ -27,6 +27,11 @@ def planned(model, workdir, changes):
     return "".join(plan.plan(config, "h100", 1))
 
 
+def test_a_plan_warns_of_alpha_without_a_rank(model, tmp_path):
+    assert "lora.alpha has no effect" in planned(model, tmp_path, {"lora.rank": 0})
+    assert "lora.alpha" not in planned(model, tmp_path, {})
+
+
 def test_only_the_adapters_train_and_the_base_is_the_reference(model, tmp_path):
     config = tiny.config(model, tmp_path, "grpo", LORA | {"steps": 60})
     trainer = rljax.Trainer(config, data=tiny.ROWS, rewards=tiny.low_ids)
