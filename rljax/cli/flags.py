@@ -8,9 +8,11 @@ which `--config.extra.NAME` can't be, and takes a value that starts with a dash 
 
 import ast
 import contextlib
+import difflib
 import itertools
 import json
 import runpy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,11 @@ from rljax.config.conversion import (
 )
 from rljax.config.fields import JsonMapping, Location, Locations, Strings
 from rljax.config.recipes import recipe
-from rljax.errors import RljaxError, unknown_name_error
+from rljax.errors import RljaxError
 
 _PREFIX = "--config."
 _STOP_FLAG = "--config.rollout.stop"
+_LEAST_SIMILARITY = 0.7  # At difflib's usual 0.6, unrelated short words match.
 _KEYWORDS = {"true": True, "false": False, "none": None}
 
 
@@ -208,11 +211,24 @@ def _unknown_flag_error(flag: str) -> RljaxError:
     if section_fields:
         listed = ", ".join(section_fields)
         return RljaxError(f"{flag} is a section. Set one of its fields: {listed}.")
-    suggestions = [_PREFIX + name for name in suggest_fields(flag)]
+    suggestions = [_PREFIX + name for name in suggest_fields(flag)] or _similar_flags(flag)
     if suggestions:
         return RljaxError(f"Unknown flag {flag!r}. Did you mean {' or '.join(suggestions)}?")
-    error = unknown_name_error("flag", flag, ["--config", *(_PREFIX + name for name in names)])
-    if "Did you mean" in str(error):
-        return error
-    # With no similar flag to suggest, that error would list more than a hundred flags.
     return RljaxError(f"Unknown flag {flag!r}. `rljax train --help` lists them all.")
+
+
+def _similar_flags(flag: str) -> list[str]:
+    """Returns the flags that this one may be a misspelling of.
+
+    Only the last parts are compared, since the rest would make any two flags look alike.
+    """
+    flags_by_ending = defaultdict(list, config=["--config"])
+    for name in annotations_by_name():
+        flags_by_ending[name.rpartition(".")[2]].append(_PREFIX + name)
+    section, _, ending = flag.lstrip("-").rpartition(".")
+    nearest = difflib.get_close_matches(ending, flags_by_ending, n=1, cutoff=_LEAST_SIMILARITY)
+    if not nearest:
+        return []
+    similar = flags_by_ending[nearest[0]]
+    in_same_section = f"--{section}.{nearest[0]}"
+    return [in_same_section] if in_same_section in similar else similar
