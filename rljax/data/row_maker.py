@@ -63,6 +63,12 @@ class RowMaker:
         # The number of rows for each pair of the prompt's columns and the answer's column.
         self.columns_used: Counter[tuple[tuple[str, ...], str]] = Counter()
 
+    @property
+    def source_columns(self) -> list[str]:
+        """The columns of the records so far, as the source names them."""
+        columns = (column for plan in self._plans.values() for column in plan.columns)
+        return list(dict.fromkeys(columns))
+
     def make_row(self, record: Any, place: str) -> Row | None:
         """Returns the row for a record, or None if all the record's cells are blank."""
         if not isinstance(record, Mapping):

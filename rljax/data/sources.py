@@ -131,7 +131,8 @@ def read_source(
         raise RljaxError(f"{name} has no rows. Give at least one prompt.")
     if columns.answer and not any(answer_column for _, answer_column in maker.columns_used):
         raise RljaxError(
-            f"{name} has no answers under {columns.answer!r}. Its columns are {', '.join(rows[0])}."
+            f"{name} has no answers under {columns.answer!r}. Its columns are "
+            f"{', '.join(maker.source_columns)}. Name one of them as the answer's column."
         )
     faults, row_warnings = maker.finish(rows)
     return LoadedRows(

@@ -175,10 +175,13 @@ def check_arguments(name: str, function: Callable, available: Collection[str]) -
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise RljaxError(f"Reward {name!r} must accept {parameter.name!r} by keyword.")
         if parameter.name not in (*available, *_TRL_EXTRAS):
-            raise RljaxError(
+            message = (
                 f"Reward {name!r} requires the argument {parameter.name!r}, but the data has no "
                 f"such column. Available: {', '.join(sorted(available))}."
             )
+            if parameter.name == "answer":
+                message += " If the answers have another name, set data.answer_column to it."
+            raise RljaxError(message)
 
 
 def wanted_arguments(function: Callable, arguments: Mapping[str, list]) -> dict[str, list]:
