@@ -80,7 +80,7 @@ class Response:
     detokenize: Callable[[list[int]], str] | None = field(default=None, repr=False)
     episode: Episode | None = field(default=None, repr=False)
     environment_handle: Any = field(default=None, repr=False)  # An EnvironmentHandle.
-    temperature: float | None = field(default=None, repr=False)  # That `logprobs` are taken at.
+    temperature: float | None = field(default=None, repr=False)  # The sampling temperature.
 
     token_ids = _column("token_ids", "The token ids, with the end token unless truncated.")
     logprobs = _column("logprobs", "The sampler's log-prob of each token, at its temperature.")

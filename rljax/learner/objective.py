@@ -287,18 +287,18 @@ class Objective:
         self,
         params: Params,
         batch: Batch,
-        totals: Params | None = None,
+        layer_gradients: Params | None = None,
         *,
         with_entropy: bool = True,
     ) -> Arrays:
         """Returns the log-probs of the batch's targets and the entropy, each [rows, T]."""
-        return self._score_and_route(params, batch, totals, with_entropy)[0]
+        return self._score_and_route(params, batch, layer_gradients, with_entropy)[0]
 
     def _score_and_route(
-        self, params: Params, batch: Batch, totals: Params | None, with_entropy: bool
+        self, params: Params, batch: Batch, layer_gradients: Params | None, with_entropy: bool
     ) -> tuple[Arrays, dict[str, jax.Array]]:
         """Returns what `score` does, and the sums for the metrics of router replay."""
-        decoder = Decoder(self.spec, params, totals=totals)
+        decoder = Decoder(self.spec, params, totals=layer_gradients)
         states, _, own_experts = decoder.packed(
             batch.tokens, batch.positions, batch.ends, remat=self.remat, experts=batch.experts
         )
@@ -320,13 +320,13 @@ class Objective:
         context: Context,
         batch: Batch,
         old_logprobs: jax.Array | None,
-        totals: Params | None = None,
+        layer_gradients: Params | None = None,
     ) -> tuple[Params, Stats]:
         """Returns one micro-batch's gradient, by one forward and one backward pass.
 
         Args:
             old_logprobs: from before the step's first update, or None if `params` still give them.
-            totals: the layers' gradients so far, which `Decoder` adds these to in place.
+            layer_gradients: the layers' gradients so far, which `Decoder` adds these to in place.
         """
         config = self.loss
         constants = batch.columns | {"token_ids": batch.targets}
@@ -339,7 +339,9 @@ class Objective:
         )
 
         def forward(trained: Params) -> tuple[Arrays, dict[str, jax.Array]]:
-            return self._score_and_route(context.frozen | trained, batch, totals, with_entropy)
+            return self._score_and_route(
+                context.frozen | trained, batch, layer_gradients, with_entropy
+            )
 
         scores, backward, router_sums = jax.vjp(forward, params, has_aux=True)
         if old_logprobs is None:
@@ -441,20 +443,25 @@ class ValueObjective:
     def at_temperature_of(self, groups: Sequence[Group]) -> "ValueObjective":
         return self
 
-    def score(self, params: Params, batch: Batch, totals: Params | None = None) -> Arrays:
+    def score(self, params: Params, batch: Batch, layer_gradients: Params | None = None) -> Arrays:
         """Returns each target's value, [rows, T]. It is read before that token has been seen."""
-        decoder = Decoder(self.spec, params, totals=totals)
+        decoder = Decoder(self.spec, params, totals=layer_gradients)
         states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=self.remat).states
         return {"values": jnp.sum(states * params["head"][0], axis=-1, dtype=jnp.float32)}
 
     def gradient(
-        self, params: Params, context: Context, batch: Batch, old_logprobs: object, totals: Params
+        self,
+        params: Params,
+        context: Context,
+        batch: Batch,
+        old_logprobs: object,
+        layer_gradients: Params,
     ) -> tuple[Params, Stats]:
         columns = batch.columns
         clip = jnp.inf if self.clip is None else self.clip
 
         def loss(trained: Params) -> jax.Array:
-            values = self.score(context.frozen | trained, batch, totals)["values"]
+            values = self.score(context.frozen | trained, batch, layer_gradients)["values"]
             per_token = losses.value_clip(values, columns["values"], columns["returns"], clip=clip)
             return losses.aggregate(
                 per_token, columns["mask"], self.aggregation, denominator=context.denominator
@@ -495,10 +502,10 @@ def accumulate_gradient(
         total_gradients, total_stats = totals
         batch = _micro_batch(spec, stack, index)
         old = None if old_logprobs is None else old_logprobs[index]
-        layer_totals = {
+        layer_gradients = {
             name: total for name, total in total_gradients.items() if name not in UNSTACKED
         }
-        gradients, stats = objective.gradient(params, context, batch, old, layer_totals)
+        gradients, stats = objective.gradient(params, context, batch, old, layer_gradients)
         for name in UNSTACKED:  # The layers' gradients have their totals added already.
             if name in gradients:
                 gradients[name] += total_gradients[name]

@@ -1,4 +1,4 @@
-"""What an update is to learn from each response, and the checks of what a user's loop gives."""
+"""The advantages, masks and returns that `Policy.update` is given, and their validation."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

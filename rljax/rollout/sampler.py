@@ -1,7 +1,7 @@
 """The Sampler: everything that generates tokens, behind one object.
 
 It owns the engine with its KV cache, the scheduler with the responses in flight, and a copy of
-the weights with their version. New weights arrive only through `Sampler.update_params`. It knows
+the weights with their version. Each step's weights arrive through `Sampler.update_params`. It knows
 nothing of training: `Policy` passes the learner's weights across. If they are on other devices,
 the sampler copies them from device to device, with no host in between.
 
@@ -63,7 +63,10 @@ class ReservedMemory(NamedTuple):
 
 
 class StatefulSchedule(Schedule):
-    """A schedule whose `state` and other attributes are checkpointed."""
+    """A schedule whose `state` and other attributes are checkpointed.
+
+    It isn't in schedules.py, because saving needs JAX, which the scheduler doesn't import.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -118,7 +121,7 @@ class Sampler:
     Attributes:
         version: of the weights. Every token is stamped with the version that sampled it.
         groups_sampled: the groups that `sample` has numbered, which makes each call's draws new.
-        saved_state: the schedule as the last update left it. This is what a checkpoint holds.
+        saved_state: the scheduler's state as the last update left it, which a checkpoint holds.
         last_counters: the schedule's work under the previous version, or None if it did none.
         lagging: the previous version's weights, while the next batch may still need them: under
             dynamic sampling, or if `sample_ahead` was cut short. A checkpoint holds them too.
@@ -170,7 +173,7 @@ class Sampler:
         self.lagging: VersionedParams | None = None
         self.idle_seconds = 0.0
         self._batch_size = 0  # Of this step's first `next_batch`, or 0 before it.
-        self._pending: PendingBatch | None = None
+        self._pending: PendingBatch | None = None  # From `sample_ahead` until the next version.
         self._error: BaseException | None = None  # Of sampling ahead, until it has been raised.
 
     @property
@@ -242,7 +245,7 @@ class Sampler:
             stream: the same stream gives the same draws. By default each call has new ones.
         """
         self.wait()
-        self._raise_error_of_ahead()
+        self._raise_background_error()
         config = config or self.config
         lengths = [len(prompt.token_ids) for prompt in prompts]
         limits = self._limits.grown_to(max(longest_prompt, *lengths), config.max_new_tokens)
@@ -274,7 +277,7 @@ class Sampler:
         on_finished: OnFinished = lambda group: None,
     ) -> list[Group]:
         """Returns the next `count` groups that the schedule has ready. The rest stay in flight."""
-        self._raise_error_of_ahead()
+        self._raise_background_error()
         if self._pending and not (self._pending.work.is_running or self._pending.work.succeeded):
             # The step was given up, as at Ctrl-C in a notebook. It starts again, as in a resume.
             self._drop_schedule(self._pending)
@@ -445,7 +448,8 @@ class Sampler:
         self._training_engine = None
         self._loaded_engine = None
 
-    def _raise_error_of_ahead(self) -> None:
+    def _raise_background_error(self) -> None:
+        """Raises the error that ended the last `sample_ahead`, unless it has been raised."""
         if error := self._error:
             self._error = None
             raise error
@@ -463,6 +467,7 @@ class Sampler:
         return copy_weights(params, self.spec, self._params_mesh)
 
     def _present_state(self) -> SchedulerState:
+        """Returns the scheduler's state now, which in the middle of a step isn't `saved_state`."""
         if not self._scheduler:
             return self.saved_state
         schedule = self._schedule.state() if self._schedule else None

@@ -258,7 +258,9 @@ class Scheduler:
     def _choose_batch(self, count: int) -> set[int] | None:
         """Returns the groups that the schedule prefers, after those whose deadline is near.
 
-        Returns None if there is no such choice yet.
+        A group's deadline is the last version that may train it under `max_staleness`. If more
+        groups are due by some deadline than the later steps have places for, this batch must take
+        the excess. Returns None if too few groups have finished for that, or to fill the batch.
         """
         if len(self._ready) < count:
             return None

@@ -32,7 +32,7 @@ class Progress(NamedTuple):
     ready: Mapping[int, int]  # The finished ones' token counts, by number, as they finished.
     idle_slots: int  # Free slots, if no response is waiting for one.
     drawn: int  # The number of prompts drawn so far, which is the next group's number.
-    step: int  # That the batch is for, counting from 1.
+    step: int  # The training step that will take this batch, counting from 1.
 
 
 class Synchronous:

@@ -116,12 +116,12 @@ class Scorer:
         for index, (group, submission) in enumerate(zip(groups, submissions, strict=True)):
             task = self.tasks[group.prompt.task]
             if task.toolbox:
-                actors = (
+                handles = (
                     response.environment_handle
                     for response in group.responses
                     if response.environment_handle
                 )
-                task.toolbox.executor.close(actors)
+                task.toolbox.executor.close(handles)
             results = {
                 key: _as_scores(result)
                 for host_results in results_by_host

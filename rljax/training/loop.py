@@ -137,9 +137,8 @@ class RLLoop:
                 if self._may_sample_while_scoring(policy):
                     policy.sample_ahead()
             with timer.phase("reward"), hosts.messages_over(policy.learner.spec.mesh):
-                for rewarded in self._advantages.compute_rewards(
-                    self._scorer.collect(groups), step
-                ):
+                scored_groups = self._scorer.collect(groups)
+                for rewarded in self._advantages.compute_rewards(scored_groups, step):
                     self._prompts.observe(rewarded.group, rewarded.total, rewarded.correct, step)
                     if rewarded.has_signal or not rounds_left:
                         batch.append(rewarded)
