@@ -194,7 +194,10 @@ def test_a_kept_cache_is_counted_beside_an_evaluations_and_only_where_it_is_kept
         rollout = dataclasses.replace(config.rollout, keep_cache=True, **changes)
         return plan_text(dataclasses.replace(config, rollout=rollout), "h100", 8)
 
-    assert planned() == planned(schedule="sorted", max_staleness=0) == plan_text(config, "h100", 8)
+    warning = "rollout.keep_cache has no effect without responses that outlast a step.\n"
+    for never_kept in (planned(), planned(schedule="sorted", max_staleness=0)):
+        assert warning in never_kept
+        assert never_kept.replace(warning, "") == plan_text(config, "h100", 8)
     assert "It fits" in planned(schedule="sorted")
     assert "doesn't fit" in planned(schedule="sorted", cache_tokens=2_000_000)
 
