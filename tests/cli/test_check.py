@@ -198,7 +198,11 @@ def test_details_lose_paths_and_names(monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"logprob_gap": 0.02}, "differ by 0.02"), ({"updates": 0}, "made no update")],
+    [
+        ({"logprob_gap": 0.02}, "differ by 0.02"),
+        ({"logprob_gap": None}, "has no logprob_gap"),
+        ({"updates": 0}, "made no update"),
+    ],
 )
 def test_a_run_fails_its_check_on_a_gap_or_without_an_update(
     tmp_path, monkeypatch, change, message
@@ -207,8 +211,9 @@ def test_a_run_fails_its_check_on_a_gap_or_without_an_update(
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     config = rljax.recipe("lite_ppo")
     config.model.name = str(correctness._write_model("qwen3"))
-    metrics = {"step": 1, "updates": 1, "grad_norm": 1.0, "logprob_gap": 1e-6}
-    assert "1.0e-06" in correctness._check_history(config, [metrics]).detail
+    metrics = {"step": 1, "updates": 1, "grad_norm": 1.0, "logprob_gap": 1e-6, "max_staleness": 0}
+    all_stale = metrics | {"step": 2, "logprob_gap": None, "max_staleness": 1}
+    assert "1.0e-06" in correctness._check_history(config, [metrics, all_stale]).detail
     with pytest.raises(CheckFailed, match=message):
         correctness._check_history(config, [metrics, metrics | change])
 

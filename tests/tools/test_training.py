@@ -196,7 +196,8 @@ def test_methods_train_resume_and_close_every_environment(config, recipe):
     lines = rljax.train(config({"steps": 4}, recipe), **options)
     assert all(line["turns"] > 1 and line["rewards/is_open"] == 1 for line in lines)
     assert any(line["updates"] for line in lines)
-    assert lines[0]["logprob_gap"] < 1e-4
+    gaps = [line["logprob_gap"] for line in lines if line["logprob_gap"] is not None]
+    assert gaps and max(gaps) < 1e-4
     assert {environment.closed for environment in chatty_class.made} == {1}
     # Only the first step after the resume may have started episodes over.
     assert not any(line["restarted_episodes"] for line in (*lines[:2], lines[3]))

@@ -208,13 +208,26 @@ def _check_history(config: ConfigDict, history: list[Metrics]) -> Finding:
     spec = _spec_with_working_kernels(Path(config.model.name))
     precision = config.rollout.cache_dtype or spec.dtype
     limit = _MAX_LOGPROB_GAP[precision]
-    gap = max(metrics["logprob_gap"] for metrics in history)
+    gap = _largest_gap(history)
     if not gap <= limit:
         raise CheckFailed(
             f"The sampler's and the learner's log-probs differ by {gap:.3g}, "
             f"where {limit} is the most for {precision}."
         )
     return Finding(f"logprob_gap {gap:.1e}, {synthetic.describe_kernels(spec)}")
+
+
+def _largest_gap(history: list[Metrics]) -> float:
+    """Returns the largest `logprob_gap`. Only a step with stale tokens may have none."""
+    gaps = []
+    for metrics in history:
+        if metrics["logprob_gap"] is not None:
+            gaps.append(metrics["logprob_gap"])
+        elif not metrics["max_staleness"]:
+            raise CheckFailed(
+                f"Step {metrics['step']} has no logprob_gap, although none of its tokens is stale."
+            )
+    return max(gaps)  # The first step's tokens are never stale.
 
 
 def _train(config: ConfigDict) -> list[Metrics]:
