@@ -105,7 +105,8 @@ def test_named_columns_displace_the_usual_ones_and_lose_nothing():
     (row,) = data.load([record], prompt_column="riddle", answer_column="info.key")
     assert (row["prompt"], row["answer"], row["Riddle"]) == ("B", [1, {"x": 2}], "B")
     assert (row["original_prompt"], row["original_answer"]) == ("A", "C")
-    with pytest.raises(RljaxError, match=r"under 'anser'.* are prompt, Riddle, answer, info\. "):
+    message = r"no answers under 'anser'.* are prompt, Riddle, answer, info\. "
+    with pytest.raises(RljaxError, match=message):
         data.load([record], answer_column="anser")
 
 

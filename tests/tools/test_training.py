@@ -198,6 +198,8 @@ def test_methods_train_resume_and_close_every_environment(config, recipe):
     assert any(line["updates"] for line in lines)
     gaps = [line["logprob_gap"] for line in lines if line["logprob_gap"] is not None]
     assert gaps and max(gaps) < 1e-4
+    on_policy_updates = [line for line in lines if line["updates"] and not line["max_staleness"]]
+    assert all(line["logprob_gap"] is not None for line in on_policy_updates)
     assert {environment.closed for environment in chatty_class.made} == {1}
     # Only the first step after the resume may have started episodes over.
     assert not any(line["restarted_episodes"] for line in (*lines[:2], lines[3]))
