@@ -542,7 +542,7 @@ class Policy:
         self.check_fits(prompt_tokens, self.config.rollout.max_new_tokens)
         needs_longer_rows = prompt_tokens > self.learner.longest_prompt
         for learner in self.learners.all:
-            learner.raise_longest_prompt(prompt_tokens)
+            learner.grow_longest_prompt(prompt_tokens)
         if needs_longer_rows:
             self.sampler.reserved = assembly.reserved_memory(
                 self.learners, self.sampler.spec, self._grader_bytes

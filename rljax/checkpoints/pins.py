@@ -167,8 +167,8 @@ class Pin:
         folder = locate(self.name, self.revision)
         if (folder / "config.json").is_file():
             adapter = locate(self.adapter) if self.adapter else None
-            if adapter and not (adapter / hub.ADAPTER_CONFIG).is_file():
-                raise RljaxError(f"{self.adapter} is a whole model. Give it as model.name.")
+            if adapter:
+                hub.check_is_adapter(self.adapter, adapter)
             return folder, adapter, commits
 
         # `name` is an adapter, whose config says where its base model is.

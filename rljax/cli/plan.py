@@ -154,9 +154,8 @@ def abstract_spec(
 
 def _check_starting_adapter(config: LoraConfig, arch: Architecture) -> None:
     """Refuses a `lora.init_from` that isn't an adapter of this model's sizes and `lora.rank`."""
-    folder = hub.locate(config.init_from, weights=False)  # A whole model's weights aren't wanted.
-    if not (folder / hub.ADAPTER_CONFIG).is_file():
-        raise RljaxError(f"{config.init_from} is a whole model. Give it as model.name.")
+    # The small files come first, so that a whole model is refused before its weights download.
+    hub.check_is_adapter(config.init_from, hub.locate(config.init_from, weights=False))
     adapters = lora.read_peft_adapter(hub.locate(config.init_from, weights=True), arch)
     lora.check_rank_suffices(adapters, config)
 

@@ -335,11 +335,9 @@ def _check_no_escaped_newline(field: str, text: str) -> None:
 
 def unused_field_warnings(config: Config) -> Iterator[str]:
     """Yields a warning for each field that was changed but needs another setting to act."""
-    defaults = Config()
     for fields, requirement in _unmet_requirements(config):
         for field in fields:
-            get_value = operator.attrgetter(field)
-            if get_value(config) != get_value(defaults):
+            if _differs_from_default(config, field):
                 yield f"{field} has no effect without {requirement}."
     if config.rollout.devices and not config.rollout.asynchronous and not config.data.supervised:
         yield (
@@ -430,13 +428,18 @@ def _changed_fields(
     config: Config, set_by_user: Collection[str], prefixes: tuple[str, ...]
 ) -> list[str]:
     """Returns the fields with these prefixes that the user set to other than their defaults."""
-    changed = []
-    for field in fields_by_name():
-        if field.startswith(prefixes) and field in set_by_user:
-            get_value = operator.attrgetter(field)
-            if get_value(config) != get_value(Config()):
-                changed.append(field)
-    return changed
+    return [
+        field
+        for field in fields_by_name()
+        if field.startswith(prefixes)
+        and field in set_by_user
+        and _differs_from_default(config, field)
+    ]
+
+
+def _differs_from_default(config: Config, field: str) -> bool:
+    get_value = operator.attrgetter(field)
+    return bool(get_value(config) != get_value(Config()))
 
 
 def unused_flag_warnings(command: str, fields: Sequence[str]) -> Iterator[str]:

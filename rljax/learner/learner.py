@@ -163,7 +163,7 @@ class Learner:
         self.longest_prompt = longest_prompt
         self._longest_sequence = longest_prompt + self.config.rollout.max_new_tokens
 
-    def raise_longest_prompt(self, prompt_tokens: int) -> None:
+    def grow_longest_prompt(self, prompt_tokens: int) -> None:
         """Sizes all later batches for prompts of this length, so that they share their programs."""
         self.longest_prompt = buckets.prompt_bucket(self.longest_prompt, prompt_tokens)
         sequence_tokens = prompt_tokens + self.config.rollout.max_new_tokens
@@ -206,9 +206,9 @@ class Learner:
             gradients, stats = self.gradient(minibatch)
             stats, norm, was_applied = self.apply(gradients, stats, rate)
             del gradients  # Or they would stay in memory while the next ones are computed.
-            # After the first update, only `old_logprobs` are of the weights that the sampler had.
-            has_samplers_weights = not norms or minibatch.old_logprobs
-            if has_samplers_weights and stats.on_policy_tokens:
+            # The gap needs log-probs from before the first update, as `old_logprobs` always are.
+            is_first_update = not norms
+            if stats.on_policy_tokens and (is_first_update or minibatch.old_logprobs):
                 gaps.append(stats.logprob_gap)
             total = total.merge(stats)
             norms.append(norm)

@@ -298,7 +298,7 @@ class Objective:
         self, params: Params, batch: Batch, layer_gradients: Params | None, with_entropy: bool
     ) -> tuple[Arrays, dict[str, jax.Array]]:
         """Returns what `score` does, and the sums for the metrics of router replay."""
-        decoder = Decoder(self.spec, params, totals=layer_gradients)
+        decoder = Decoder(self.spec, params, layer_gradients=layer_gradients)
         states, _, own_experts = decoder.packed(
             batch.tokens, batch.positions, batch.ends, remat=self.remat, experts=batch.experts
         )
@@ -445,7 +445,7 @@ class ValueObjective:
 
     def score(self, params: Params, batch: Batch, layer_gradients: Params | None = None) -> Arrays:
         """Returns each target's value, [rows, T]. It is read before that token has been seen."""
-        decoder = Decoder(self.spec, params, totals=layer_gradients)
+        decoder = Decoder(self.spec, params, layer_gradients=layer_gradients)
         states = decoder.packed(batch.tokens, batch.positions, batch.ends, remat=self.remat).states
         return {"values": jnp.sum(states * params["head"][0], axis=-1, dtype=jnp.float32)}
 

@@ -50,8 +50,8 @@ class Decoder(nnx.Module):
         spec: the model's architecture, mesh and kernels.
         params: the weights, with the layers' weights stacked along a first axis.
         layers: each layer's weights apart, as a rollout keeps them, in place of the stacks.
-        totals: the gradient so far of some of the stacked weights. The gradient that autodiff
-            returns for those weights then includes it.
+        layer_gradients: the gradient so far of some of the stacked weights. The gradient that
+            autodiff returns for those weights then includes it.
     """
 
     def __init__(
@@ -59,11 +59,11 @@ class Decoder(nnx.Module):
         spec: ModelSpec,
         params: Params,
         layers: Sequence[Params] = (),
-        totals: Params | None = None,
+        layer_gradients: Params | None = None,
     ) -> None:
         self.spec = spec
         self.layers = nnx.data(tuple(layers))
-        self.totals = nnx.data(totals or {})
+        self.layer_gradients = nnx.data(layer_gradients or {})
         self.stacked = nnx.data({name: params[name] for name in params if name not in UNSTACKED})
         self.unstacked = nnx.data({name: params[name] for name in params if name in UNSTACKED})
         self.embedding = nnx.Param(params["embedding"])
@@ -210,12 +210,14 @@ class Decoder(nnx.Module):
         # The stacks whose gradient is accumulated in place: see `_accumulate_into`.
         carried = {}
         if is_training:
-            names = self.totals or ({} if self.spec.quantize else self.stacked)
+            names = self.layer_gradients or ({} if self.spec.quantize else self.stacked)
             carried = {name: self.stacked[name] for name in names}
             state = state._replace(caches=self._training_caches(state.states.shape[:2]))
         state, carried = _scan_layers(step, (state, carried), kinds)
-        if self.totals:
-            state = state._replace(states=_start_gradient_from(self.totals, carried, state.states))
+        if self.layer_gradients:
+            state = state._replace(
+                states=_start_gradient_from(self.layer_gradients, carried, state.states)
+            )
         return state
 
     def _training_caches(self, tokens_shape: tuple[int, ...]) -> tuple:

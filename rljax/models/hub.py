@@ -61,6 +61,12 @@ def locate(
     return folder
 
 
+def check_is_adapter(name: str, folder: Path) -> None:
+    """Refuses a whole model that was named where an adapter belongs. `folder` is from `locate`."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise RljaxError(f"{name} is a whole model. Give it as model.name.")
+
+
 def has_weights_on_disk(name: str | os.PathLike[str], revision: str = "") -> bool:
     """Returns whether the model is a local folder, or has its weights in the Hub's cache."""
     from huggingface_hub import try_to_load_from_cache

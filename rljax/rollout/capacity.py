@@ -1,7 +1,7 @@
 """An engine's sizes: its replicas, its KV cache, and the bucket sizes that it compiles.
 
-The KV cache takes the memory that is left, unless `rollout.cache_tokens` sets its size. That field
-does the job of vLLM's `gpu_memory_utilization`, in tokens.
+On an accelerator the KV cache takes the free memory, unless `rollout.cache_tokens` sets its size.
+That field does the job of vLLM's `gpu_memory_utilization`, in tokens.
 """
 
 import math
